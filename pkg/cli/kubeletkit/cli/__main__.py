@@ -1,0 +1,3 @@
+from kubeletkit.cli import main
+
+main()

@@ -1,0 +1,21 @@
+"""The Kubernetes API as JSON over asyncio."""
+
+from kubeletkit.core._kube._client import ApiError, Client, Unreachable, connect, url
+from kubeletkit.core._kube._credentials import Credentials
+from kubeletkit.core._kube._events import Events
+from kubeletkit.core._kube._informer import Informer
+from kubeletkit.core._kube._json import as_json, parse_timestamp, timestamp
+
+__all__ = [
+    "ApiError",
+    "Client",
+    "Credentials",
+    "Events",
+    "Informer",
+    "Unreachable",
+    "as_json",
+    "connect",
+    "parse_timestamp",
+    "timestamp",
+    "url",
+]
