@@ -1,0 +1,1 @@
+"""Write a Dynamic Resource Allocation driver."""

@@ -1,0 +1,190 @@
+"""The registered instances of each driver, and which of them gets a call."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._rpc import channel, describe
+from kubeletkit.core._tasks import Tasks
+from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES
+from kubeletkit.dra._rules import ClaimError
+from kubeletkit.dra.kubelet._health import HealthBook
+from kubeletkit.dra.kubelet._ledger import ClaimRecord, PreparedDevice
+from kubeletkit.proto.dra.v1 import api_pb2
+
+_log = logging.getLogger(__name__)
+
+_CALL_TIMEOUT = 45.0
+
+
+def choose_service(driver: str, endpoint: str, versions: Sequence[str]) -> str:
+    """The first DRA service in the driver's own order that we know, or the kubelet's refusal."""
+    for version in versions:
+        if version in DRA_SERVICES:
+            return version
+    cause = (
+        f"none of services supported by the plugin ({_quoted(versions)}) "
+        f"are supported by the kubelet ({_quoted(DRA_SERVICES)})"
+        if versions
+        else "empty list of supported gRPC services (aka supported versions)"
+    )
+    raise KubeletKitError(
+        f"invalid supported gRPC versions of DRA driver plugin {driver} at endpoint {endpoint}: "
+        + cause
+    )
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return "[" + " ".join(f'"{name}"' for name in names) + "]"
+
+
+@dataclass
+class Instance:
+    """One process of a driver."""
+
+    driver: str
+    connection: grpc.aio.Channel
+    version: str
+    connected: bool = False
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    async def prepare(self, claims: Sequence[ClaimRecord]) -> dict[str, list[PreparedDevice]]:
+        """The devices of every claim, by claim UID. Any failure raises `ClaimError`."""
+        request = api_pb2.NodePrepareResourcesRequest(claims=_references(claims))
+        results = await self._call(
+            "NodePrepareResources", request, api_pb2.NodePrepareResourcesResponse, claims
+        )
+        return {uid: [self._device(d) for d in result.devices] for uid, result in results.items()}
+
+    async def unprepare(self, claims: Sequence[ClaimRecord]) -> None:
+        request = api_pb2.NodeUnprepareResourcesRequest(claims=_references(claims))
+        await self._call(
+            "NodeUnprepareResources", request, api_pb2.NodeUnprepareResourcesResponse, claims
+        )
+
+    async def _call(
+        self, method: str, request: Any, reply_type: Any, claims: Sequence[ClaimRecord]
+    ) -> dict[str, Any]:
+        call = self.connection.unary_unary(
+            f"/{DRA_SERVICES[self.version]}/{method}",
+            type(request).SerializeToString,
+            reply_type.FromString,
+        )
+        try:
+            reply = await call(request, timeout=_CALL_TIMEOUT)
+        except grpc.aio.AioRpcError as error:
+            raise ClaimError(f"{method}: {describe(error)}") from None
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls. That is the driver's failure, not our end.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ClaimError(
+                f"{method}: rpc error: code = Canceled desc = "
+                "grpc: the client connection is closing"
+            ) from None
+        if reply is None:
+            raise ClaimError(f"{method}: rpc error: code = Internal desc = malformed response")
+        names = {claim.uid: claim.name for claim in claims}
+        for uid, result in reply.claims.items():
+            if uid not in names:
+                raise ClaimError(f"{method} returned result for unknown claim UID {uid}")
+            if result.error:
+                raise ClaimError(f"{method} failed for ResourceClaim {names[uid]}: {result.error}")
+        if skipped := len(names) - len(reply.claims):
+            raise ClaimError(f"{method} skipped {skipped} ResourceClaims")
+        return dict(reply.claims)
+
+    def _device(self, device: api_pb2.Device) -> PreparedDevice:
+        return PreparedDevice(
+            self.driver,
+            device.pool_name,
+            device.device_name,
+            share_id=device.share_id or None,
+            requests=tuple(device.request_names),
+            cdi_devices=tuple(device.cdi_device_ids),
+        )
+
+
+def _references(claims: Sequence[ClaimRecord]) -> list[api_pb2.Claim]:
+    return [api_pb2.Claim(namespace=c.namespace, name=c.name, uid=c.uid) for c in claims]
+
+
+class Drivers:
+    """Keeps a connection to every instance, redialling in the background.
+
+    `on_connect` is called whenever an instance becomes reachable. `on_lost(driver)` runs as a
+    task while a driver has no connected instance, and is cancelled when it has one again.
+    """
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        health: HealthBook | None,
+        on_connect: Callable[[], None],
+        on_lost: Callable[[str], Coroutine[Any, Any, None]],
+    ) -> None:
+        self._tasks = tasks
+        self._health = health
+        self._on_connect = on_connect
+        self._on_lost = on_lost
+        self._instances: dict[tuple[str, str], Instance] = {}
+        self._lost: dict[str, asyncio.Task[None]] = {}
+
+    def get(self, driver: str) -> Instance:
+        """The newest instance that is connected, or else the newest."""
+        newest_first = [i for i in reversed(self._instances.values()) if i.driver == driver]
+        if not newest_first:
+            raise ClaimError(f"DRA driver {driver} is not registered")
+        return next((i for i in newest_first if i.connected), newest_first[0])
+
+    def add(self, driver: str, endpoint: str, versions: Sequence[str]) -> None:
+        if (driver, endpoint) in self._instances:
+            raise KubeletKitError(
+                f"endpoint {endpoint} already registered for DRA driver plugin {driver}"
+            )
+        version = choose_service(driver, endpoint, versions)
+        instance = self._instances[driver, endpoint] = Instance(driver, channel(endpoint), version)
+        instance.tasks.append(self._tasks.spawn(self._stay_connected(instance)))
+        health_service = next((name for name in HEALTH_SERVICES if name in versions), None)
+        if self._health and health_service:
+            stream = self._health.follow(driver, instance.connection, health_service)
+            instance.tasks.append(self._tasks.spawn(stream))
+        _log.info("DRA driver %s registered at %s", driver, endpoint)
+        self._review(driver)
+
+    async def remove(self, driver: str, endpoint: str) -> None:
+        instance = self._instances.pop((driver, endpoint), None)
+        if instance is None:
+            return
+        _log.info("DRA driver %s left %s", driver, endpoint)
+        for task in instance.tasks:
+            task.cancel()
+        if self._health:
+            self._health.forget(driver)
+        self._review(driver)
+        await instance.connection.close()
+
+    async def close(self) -> None:
+        while self._instances:
+            await self._instances.popitem()[1].connection.close()
+
+    async def _stay_connected(self, instance: Instance) -> None:
+        while True:
+            state = instance.connection.get_state(try_to_connect=True)
+            instance.connected = state is grpc.ChannelConnectivity.READY
+            self._review(instance.driver)
+            if instance.connected:
+                self._on_connect()
+            await instance.connection.wait_for_state_change(state)
+
+    def _review(self, driver: str) -> None:
+        if any(i.connected and i.driver == driver for i in self._instances.values()):
+            if countdown := self._lost.pop(driver, None):
+                countdown.cancel()
+        elif driver not in self._lost:
+            self._lost[driver] = self._tasks.spawn(self._on_lost(driver))

@@ -1,0 +1,278 @@
+"""Prepares a pod's claims before it starts, and unprepares them after their last pod."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+from weakref import WeakValueDictionary
+
+from kubeletkit.core._kube import ApiError, Client, url
+from kubeletkit.core._model import Json, name, namespace, uid
+from kubeletkit.core._paths import KubeletPaths
+from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.dra import _rules
+from kubeletkit.dra._protocol import RESOURCE_API
+from kubeletkit.dra._rules import ClaimError
+from kubeletkit.dra.kubelet._drivers import Drivers, choose_service
+from kubeletkit.dra.kubelet._health import DeviceKey, HealthBook
+from kubeletkit.dra.kubelet._ledger import ClaimRecord, Key, Ledger
+
+_log = logging.getLogger(__name__)
+
+
+class ClaimManager:
+    """The DRA part of a kubelet: an async context manager, and the handler of `DRAPlugin` sockets.
+
+    `on_health(pod_uid)` is called when a device of that pod changes health. `on_driver()` is
+    called when a driver becomes reachable, which is the moment to retry what failed. The slices
+    of a driver that stays unreachable for `grace` seconds are deleted.
+
+    Raises:
+        CorruptCheckpoint: the record of prepared claims cannot be trusted.
+    """
+
+    def __init__(
+        self,
+        paths: KubeletPaths,
+        client: Client,
+        node_name: str,
+        *,
+        gates: Mapping[str, bool],
+        on_health: Callable[[str], None],
+        on_driver: Callable[[], None],
+        grace: float = 30.0,
+    ) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._on_health = on_health
+        self._grace = grace
+        self._group_claims = gates.get(_rules.GROUP_GATE, False)
+        self._health_messages = gates.get("ResourceHealthStatusMessage", True)
+        self._health = (
+            HealthBook(paths.root / "dra_health_state", self._health_changed)
+            if gates.get("ResourceHealthStatus", True)
+            else None
+        )
+        self._ledger = Ledger(paths.root / "dra_manager_state")
+        self._tasks = Tasks()
+        self._drivers = Drivers(self._tasks, self._health, on_driver, self._driver_lost)
+        self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        self._unpreparing: set[Key] = set()
+
+    async def __aenter__(self) -> Self:
+        self._stack = contextlib.AsyncExitStack()
+        self._stack.push_async_callback(self._drivers.close)
+        await self._stack.enter_async_context(self._tasks)
+        self._tasks.spawn(self._delete_slices())
+        if self._health:
+            self._tasks.spawn(self._health.expire())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def validate(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        choose_service(name, endpoint, versions)
+
+    async def register(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        self._drivers.add(name, endpoint, versions)
+
+    async def deregister(self, name: str, endpoint: str) -> None:
+        await self._drivers.remove(name, endpoint)
+
+    async def prepare(self, pod: Json) -> None:
+        """Have every claim of `pod` prepared. Call it before the pod's sandbox is made.
+
+        It may be repeated. After a `ClaimError` the pod should wait and try again, and must
+        still be passed to `unprepare` in the end.
+        """
+        try:
+            wanted = [await self._admit(pod, entry) for entry in _rules.entries(pod)]
+            await self._prepare(uid(pod), {claim.key: claim for claim in wanted if claim})
+        except ClaimError as error:
+            raise ClaimError(f"prepare dynamic resources: {error}") from None
+
+    async def unprepare(self, pod_uid: str) -> None:
+        """Drop a stopped pod's references. After a `ClaimError`, try again before deleting it."""
+        try:
+            async with self._locked(record.key for record in self._ledger.of_pod(pod_uid)):
+                await self._unprepare(pod_uid)
+        except ClaimError as error:
+            raise ClaimError(f"unprepare dynamic resources: {error}") from None
+
+    async def retain(self, pod_uids: Collection[str]) -> None:
+        """Unprepare for every other pod. What fails is logged, and left for the next call."""
+        known = {pod for record in self._ledger.records.values() for pod in record.pods}
+        for pod_uid in known.difference(pod_uids):
+            try:
+                await self.unprepare(pod_uid)
+            except ClaimError as error:
+                _log.warning("pod %s is gone, but: %s", pod_uid, error)
+
+    def cdi_devices(self, pod: Json, container: Json) -> list[str]:
+        """The CDI names to start `container` with. Raises `ClaimError` before `prepare`."""
+        names = (
+            cdi_name
+            for use, record in self._uses(pod, container)
+            for device in record.devices
+            if device.serves(use.get("request"))
+            for cdi_name in device.cdi_devices
+        )
+        return list(dict.fromkeys(names))
+
+    def claims(self, pod: Json, container: Json) -> list[ClaimRecord]:
+        """The claims of `container`, with all their devices; none until all are recorded."""
+        try:
+            return list({use["name"]: rec for use, rec in self._uses(pod, container)}.values())
+        except ClaimError:
+            return []
+
+    def health(self, pod: Json, container: Json) -> list[Json]:
+        """The claims' entries in an app container's `allocatedResourcesStatus`."""
+        if self._health is None:
+            return []
+        try:
+            uses = self._uses(pod, container)
+        except ClaimError:
+            return []
+        statuses = []
+        for use, record in uses:
+            request = use.get("request")
+            resources: dict[str, Json] = {}
+            for device in (d for d in record.devices if d.serves(request)):
+                state, message = self._health.of(device.driver, (device.pool, device.device))
+                fallback = f"{device.driver}/{device.pool}/{device.device}"
+                resource_id = next(iter(device.cdi_devices), fallback)
+                resources[resource_id] = {"resourceID": resource_id, "health": state}
+                if message and self._health_messages:
+                    resources[resource_id]["message"] = message
+            if resources:
+                label = f"claim:{use['name']}" + (f"/{request}" if request else "")
+                statuses.append({"name": label, "resources": list(resources.values())})
+        return statuses
+
+    async def _admit(self, pod: Json, entry: Json) -> ClaimRecord | None:
+        """Check that `pod` may use the claim of `entry` now, and record nothing yet."""
+        claim_name = _rules.claim_name(pod, entry)
+        if claim_name is None:
+            return None
+        try:
+            path = url("resourceclaims", namespace(pod), claim_name, api=RESOURCE_API)
+            claim = await self._client.get(path)
+        except ApiError as error:
+            raise ClaimError(f"fetch ResourceClaim {claim_name}: {error}") from error
+        group = _rules.group_name(pod) if self._group_claims else None
+        if _rules.is_generated(entry):
+            _rules.check_owner(claim, pod, group)
+        if not _rules.is_reserved_for(claim, pod, group):
+            raise ClaimError(
+                f"pod {name(pod)} ({uid(pod)}) is not allowed to use "
+                f"ResourceClaim {claim_name} ({uid(claim)})"
+            )
+        drivers = tuple(dict.fromkeys(r["driver"] for r in _rules.allocated_devices(claim)))
+        for driver in drivers:
+            self._drivers.get(driver)
+        return ClaimRecord(namespace(pod), claim_name, uid(claim), drivers)
+
+    async def _prepare(self, pod_uid: str, wanted: Mapping[Key, ClaimRecord]) -> None:
+        if busy := wanted.keys() & self._unpreparing:
+            raise ClaimError(f"ResourceClaim {min(busy)[1]} is being unprepared")
+        async with self._locked(wanted):
+            records = []
+            for key, claim in wanted.items():
+                record = self._ledger.records.get(key, claim)
+                if record.uid != claim.uid:
+                    raise ClaimError(
+                        f"old ResourceClaim with same name {record.name} and different UID "
+                        f"{record.uid} still exists (previous pod force-deleted?!)"
+                    )
+                records.append(replace(record, pods=record.pods | {pod_uid}))
+            # On disk before any call, so that whatever a driver begins is unprepared one day.
+            self._ledger.update(records)
+
+            pending = {record.uid: record for record in records if not record.prepared}
+            for driver, batch in _by_driver(pending.values()).items():
+                for claim_uid, devices in (await self._drivers.get(driver).prepare(batch)).items():
+                    others = (d for d in pending[claim_uid].devices if d.driver != driver)
+                    pending[claim_uid] = replace(pending[claim_uid], devices=(*others, *devices))
+            self._ledger.update(replace(record, prepared=True) for record in pending.values())
+
+    async def _unprepare(self, pod_uid: str) -> None:
+        records = self._ledger.of_pod(pod_uid)
+        last = [record for record in records if record.pods == {pod_uid}]
+        # Shared claims are let go at once, and the others no longer count as prepared: a call
+        # that fails may still have undone a part.
+        self._ledger.update(
+            replace(record, prepared=False)
+            if record in last
+            else replace(record, pods=record.pods - {pod_uid})
+            for record in records
+        )
+        keys = {record.key for record in last}
+        self._unpreparing |= keys
+        try:
+            for driver, batch in _by_driver(last).items():
+                await self._drivers.get(driver).unprepare(batch)
+        finally:
+            self._unpreparing -= keys
+        self._ledger.update(replace(record, pods=frozenset()) for record in last)
+
+    @contextlib.asynccontextmanager
+    async def _locked(self, keys: Iterable[Key]) -> AsyncIterator[None]:
+        """Pods that share a claim take turns, so that it is prepared once. Others never wait."""
+        async with contextlib.AsyncExitStack() as stack:
+            for key in sorted(keys):
+                await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
+            yield
+
+    def _uses(self, pod: Json, container: Json) -> list[tuple[Json, ClaimRecord]]:
+        """Each entry of the container's `resources.claims` that has a claim, with its record."""
+        entries = {entry["name"]: entry for entry in _rules.entries(pod)}
+        uses = []
+        for use in (container.get("resources") or {}).get("claims") or ():
+            if claim_name := _rules.claim_name(pod, entries[use["name"]]):
+                record = self._ledger.records.get((namespace(pod), claim_name))
+                if record is None:
+                    raise ClaimError(f"unable to get information for ResourceClaim {claim_name}")
+                uses.append((use, record))
+        return uses
+
+    def _health_changed(self, driver: str, devices: set[DeviceKey]) -> None:
+        for pod_uid in {
+            pod_uid
+            for record in self._ledger.records.values()
+            if any(d.driver == driver and (d.pool, d.device) in devices for d in record.devices)
+            for pod_uid in record.pods
+        }:
+            self._on_health(pod_uid)
+
+    async def _driver_lost(self, driver: str) -> None:
+        await asyncio.sleep(self._grace)
+        await self._delete_slices(driver)
+
+    async def _delete_slices(self, driver: str | None = None) -> None:
+        """Keep the scheduler from sending pods here for devices that nobody would prepare."""
+        selector = f"spec.nodeName={self._node_name}"
+        if driver is not None:
+            # The name is whatever a peer sent, and must stay one term of the selector.
+            escaped = driver.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
+            selector += f",spec.driver={escaped}"
+        backoff = Backoff(most=30.0)
+        while True:
+            try:
+                path = url("resourceslices", api=RESOURCE_API)
+                await self._client.delete(path, fieldSelector=selector)
+                return
+            except ApiError as error:
+                _log.warning("cannot delete ResourceSlices with %s: %s", selector, error)
+            await backoff.sleep()
+
+
+def _by_driver(records: Iterable[ClaimRecord]) -> dict[str, list[ClaimRecord]]:
+    batches: dict[str, list[ClaimRecord]] = {}
+    for record in records:
+        for driver in record.drivers:
+            batches.setdefault(driver, []).append(record)
+    return batches
