@@ -1,0 +1,1 @@
+# Marks the root for tools that look for this file. Dependencies are in MODULE.bazel.
