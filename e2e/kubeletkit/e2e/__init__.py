@@ -1,0 +1,1 @@
+"""End-to-end scenarios for a Kubernetes node. Run them with `kubeletkit e2e`."""

@@ -1,0 +1,1 @@
+"""Plugins and drivers that scenarios run as pods, with `python3 -m`."""

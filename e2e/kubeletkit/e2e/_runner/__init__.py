@@ -1,0 +1,1 @@
+"""Finds scenarios with pytest, runs them on one event loop, and reports."""
