@@ -1,0 +1,177 @@
+"""The client. It suspends only in its transport, which is how the blocking face reuses it."""
+
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Literal, Self
+
+from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.core._rpc import check_socket_path, socket_id
+from kubeletkit.podresources import _decode
+from kubeletkit.podresources._assignments import (
+    Assignment,
+    Event,
+    Ledger,
+    assignments,
+    events,
+    holdings,
+)
+from kubeletkit.podresources._connection import Connection
+from kubeletkit.podresources._errors import PodNotFound, Unsupported
+from kubeletkit.podresources._transport import AsyncTransport, Transport
+from kubeletkit.podresources._values import Pod, Resources
+from kubeletkit.proto.podresources.v1 import api_pb2 as v1
+
+MIN_INTERVAL = 0.1
+"""A watch this quick takes a tenth of the calls that the kubelet allows all its clients."""
+
+MAX_SECONDS = 86400
+
+Api = Literal["v1", "v1alpha1"]
+Where = KubeletPaths | str | os.PathLike[str] | None
+
+_log = logging.getLogger("kubeletkit.podresources")
+
+
+class AsyncClient:
+    """Asks one kubelet. `paths` is its KubeletPaths or its root directory.
+
+    It connects on first use. A call waits up to `timeout` seconds for the rate limit and, once
+    the kubelet has answered before, for its restart. Then it raises Unavailable.
+    """
+
+    def __init__(self, paths: Where = None, *, timeout: float = 10.0) -> None:
+        _check_seconds("timeout", timeout, least=0.001)
+        if not isinstance(paths, KubeletPaths):
+            paths = KubeletPaths(paths)
+        socket = paths.pod_resources_socket
+        check_socket_path(socket)
+        self._connection = Connection(socket, self._transport(socket), timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._connection.transport.close()
+
+    async def list(self, *, api: Api | None = None) -> tuple[Pod, ...]:
+        """The active pods by namespace and name, those that hold nothing included.
+
+        Unless `api` is given, this is v1, or v1alpha1 where that is all the kubelet has.
+        v1alpha1 knows only the devices of app containers, and lists finished pods too.
+        """
+        if api is None:
+            try:
+                return await self.list(api="v1")
+            except Unsupported:
+                return await self.list(api="v1alpha1")
+        # On the wire, v1alpha1's messages are v1's with fewer fields.
+        reply = await self._connection.call(
+            f"/{api}.PodResourcesLister/List",
+            v1.ListPodResourcesRequest(),
+            v1.ListPodResourcesResponse,
+        )
+        return _decode.pods(reply)
+
+    async def get(self, name: str, namespace: str = "default") -> Pod:
+        """One pod, even a finished one, or raises PodNotFound.
+
+        Where the kubelet lacks `Get` or has its gate off, the answer comes from `list`.
+        """
+        request = v1.GetPodResourcesRequest(pod_name=name, pod_namespace=namespace)
+        try:
+            reply = await self._connection.call(
+                "/v1.PodResourcesLister/Get", request, v1.GetPodResourcesResponse
+            )
+        except Unsupported:
+            for pod in await self.list():
+                if (pod.name, pod.namespace) == (name, namespace):
+                    return pod
+            raise PodNotFound(f"pod {name} in namespace {namespace} not found") from None
+        return _decode.pod(reply.pod_resources)
+
+    async def allocatable(self) -> Resources:
+        """What could be handed out, in use or not. Raises Unsupported if the kubelet will not say.
+
+        Unhealthy devices, and those of a plugin that is down, are left out.
+        """
+        reply = await self._connection.call(
+            "/v1.PodResourcesLister/GetAllocatableResources",
+            v1.AllocatableResourcesRequest(),
+            v1.AllocatableResourcesResponse,
+        )
+        return _decode.resources(reply)
+
+    async def free(self) -> Resources:
+        """What is allocatable, less what is listed.
+
+        The kubelet does not list ordinary init containers, so what only they hold looks free.
+        """
+        return (await self.allocatable()).without(await self.list())
+
+    async def holders(self, resource: str, id: str | int) -> tuple[Assignment, ...]:
+        """Who holds a plugin's device, a CPU (`"cpu", 3`) or a DRA device (driver, `pool/device`).
+
+        Only a DRA device can have several holders.
+        """
+        return assignments(
+            held
+            for held in holdings(await self.list())
+            if (held.kind == "claim" and held.id == f"{resource}/{id}")
+            or (held.kind != "claim" and (held.resource, held.id) == (resource, str(id)))
+        )
+
+    async def watch(self, interval: float = 1.0) -> AsyncGenerator[Event, None]:
+        """Yields an `assigned` event for all that is held now, and then each change, for ever.
+
+        It polls every `interval` seconds, so it is late, and can miss a short-lived pod. Only the
+        first poll can raise: later outages are logged, and never reported as releases.
+        """
+        before = Ledger()
+        async for ledger, _ in self._poll(interval):
+            for event in events(before.held, ledger.held):
+                yield event
+            before = ledger
+
+    def _transport(self, socket: Path) -> Transport:
+        return AsyncTransport(socket)
+
+    async def _poll(
+        self, interval: float
+    ) -> AsyncGenerator[tuple[Ledger, KubeletKitError | None], None]:
+        """Yields the ledger after each poll, with the error if that poll failed."""
+        _check_seconds("interval", interval, least=MIN_INTERVAL)
+        socket = self._connection.socket
+        ledger: Ledger | None = None
+        failure: KubeletKitError | None = None
+        previous = None
+        while True:
+            # A restart can fit between two polls, or inside one. Only the socket gives it away.
+            kubelet = socket_id(socket)
+            try:
+                pods = await self.list()
+            except KubeletKitError as error:
+                if ledger is None:
+                    raise
+                if not failure:
+                    _log.warning("%s; still trying", error)
+                ledger, failure = ledger.interrupted(), error
+            else:
+                if failure:
+                    _log.warning("the kubelet answers again")
+                if ledger and not previous == kubelet == socket_id(socket):
+                    ledger = ledger.interrupted()
+                ledger, failure = (ledger or Ledger()).updated(pods, time.monotonic()), None
+            previous = kubelet
+            yield ledger, failure
+            await self._connection.transport.sleep(interval)
+
+
+def _check_seconds(what: str, seconds: float, least: float) -> None:
+    if not least <= seconds <= MAX_SECONDS:
+        raise UsageError(f"the {what} must be {least} to {MAX_SECONDS} seconds, not {seconds}")

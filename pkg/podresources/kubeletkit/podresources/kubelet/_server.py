@@ -1,0 +1,132 @@
+"""Serves v1 and v1alpha1 on one socket, behind one rate limit."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import Self
+
+import grpc
+
+from kubeletkit.core import KubeletPaths
+from kubeletkit.core._model import Json, name, namespace
+from kubeletkit.core._rpc import Context, serve
+from kubeletkit.podresources.kubelet import _replies
+from kubeletkit.podresources.kubelet._source import Source
+from kubeletkit.proto.podresources.v1 import api_pb2 as v1
+from kubeletkit.proto.podresources.v1 import api_pb2_grpc as v1_grpc
+from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
+from kubeletkit.proto.podresources.v1alpha1 import api_pb2_grpc as v1alpha1_grpc
+
+CALLS_PER_SECOND = 100
+BURST = 10
+
+
+class PodResourcesServer:
+    """Answers on `paths.pod_resources_socket` while it is entered.
+
+    A gate that `gates` leaves out is on. `clock` drives the rate limit.
+    """
+
+    def __init__(
+        self,
+        paths: KubeletPaths,
+        source: Source,
+        *,
+        gates: Mapping[str, bool],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._socket = paths.pod_resources_socket
+        limit = _RateLimit(clock)
+        self._v1 = _V1(source, limit, gates)
+        self._v1alpha1 = _V1alpha1(source, limit)
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        # The folder's mode is this API's only access control.
+        self._socket.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+        await self._stack.enter_async_context(serve(self._socket, self._add_services))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def _add_services(self, server: grpc.aio.Server) -> None:
+        v1_grpc.add_PodResourcesListerServicer_to_server(self._v1, server)
+        v1alpha1_grpc.add_PodResourcesListerServicer_to_server(self._v1alpha1, server)
+
+
+class _RateLimit:
+    """A token bucket that refuses and does not queue."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._tokens = float(BURST)
+        self._counted = clock()
+
+    async def check(self, context: Context) -> None:
+        now = self._clock()
+        self._tokens = min(BURST, self._tokens + (now - self._counted) * CALLS_PER_SECOND)
+        self._counted = now
+        if self._tokens < 1:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        self._tokens -= 1
+
+
+class _V1(v1_grpc.PodResourcesListerServicer):
+    def __init__(self, source: Source, limit: _RateLimit, gates: Mapping[str, bool]) -> None:
+        self._source = source
+        self._limit = limit
+        self._gates = gates
+
+    async def List(
+        self, request: v1.ListPodResourcesRequest, context: Context
+    ) -> v1.ListPodResourcesResponse:
+        await self._limit.check(context)
+        only_active = self._is_on("KubeletPodResourcesListUseActivePods")
+        pods = self._source.active_pods() if only_active else self._source.pods()
+        return v1.ListPodResourcesResponse(pod_resources=map(self._describe, pods))
+
+    async def Get(
+        self, request: v1.GetPodResourcesRequest, context: Context
+    ) -> v1.GetPodResourcesResponse:
+        await self._limit.check(context)
+        if not self._is_on("KubeletPodResourcesGet"):
+            await context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
+        wanted = request.pod_name, request.pod_namespace
+        pod = next((p for p in self._source.pods() if (name(p), namespace(p)) == wanted), None)
+        if pod is None:
+            await context.abort(
+                grpc.StatusCode.UNKNOWN,
+                f"pod {request.pod_name} in namespace {request.pod_namespace} not found",
+            )
+        return v1.GetPodResourcesResponse(pod_resources=self._describe(pod))
+
+    async def GetAllocatableResources(
+        self, request: v1.AllocatableResourcesRequest, context: Context
+    ) -> v1.AllocatableResourcesResponse:
+        await self._limit.check(context)
+        if not self._is_on("KubeletPodResourcesGetAllocatable"):
+            await context.abort(
+                grpc.StatusCode.UNKNOWN, "Pod Resources API GetAllocatableResources disabled"
+            )
+        return _replies.allocatable(self._source)
+
+    def _describe(self, pod: Json) -> v1.PodResources:
+        with_claims = self._is_on("KubeletPodResourcesDynamicResources")
+        return _replies.pod_resources(self._source, pod, with_claims=with_claims)
+
+    def _is_on(self, gate: str) -> bool:
+        return self._gates.get(gate, True)
+
+
+class _V1alpha1(v1alpha1_grpc.PodResourcesListerServicer):
+    def __init__(self, source: Source, limit: _RateLimit) -> None:
+        self._source = source
+        self._limit = limit
+
+    async def List(
+        self, request: v1alpha1.ListPodResourcesRequest, context: Context
+    ) -> v1alpha1.ListPodResourcesResponse:
+        await self._limit.check(context)
+        pods = (_replies.pod_resources_v1alpha1(self._source, pod) for pod in self._source.pods())
+        return v1alpha1.ListPodResourcesResponse(pod_resources=pods)
