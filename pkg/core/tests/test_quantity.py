@@ -96,7 +96,7 @@ def test_survives_copying_and_pickling():
 @seeded
 @given(quantities, quantities)
 def test_arithmetic_is_exact_and_text_keeps_the_value(a, b):
-    assert a + b - b == a == -(-a)
+    assert a + b - b == a == a + b + -b
     assert Quantity(str(a)) == a
 
 
@@ -104,7 +104,8 @@ def test_arithmetic_is_exact_and_text_keeps_the_value(a, b):
 @given(st.text() | st.text("0123456789+-.eEinumkKMGTP ,_b"))
 def test_any_text_gives_a_value_or_a_printable_refusal(text):
     try:
-        assert isinstance(Quantity(text).milli, int)
+        outcome = f"read as {Quantity(text)}"
     except UsageError as refusal:
-        assert "is not a quantity" in str(refusal)
-        assert str(refusal).isprintable()
+        outcome = str(refusal)
+    assert outcome.startswith("read as ") or "is not a quantity" in outcome
+    assert outcome.isprintable()

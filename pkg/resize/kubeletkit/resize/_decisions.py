@@ -1,0 +1,75 @@
+"""What a node decides about a resize. `plan` and the built-in node both ask here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from kubeletkit.core import Quantity
+from kubeletkit.core._model import Json, pod_requests, qos_class, shortage, total
+from kubeletkit.resize._sizes import RESIZABLE, amounts, changed, sizes_of
+
+PENDING = "PodResizePending"
+IN_PROGRESS = "PodResizeInProgress"
+DEFERRED = "Deferred"
+INFEASIBLE = "Infeasible"
+ERROR = "Error"
+
+_ZERO = Quantity(0)
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why a resize is not allocated: the reason and message of `PodResizePending`."""
+
+    reason: str
+    message: str
+
+
+def objection(
+    allocated: Json,
+    desired: Json,
+    *,
+    allocatable: Mapping[str, Quantity],
+    others: Iterable[Json],
+    static_cpu_policy: bool,
+) -> Objection | None:
+    """Says why a pod cannot go from `allocated` to `desired`, or None if it can.
+
+    `others` are the node's other active pods, each with its allocated resources.
+    """
+    if static_cpu_policy and _moves_pinned_cpus(allocated, desired):
+        return Objection(
+            INFEASIBLE,
+            'Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"',
+        )
+    requests = pod_requests(desired)
+    for resource in ("memory", "cpu"):
+        if lack := shortage({resource: requests.get(resource, _ZERO)}, {}, allocatable):
+            return Objection(
+                INFEASIBLE,
+                f"Node didn't have enough capacity: {resource}, requested: {lack.requested}, "
+                f"capacity: {lack.capacity}",
+            )
+    wanted = {resource: requests.get(resource, _ZERO) for resource in RESIZABLE}
+    if lack := shortage(wanted, total(map(pod_requests, others)), allocatable):
+        return Objection(DEFERRED, lack.message)
+    return None
+
+
+def restarts(container: Json, before: Json, after: Json) -> bool:
+    """Whether going from one `resources` block to another restarts a running container."""
+    policies = {p["resourceName"]: p["restartPolicy"] for p in container.get("resizePolicy") or ()}
+    return any(policies.get(r) == "RestartContainer" for r in changed(before, after))
+
+
+def retry_rank(allocated: Json, desired: Json) -> tuple[bool, int, bool]:
+    """Orders deferred resizes, lowest first; ties go to the one that has waited longest."""
+    held = pod_requests(allocated)
+    grows = any(amount > held.get(r, _ZERO) for r, amount in pod_requests(desired).items())
+    return grows, -(desired["spec"].get("priority") or 0), qos_class(desired) != "Guaranteed"
+
+
+def _moves_pinned_cpus(allocated: Json, desired: Json) -> bool:
+    def cpus(pod: Json) -> list[Quantity | None]:
+        return [amounts(block, "requests").get("cpu") for block in sizes_of(pod).values()]
+
+    return qos_class(desired) == "Guaranteed" and cpus(allocated) != cpus(desired)

@@ -1,0 +1,61 @@
+"""The part of a pod that a resize changes, apart from the rest of it."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from kubeletkit.core import Quantity
+from kubeletkit.core._model import Json, all_containers, quantities
+
+RESIZABLE = ("cpu", "memory")
+SIDES = ("requests", "limits")
+CONTAINER_LISTS = ("initContainers", "containers")
+
+POD = ""
+"""Stands for the pod-level `spec.resources` among container names, which are never empty."""
+
+Sizes: TypeAlias = Mapping[str, Json]
+"""Each container's `resources` by its name, and the pod's own under `POD`."""
+
+
+def sizes_of(pod: Json) -> Sizes:
+    sizes = {c["name"]: c.get("resources") or {} for c in all_containers(pod)}
+    return sizes | {POD: pod["spec"].get("resources") or {}}
+
+
+def with_sizes(pod: Json, sizes: Sizes) -> Json:
+    """Returns the pod with other resources. It shares all else with `pod`, which is unchanged."""
+    spec = dict(pod["spec"])
+    for key in CONTAINER_LISTS:
+        if spec.get(key):
+            spec[key] = [
+                c | {"resources": sizes[c["name"]]} if c["name"] in sizes else c for c in spec[key]
+            ]
+    if sizes.get(POD):
+        spec["resources"] = sizes[POD]
+    elif POD in sizes:
+        spec.pop("resources", None)
+    return pod | {"spec": spec}
+
+
+def amounts(resources: Json | None, side: str) -> dict[str, Quantity]:
+    """Returns the requests or the limits of a `resources` block, to compare by value."""
+    return quantities((resources or {}).get(side))
+
+
+def changed(before: Json, after: Json) -> list[str]:
+    """Names the resizable resources whose request or limit differs between two blocks."""
+    if before == after:
+        return []
+    sides = [(amounts(before, side), amounts(after, side)) for side in SIDES]
+    return [r for r in RESIZABLE if any(old.get(r) != new.get(r) for old, new in sides)]
+
+
+def differ(before: Sizes, after: Sizes) -> bool:
+    return any(changed(before.get(name, {}), block) for name, block in after.items())
+
+
+def statuses(pod: Json) -> dict[str, Json]:
+    """Returns the status of each container that has one, by name."""
+    status = pod.get("status") or {}
+    keys = ("initContainerStatuses", "containerStatuses")
+    return {entry["name"]: entry for key in keys for entry in status.get(key) or ()}

@@ -1,0 +1,73 @@
+"""What each pod was allocated and what its cgroups were last given, kept over restarts.
+
+A pod has one file for both, so the two never disagree after a crash, and the cost of a save does
+not grow with the number of pods.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from kubeletkit.core._cgroups import Limits
+from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
+from kubeletkit.resize._sizes import SIDES, Sizes, amounts
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Record:
+    allocated: Sizes
+    actuated: Sizes
+    pod_cgroup: Limits
+    """The values of the pod's cgroup; while `in_progress`, an upper bound on them."""
+    in_progress: bool = False
+    """Set before the first write of a resize and cleared after the last."""
+
+
+class Ledger:
+    """The records by pod UID. A change reaches the disk before it can be read back."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._directory = directory
+        self._records: dict[str, Record] = {}
+        for path in directory.glob("*.json"):
+            uid = unquote(path.stem)
+            try:
+                self._records[uid] = _decode(self._checkpoint(uid).load())
+            except (CorruptCheckpoint, AttributeError, KeyError, TypeError, ValueError) as error:
+                logger.warning("Pod %s will be admitted afresh: %s", uid, error)
+                self._checkpoint(uid).set_aside()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._records))
+
+    def get(self, uid: str) -> Record | None:
+        return self._records.get(uid)
+
+    def put(self, uid: str, record: Record) -> None:
+        if record != self._records.get(uid):
+            self._checkpoint(uid).save(asdict(record))
+            self._records[uid] = record
+
+    def remove(self, uid: str) -> None:
+        self._path(uid).unlink(missing_ok=True)
+        self._records.pop(uid, None)
+
+    def _path(self, uid: str) -> Path:
+        return self._directory / f"{quote(uid, safe='')}.json"
+
+    def _checkpoint(self, uid: str) -> Checkpoint:
+        return Checkpoint(self._path(uid), kind="PodAllocation", version=1)
+
+
+def _decode(data: Any) -> Record:
+    record = Record(**data | {"pod_cgroup": Limits(**data["pod_cgroup"])})
+    for block in (*record.allocated.values(), *record.actuated.values()):
+        for side in SIDES:
+            amounts(block, side)  # A bad amount must fail here, not in the middle of a resize.
+    return record
