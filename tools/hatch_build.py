@@ -8,7 +8,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class GatherPackages(BuildHookInterface[Any, Any]):
+# How many type arguments the base takes depends on the version of hatchling.
+class GatherPackages(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         generate = runpy.run_path(str(root / "tools/generate_stubs.py"))["generate"]

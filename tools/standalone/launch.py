@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     # conda's bin/bazel is a script that forces --batch and splits quoted arguments.
     bazel = prefix / "bin/bazel-real"
     if arguments == ["--version"]:  # refused after any start-up option
-        os.execv(bazel, [bazel, *arguments])
+        os.execl(bazel, bazel, *arguments)
 
     startup = [
         # Bazel's helper programs find their libraries only from below the prefix.
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
         f"--server_javabase={prefix / 'lib/jvm'}",
         f"--bazelrc={_bazelrc(bazel)}",
     ]
-    os.execv(bazel, [bazel, *startup, *arguments])
+    os.execl(bazel, bazel, *startup, *arguments)
 
 
 def _bazelrc(bazel: Path) -> Path:

@@ -42,7 +42,7 @@ def _fill(folder: Path, lock: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         # pip checks the hashes, and knows the machine's index, proxy and certificates.
         pip = [_python_with_pip(Path(scratch)), "-m", "pip", "--disable-pip-version-check"]
-        options = ["--quiet", "--require-hashes", "--no-deps", "--only-binary=:all:"]
+        options = ["-qq", "--require-hashes", "--no-deps", "--only-binary=:all:"]
         command = [*pip, "download", *options, f"--dest={scratch}", f"--requirement={lock}"]
         if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
             raise SystemExit(f"tools/bazel: pip could not download the packages of {lock}.")
