@@ -51,19 +51,13 @@ def check_socket_path(path: Path) -> None:
 def channel(path: Path | str, *, max_message: int = MAX_MESSAGE) -> grpc.aio.Channel:
     """Open a channel, which connects on first use. Close it, or use it with `async with`."""
     check_socket_path(Path(path))
-    return grpc.aio.insecure_channel(
-        _address(Path(path)),
-        options=[
-            # grpcio's default is the percent-encoded path, which strict HTTP/2 servers refuse.
-            ("grpc.default_authority", "localhost"),
-            ("grpc.max_receive_message_length", max_message),
-            # The shared pool would hand a new channel the back-off of an earlier one.
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.enable_http_proxy", 0),
-        ],
-    )
+    return grpc.aio.insecure_channel(_address(Path(path)), options=_options(max_message))
+
+
+def blocking_channel(path: Path | str, *, max_message: int = MAX_MESSAGE) -> grpc.Channel:
+    """Like `channel`, for code without an event loop."""
+    check_socket_path(Path(path))
+    return grpc.insecure_channel(_address(Path(path)), options=_options(max_message))
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:
@@ -98,7 +92,7 @@ async def serve(
     *,
     max_message: int = MAX_MESSAGE,
     grace: float | None = None,
-    interceptors: Sequence["grpc.aio.ServerInterceptor[Any, Any]"] = (),
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> AsyncIterator[Listener]:
     """Serve on `path`, creating its directory and replacing any socket already there.
 
@@ -139,3 +133,16 @@ async def serve(
 
 def _address(path: Path) -> str:
     return "unix:" + quote(os.fsencode(path))
+
+
+def _options(max_message: int) -> list[tuple[str, str | int]]:
+    return [
+        # grpcio's default is the percent-encoded path, which strict HTTP/2 servers refuse.
+        ("grpc.default_authority", "localhost"),
+        ("grpc.max_receive_message_length", max_message),
+        # The shared pool would hand a new channel the back-off of an earlier one.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.enable_http_proxy", 0),
+    ]

@@ -1,0 +1,127 @@
+"""Puts each plugin's parts together, and reports on them to probes and to Prometheus."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Literal, TypedDict
+
+from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.core._hooks import around_hook
+from kubeletkit.core._service import Metric, serve_status
+from kubeletkit.core._tasks import Tasks
+from kubeletkit.deviceplugin._protocol import resource_name_problem
+from kubeletkit.deviceplugin._registrar import Registrar
+from kubeletkit.deviceplugin._servicer import Handlers, Hooks
+
+_METRICS: Mapping[str, str] = {
+    "devices": "Devices offered, by health.",
+    "connected": "Whether a kubelet is reading the device list.",
+    "registrations_total": "Registrations that a kubelet accepted.",
+    "list_failures_total": "Times that devices() raised or gave a list that was refused.",
+    "calls_total": "Calls from the kubelet.",
+    "call_errors_total": "Calls from the kubelet that failed.",
+    "call_seconds_total": "Time spent answering the kubelet.",
+}
+
+
+class Options(TypedDict, total=False):
+    paths: KubeletPaths | None
+    registration: Literal["direct", "watcher"]
+    heal: bool
+    status_address: str | int | None
+
+
+class _Instance:
+    def __init__(self, hooks: Hooks, paths: KubeletPaths, *, direct: bool, heal: bool) -> None:
+        self.resource = hooks.resource
+        self.handlers = Handlers(hooks)
+        self.registrar = Registrar(self.handlers, paths, direct=direct, heal=heal)
+
+    async def run(self) -> None:
+        lifespan = self.handlers.hooks.lifespan
+        async with (
+            around_hook(lifespan) if lifespan else contextlib.nullcontext(),
+            Tasks() as tasks,
+        ):
+            tasks.spawn(self.handlers.feed.run())
+            tasks.spawn(self.registrar.run())
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await self.handlers.drain()
+
+    def samples(self) -> Iterator[tuple[str, dict[str, str], float]]:
+        handlers, feed = self.handlers, self.handlers.feed
+        healthy = sum(bool(device.healthy) for device in feed.devices.values())
+        yield "devices", {"health": "healthy"}, healthy
+        yield "devices", {"health": "unhealthy"}, len(feed.devices) - healthy
+        yield "connected", {}, self.registrar.problem is None
+        yield "registrations_total", {}, self.registrar.registrations
+        yield "list_failures_total", {}, feed.failures
+        for method, calls in handlers.calls.items():
+            yield "calls_total", {"method": method}, calls
+            yield "call_errors_total", {"method": method}, handlers.errors[method]
+            yield "call_seconds_total", {"method": method}, handlers.seconds[method]
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    plugins: Sequence[Hooks],
+    *,
+    paths: KubeletPaths | None = None,
+    registration: str = "direct",
+    heal: bool = True,
+    status_address: str | int | None = None,
+) -> AsyncIterator[None]:
+    _check_names([plugin.resource for plugin in plugins])
+    if registration not in ("direct", "watcher"):
+        raise UsageError(f'registration must be "direct" or "watcher", got {registration!r}')
+    if not isinstance(paths, KubeletPaths):
+        paths = KubeletPaths(paths)
+    instances = [_Instance(p, paths, direct=registration == "direct", heal=heal) for p in plugins]
+    async with contextlib.AsyncExitStack() as stack:
+        if status_address is not None:
+            await stack.enter_async_context(
+                serve_status(
+                    status_address, lambda: _problem(instances), lambda: _metrics(instances)
+                )
+            )
+        tasks = await stack.enter_async_context(Tasks())
+        for instance in instances:
+            tasks.spawn(instance.run(), name=instance.resource)
+        for instance in instances:
+            await instance.handlers.feed.started.wait()
+        yield
+
+
+def _check_names(resources: Sequence[str]) -> None:
+    if not resources:
+        raise UsageError("there is no plugin to serve")
+    for resource in resources:
+        if problem := resource_name_problem(resource):
+            raise UsageError(f"the resource name {resource!r} is invalid: {problem}")
+        if resources.count(resource) > 1:
+            raise UsageError(
+                f"{resource} is served twice: a kubelet would not add up the two lists, so offer "
+                "all of its devices in one"
+            )
+
+
+def _problem(instances: Sequence[_Instance]) -> str | None:
+    return "\n".join(f"{i.resource}: {p}" for i in instances if (p := i.registrar.problem)) or None
+
+
+def _metrics(instances: Sequence[_Instance]) -> list[Metric]:
+    samples: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in _METRICS}
+    for instance in instances:
+        for name, labels, value in instance.samples():
+            samples[name].append(({"resource": instance.resource} | labels, value))
+    return [
+        Metric(
+            f"kubeletkit_device_plugin_{name}",
+            "counter" if name.endswith("_total") else "gauge",
+            text,
+            samples[name],
+        )
+        for name, text in _METRICS.items()
+    ]
