@@ -1,0 +1,189 @@
+"""`kubeletkit cluster`: start, change and stop a local cluster."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kubeletkit.cli._output import document, safe, table
+
+if TYPE_CHECKING:
+    from kubeletkit.cluster import Cluster
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    def action(name: str, perform: object, summary: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=summary, description=summary)
+        added.set_defaults(perform=perform)
+        added.add_argument(
+            "--dir",
+            type=Path,
+            default=_default_directory(),
+            metavar="D",
+            help="the cluster's folder (default: kubeletkit/cluster in $XDG_STATE_HOME)",
+        )
+        return added
+
+    up = action("up", _up, "start a cluster, and return once its node is Ready")
+    up.add_argument("--node", choices=("builtin", "kubelet"), default="builtin")
+    _add_node_arguments(up)
+    up.add_argument("--feature-gates", action="append", default=[], metavar="A=true,B=false")
+    up.add_argument(
+        "--kubernetes-bin", type=Path, metavar="DIR", help="run another release's programs"
+    )
+
+    status = action("status", _status, "show the components; exit 1 unless all is ready")
+    status.add_argument("-o", "--output", choices=("table", "json", "yaml"), default="table")
+
+    action("down", _down, "stop the cluster and delete its state")
+
+    restart = action("restart-node", _restart_node, "restart the node; containers keep running")
+    restart.add_argument(
+        "--reboot", action="store_true", help="also end the containers and empty /run"
+    )
+    _add_node_arguments(restart)
+
+    gates = action("feature-gates", _feature_gates, "show feature gates, or switch some")
+    gates.add_argument("gates", nargs="*", metavar="A=true,B=false")
+
+    load = action("load", _load, "add the images of an OCI or `docker save` archive")
+    load.add_argument("archive", type=Path, metavar="IMAGE.tar")
+    load.add_argument("--as", dest="name", metavar="NAME", help="name the image, or rename it")
+
+
+def run(args: argparse.Namespace) -> int:
+    import asyncio
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    status: int | None = asyncio.run(args.perform(args))
+    return status or 0
+
+
+def _add_node_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a KubeletConfiguration")
+    parser.add_argument(
+        "--machine",
+        metavar="SOCKETSxCORESxTHREADS",
+        help="hardware for the built-in node to simulate",
+    )
+
+
+def _default_directory() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "kubeletkit/cluster")
+
+
+async def _up(args: argparse.Namespace) -> None:
+    from kubeletkit.cluster import Cluster, ClusterOptions
+    from kubeletkit.cluster._gates import parse_gates
+    from kubeletkit.cluster._prepare import CGROUP_REMEDY
+
+    options = ClusterOptions(
+        node=args.node,
+        config=_read_config(args.config) or {},
+        machine=args.machine,
+        feature_gates=parse_gates(",".join(args.feature_gates)),
+        kubernetes_bin=args.kubernetes_bin,
+    )
+    cluster = await Cluster.up(args.dir, options)
+    if cluster.cgroup is None:
+        _say(f"CPU and memory limits are not enforced: to have them, {CGROUP_REMEDY}.")
+    _say(f"Kubernetes {cluster.version} is ready in {cluster.directory}. To use it:")
+    exports = {
+        "KUBECONFIG": cluster.kubeconfig,
+        "KUBELET_ROOT": cluster.paths.root,
+        "CDI_ROOT": cluster.paths.cdi,
+    }
+    for name, path in exports.items():
+        print(f"export {name}={shlex.quote(str(path))}")
+    if cluster.kubectl:
+        print(f'export PATH={shlex.quote(str(cluster.kubectl.parent))}:"$PATH"  # kubectl')
+
+
+async def _status(args: argparse.Namespace) -> int:
+    import dataclasses
+
+    cluster = _open(args)
+    status = await cluster.status()
+    if args.output != "table":
+        facts = {
+            "directory": str(cluster.directory),
+            "kubeconfig": str(cluster.kubeconfig),
+            "version": cluster.version,
+            "node": cluster.options.node,
+            "limits_enforced": cluster.cgroup is not None,
+        }
+        components = [dataclasses.asdict(each) for each in status.components]
+        document(facts | vars(status) | {"components": components}, args.output)
+    elif status.running:
+        api = "ready" if status.api_ready else "not ready"
+        node = f"{cluster.options.node}, {'Ready' if status.node_ready else 'NotReady'}"
+        print(f"Kubernetes {cluster.version} in {safe(cluster.directory)}")
+        print(f"API server: {api}\nNode: {node if cluster.options.node else 'none'}\n")
+        table(
+            ("component", "pid", "restarts", "log"),
+            (
+                (each.name, each.pid or "stopped", each.restarts, cluster.log(each.name))
+                for each in status.components
+            ),
+        )
+    else:
+        _say(f"The cluster in {cluster.directory} was killed; `up` or `down` clears what is left.")
+    ready = status.api_ready and (status.node_ready or not cluster.options.node)
+    return 0 if ready and all(each.pid for each in status.components) else 1
+
+
+async def _down(args: argparse.Namespace) -> None:
+    # As with `rm -f`, what is already gone is no failure: scripts end with this.
+    if not os.path.exists(args.dir) or (os.path.isdir(args.dir) and not os.listdir(args.dir)):
+        _say(f"There is no cluster in {args.dir}.")
+        return
+    cluster = _open(args)
+    await cluster.down()
+    _say(f"The cluster in {cluster.directory} is down.")
+
+
+async def _restart_node(args: argparse.Namespace) -> None:
+    config = _read_config(args.config)
+    await _open(args).restart_node(reboot=args.reboot, config=config, machine=args.machine)
+    _say(f"The node has {'rebooted' if args.reboot else 'restarted'}.")
+
+
+async def _feature_gates(args: argparse.Namespace) -> None:
+    from kubeletkit.cluster._gates import parse_gates, with_defaults
+
+    changes, cluster = parse_gates(",".join(args.gates)), _open(args)
+    if changes:
+        await cluster.set_feature_gates({**cluster.options.feature_gates, **changes})
+    gates = with_defaults(cluster.options.feature_gates, cluster.options.node)
+    table(("gate", "enabled"), ((name, str(on).lower()) for name, on in sorted(gates.items())))
+
+
+async def _load(args: argparse.Namespace) -> None:
+    for name in await _open(args).load(args.archive, args.name):
+        print(safe(name))
+
+
+def _open(args: argparse.Namespace) -> "Cluster":
+    from kubeletkit.cluster import Cluster
+
+    return Cluster.open(args.dir)
+
+
+def _read_config(path: Path | None) -> Mapping[str, Any] | None:
+    if path is None:
+        return None
+    from kubeletkit.core._documents import load_document
+
+    config: Mapping[str, Any] = load_document(path)
+    return config
+
+
+def _say(sentence: str) -> None:
+    print(safe(sentence), file=sys.stderr)

@@ -1,0 +1,205 @@
+"""The handle on a local cluster."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from kubeletkit.cluster import _cgroups, _control, _prepare
+from kubeletkit.cluster._component import NODE_NAME, Setup
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._options import ClusterOptions, to_json
+from kubeletkit.cluster._plan import plan
+from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.core._cgroups import Cgroup
+from kubeletkit.core._tasks import call_hook
+
+
+class Cluster:
+    """A cluster in a folder. Get one from `up`, `open` or `local_cluster`.
+
+    The handle holds no connection, so any event loop may use it. Failures raise `ClusterError`,
+    and wrong arguments `UsageError`.
+    """
+
+    node_name = NODE_NAME
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._folder = setup.folder
+
+    @classmethod
+    async def up(cls, directory: Path | str, options: ClusterOptions | None = None) -> Self:
+        """Starts a cluster that runs until `down`, and returns once its node is Ready.
+
+        The folder must be new or empty, or hold a cluster that was killed. Missing programs are
+        installed first. If this fails or is cancelled, nothing is left.
+        """
+        path = Path(directory).resolve()
+        setup, lifeline = await _start(Folder(path), options, keep_folder=os.path.exists(path))
+        with lifeline:
+            lifeline.send(_control.LET_GO)
+        return cls(setup)
+
+    @classmethod
+    def open(cls, directory: Path | str) -> Self:
+        """Returns the cluster in a folder, running or not."""
+        return cls(_prepare.read_setup(Folder(Path(directory).resolve())))
+
+    @property
+    def directory(self) -> Path:
+        return self._folder.path
+
+    @property
+    def kubeconfig(self) -> Path:
+        """An administrator's."""
+        return self._folder.kubeconfig
+
+    @property
+    def kubectl(self) -> Path | None:
+        """A kubectl of the cluster's release. None if `kubernetes_bin` has none."""
+        return self.directory / "bin/kubectl" if "kubectl" in self._setup.programs else None
+
+    @property
+    def paths(self) -> KubeletPaths:
+        """The node's sockets and folders, as a process outside it reaches them."""
+        return self._folder.paths
+
+    @property
+    def options(self) -> ClusterOptions:
+        """Those in force now."""
+        return self._current().options
+
+    @property
+    def version(self) -> str:
+        """The control plane's, such as "1.34.3"."""
+        return self._setup.kubernetes_version
+
+    @property
+    def cgroup(self) -> Cgroup | None:
+        """The cgroup that the node takes for its root. None where limits are not enforced."""
+        return _cgroups.as_cgroup(self._setup.cgroups)
+
+    def log(self, component: str) -> Path:
+        """Returns the log file of a component that `status` lists."""
+        return self._folder.log(self._known(component))
+
+    def pid(self, component: str) -> int | None:
+        """Returns a component's process id, or None while it is not running."""
+        return _control.pids(self._folder).get(self._known(component))
+
+    async def status(self) -> ClusterStatus:
+        try:
+            answer = await self._ask(do="status")
+        except _control.NotRunning:
+            return ClusterStatus(running=False)
+        answer["components"] = tuple(ComponentStatus(**each) for each in answer["components"])
+        return ClusterStatus(**answer)
+
+    async def down(self) -> None:
+        """Ends every process, and removes the cgroups and files. It can be repeated."""
+        await _control.end(self._setup)
+
+    async def restart(self, component: str, *, kill: bool = False) -> None:
+        """Stops a component, with SIGKILL if `kill`, and returns once it is ready again."""
+        await self._ask(do="stop", component=self._known(component), kill=kill)
+        await self._ask(do="start")
+
+    async def restart_node(
+        self,
+        *,
+        reboot: bool = False,
+        kill: bool = False,
+        config: Mapping[str, Any] | None = None,
+        machine: str | None = None,
+        while_stopped: Callable[[], object] | None = None,
+    ) -> None:
+        """Restarts the kubelet or the built-in node, and returns once it is serving again.
+
+        Args:
+            reboot: Also end every container and empty /run and the CDI folder, as a power cut does.
+            kill: Stop it with SIGKILL.
+            config: Replaces the configuration. If the node refuses it, the old one comes back.
+            machine: Replaces the simulated hardware. "" goes back to the real machine.
+            while_stopped: Called, or awaited, in between. The node starts even if it raises.
+        """
+        self._known("node")
+        options = self.options
+        if config is not None:
+            options = dataclasses.replace(options, config=config)
+        if machine is not None:
+            options = dataclasses.replace(options, machine=machine or None)
+        try:
+            if reboot:
+                await self._ask(do="power-off")
+            else:
+                await self._ask(do="stop", component="node", kill=kill)
+            if while_stopped:
+                await call_hook(while_stopped)
+        finally:
+            await self._ask(do="start", options=to_json(options))
+
+    async def set_feature_gates(self, gates: Mapping[str, bool]) -> None:
+        """Replaces `options.feature_gates`, and restarts the components that this affects.
+
+        A gate that is left out goes back to its default. If a component refuses the new
+        gates, the old ones come back.
+        """
+        setup = self._current()
+        options = dataclasses.replace(setup.options, feature_gates=gates)
+        await _prepare.check_gates(dataclasses.replace(setup, options=options))
+        await self._ask(do="start", options=to_json(options))
+
+    def _current(self) -> Setup:
+        with contextlib.suppress(ClusterError):
+            if (setup := _prepare.read_setup(self._folder)).id == self._setup.id:
+                self._setup = setup
+        return self._setup
+
+    def _known(self, component: str) -> str:
+        names = plan(self._current())
+        if component not in names:
+            raise UsageError(f"this cluster has no {component!r}, only {', '.join(names)}")
+        return component
+
+    async def _ask(self, **request: Any) -> dict[str, Any]:
+        if not _control.is_current(self._setup):
+            raise _control.NotRunning(self._folder)
+        return await _control.ask(self._folder, **request)
+
+
+@contextlib.asynccontextmanager
+async def local_cluster(options: ClusterOptions | None = None) -> AsyncIterator[Cluster]:
+    """Runs a cluster in a temporary folder. It goes away even if this process is killed."""
+    # Plugins put sockets with long names in the folder, and test runners set a long TMPDIR.
+    parent = Path(tempfile.gettempdir()).resolve()
+    if len(os.fsencode(parent)) > 16:
+        parent = Path("/tmp").resolve()
+    folder = Folder(parent / f"kk-{os.urandom(4).hex()}")
+    setup, lifeline = await _start(folder, options, keep_folder=False)
+    with lifeline:
+        cluster = Cluster(setup)
+        try:
+            yield cluster
+        finally:
+            await cluster.down()
+
+
+async def _start(
+    folder: Folder, options: ClusterOptions | None, *, keep_folder: bool
+) -> tuple[Setup, socket.socket]:
+    setup = await _prepare.survey(folder, options or ClusterOptions(), keep_folder=keep_folder)
+    lock = _prepare.occupy(setup)
+    try:
+        return setup, await _control.launch(folder, lock)
+    except BaseException:
+        _control.clean_up(setup)
+        raise
+    finally:
+        os.close(lock)

@@ -1,0 +1,138 @@
+"""The caller's side of a cluster's process: starting it, asking it, and ending it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+from collections.abc import Mapping
+from typing import Any
+
+from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster._component import Setup, python
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._process import Process, environment, last_lines
+
+LET_GO = b"let go\n"
+
+_STOP_TIMEOUT = 30.0
+
+
+class NotRunning(ClusterError):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(
+            f"the cluster in {folder.path} is not running; `kubeletkit cluster up` starts it afresh"
+        )
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+async def launch(folder: Folder, lock: int) -> socket.socket:
+    """Starts the cluster, and returns its lifeline once it is ready. A failure leaves nothing."""
+    lifeline, theirs = socket.socketpair()
+    lifeline.setblocking(False)
+    with theirs, open(folder.log("supervisor"), "ab") as log:
+        # A session of its own keeps the terminal's Ctrl-C from killing it before it can tidy up.
+        daemon = subprocess.Popen(
+            python("kubeletkit.cluster._daemon", folder.path, theirs.fileno(), lock),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=environment(),
+            pass_fds=(theirs.fileno(), lock),
+            start_new_session=True,
+            umask=0o022,
+        )
+    try:
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (data := await asyncio.get_running_loop().sock_recv(lifeline, 1 << 16)):
+                cause = last_lines(folder.log("supervisor"))
+                raise ClusterError(f"the cluster was stopped while it started{cause}")
+            line += data
+        _decode(line)
+    except BaseException:
+        lifeline.close()
+        daemon.wait()  # It blocks, so that a second cancellation cannot cut the clean-up short.
+        raise
+    daemon.returncode = 0  # It outlives this object, and `end` reaps it.
+    return lifeline
+
+
+async def ask(folder: Folder, **request: Any) -> dict[str, Any]:
+    try:
+        reader, writer = await asyncio.open_unix_connection(folder.control_socket)
+        with contextlib.closing(writer):
+            writer.write(encode(request))
+            line = await reader.readline()
+    except (ConnectionError, FileNotFoundError):
+        line = b""
+    if not line:
+        raise NotRunning(folder)
+    return _decode(line)
+
+
+def pids(folder: Folder) -> dict[str, int]:
+    """Returns the process id of each running component. It blocks briefly."""
+    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
+        connection.settimeout(_STOP_TIMEOUT)
+        connection.connect(str(folder.control_socket))
+        connection.sendall(encode({"do": "pids"}))
+        with connection.makefile("rb") as answer:
+            return _decode(answer.readline())
+    return {}
+
+
+async def end(setup: Setup) -> None:
+    """Stops the cluster if it runs, and removes what is left of it."""
+    folder = setup.folder
+    _cgroups.thaw(setup.cgroups)
+    try:
+        async with asyncio.timeout(2 * _STOP_TIMEOUT):
+            while (lock := folder.try_lock()) is None:
+                if not is_current(setup):
+                    return
+                await _stop_daemon(folder)
+                await asyncio.sleep(0.01)  # Its children are being killed, or it has yet to listen.
+    except FileNotFoundError:
+        return
+    except TimeoutError:
+        raise ClusterError(f"a process of the cluster in {folder.path} will not end") from None
+    try:
+        clean_up(setup)
+    finally:
+        os.close(lock)
+
+
+def clean_up(setup: Setup) -> None:
+    """Removes the cgroups and files of a cluster that has no process left. It can be repeated."""
+    _cgroups.remove(setup.cgroups)
+    if is_current(setup):
+        setup.folder.remove(keep_empty=setup.keep_folder)
+
+
+def is_current(setup: Setup) -> bool:
+    """Whether the folder still holds this cluster, and not nothing or a later one."""
+    try:
+        return bool(setup.folder.read().get("id") == setup.id)
+    except ClusterError:
+        return False
+
+
+async def _stop_daemon(folder: Folder) -> None:
+    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError):
+        connection.setblocking(False)
+        connection.connect(str(folder.control_socket))
+        await Process.serving(connection).stop(grace=_STOP_TIMEOUT)
+
+
+def _decode(line: bytes) -> dict[str, Any]:
+    answer: dict[str, Any] = json.loads(line)
+    if "error" in answer:
+        raise ClusterError(answer["error"])
+    return answer

@@ -1,0 +1,202 @@
+"""Declares etcd, the API server, the scheduler and the controller manager."""
+
+import json
+
+from kubeletkit.cluster._component import (
+    API_READY,
+    SERVICE_RANGE,
+    Answers,
+    Component,
+    Condition,
+    Exists,
+    Listens,
+    Setup,
+)
+from kubeletkit.cluster._gates import gates_flag
+
+# etcd opens no port. It wants a host and a port even in a unix URL, and takes the two for the
+# name of a socket in its working folder, which only this user can enter.
+_ETCD_CLIENTS = "etcd:2379"
+_ETCD_PEERS = "etcd:2380"
+
+# Those that act on one node with no cloud, storage or Service traffic. The node lifecycle
+# controller is left out so that a test can stop the node without its pods being evicted.
+_CONTROLLERS = (
+    "clusterrole-aggregation-controller",
+    "cronjob-controller",
+    "daemonset-controller",
+    "deployment-controller",
+    "garbage-collector-controller",
+    "job-controller",
+    "namespace-controller",
+    "replicaset-controller",
+    "resourcequota-controller",
+    "root-ca-certificate-publisher-controller",
+    "serviceaccount-controller",
+    "serviceaccount-token-controller",
+    "statefulset-controller",
+    "taint-eviction-controller",
+    "ttl-after-finished-controller",
+)
+
+
+def etcd(setup: Setup) -> Component:
+    run = setup.folder.path / "run"
+    return Component(
+        name="etcd",
+        command=(
+            setup.programs["etcd"],
+            f"--data-dir={setup.folder.path / 'etcd'}",
+            f"--listen-client-urls=unix://{_ETCD_CLIENTS}",
+            f"--advertise-client-urls=unix://{_ETCD_CLIENTS}",
+            f"--listen-peer-urls=unix://{_ETCD_PEERS}",
+            f"--initial-advertise-peer-urls=unix://{_ETCD_PEERS}",
+            f"--initial-cluster=default=unix://{_ETCD_PEERS}",
+            "--enable-grpc-gateway=false",
+            "--logger=zap",
+            "--log-level=warn",
+            # A lone member need not wait for others, and its data need not outlive the machine.
+            "--heartbeat-interval=10",
+            "--election-timeout=100",
+            "--unsafe-no-fsync",
+        ),
+        directory=run,
+        ready=(Listens(run / _ETCD_CLIENTS),),
+        grace=1.0,
+    )
+
+
+def api_server(setup: Setup) -> Component:
+    pki, run = setup.folder.pki, setup.folder.path / "run"
+    egress = setup.folder.config("egress.json")
+    gates = setup.kubernetes_gates
+    if setup.options.node == "builtin":
+        # Exec then reaches the node as the client's WebSocket, and not as SPDY.
+        gates["TranslateStreamCloseWebsocketRequests"] = False
+    return Component(
+        name="apiserver",
+        command=(
+            setup.programs["kube-apiserver"],
+            f"--etcd-servers=unix://{_ETCD_CLIENTS}",
+            # The cache needs progress notifications that etcd 3.4 lacks.
+            "--watch-cache=false",
+            "--bind-address=127.0.0.1",
+            f"--secure-port={setup.ports['apiserver']}",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--service-cluster-ip-range={SERVICE_RANGE}",
+            f"--tls-cert-file={pki / 'apiserver.crt'}",
+            f"--tls-private-key-file={pki / 'apiserver.key'}",
+            f"--client-ca-file={pki / 'ca.crt'}",
+            "--anonymous-auth=false",
+            "--authorization-mode=Node,RBAC",
+            "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
+            f"--service-account-key-file={pki / 'service-account.key'}",
+            f"--service-account-signing-key-file={pki / 'service-account.key'}",
+            f"--kubelet-certificate-authority={pki / 'ca.crt'}",
+            f"--kubelet-client-certificate={pki / 'admin.crt'}",
+            f"--kubelet-client-key={pki / 'admin.key'}",
+            "--kubelet-preferred-address-types=InternalIP",
+            f"--egress-selector-config-file={egress}",
+            f"--requestheader-client-ca-file={pki / 'front-proxy-ca.crt'}",
+            "--requestheader-allowed-names=front-proxy-client",
+            "--requestheader-username-headers=X-Remote-User",
+            "--requestheader-group-headers=X-Remote-Group",
+            "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+            f"--proxy-client-cert-file={pki / 'front-proxy-client.crt'}",
+            f"--proxy-client-key-file={pki / 'front-proxy-client.key'}",
+            "--allow-privileged",
+            # Only the node lifecycle controller would lift this plugin's taint.
+            "--disable-admission-plugins=TaintNodesByCondition",
+            "--enable-priority-and-fairness=false",
+            "--profiling=false",
+            *_runtime_config(setup),
+            *gates_flag(gates),
+        ),
+        files={egress: _egress_configuration(setup)},
+        directory=run,
+        after=(Listens(run / _ETCD_CLIENTS),),
+        ready=(API_READY, *_service_accounts()),
+        grace=1.0,  # It keeps no state, and would wait a minute for open watches to end.
+    )
+
+
+def scheduler(setup: Setup) -> Component:
+    path = setup.folder.config("scheduler.json")
+    configuration = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {
+            "kubeconfig": str(setup.folder.kubeconfig),
+            "qps": 2000,
+            "burst": 4000,
+        },
+        "leaderElection": {"leaderElect": False},
+    }
+    return Component(
+        name="scheduler",
+        command=(
+            setup.programs["kube-scheduler"],
+            f"--config={path}",
+            "--secure-port=0",
+            *gates_flag(setup.kubernetes_gates),
+        ),
+        files={path: json.dumps(configuration)},
+        after=(Answers("/version"),),
+        grace=1.0,
+    )
+
+
+def controller_manager(setup: Setup) -> Component:
+    controllers = [*_CONTROLLERS, "resourceclaim-controller"]
+    if setup.kubernetes_gates.get("DRADeviceTaints"):
+        controllers.append("device-taint-eviction-controller")
+    return Component(
+        name="controller-manager",
+        command=(
+            setup.programs["kube-controller-manager"],
+            f"--kubeconfig={setup.folder.kubeconfig}",
+            f"--controllers={','.join(controllers)}",
+            f"--root-ca-file={setup.folder.pki / 'ca.crt'}",
+            f"--service-account-private-key-file={setup.folder.pki / 'service-account.key'}",
+            "--kube-api-qps=2000",
+            "--kube-api-burst=4000",
+            "--leader-elect=false",
+            "--secure-port=0",
+            *gates_flag(setup.kubernetes_gates),
+        ),
+        after=(API_READY,),
+        grace=1.0,
+    )
+
+
+def _runtime_config(setup: Setup) -> list[str]:
+    """Serves the API groups that a gate needs, and that are off by default."""
+    gates, groups = setup.kubernetes_gates, []
+    if gates.get("DRADeviceTaints"):
+        groups.append("resource.k8s.io/v1alpha3")
+    if gates.get("GenericWorkload") and setup.release >= (1, 37):
+        groups.append("scheduling.k8s.io/v1beta1")
+    return [f"--runtime-config={group}=true" for group in groups]
+
+
+def _egress_configuration(setup: Setup) -> str:
+    connection = {
+        "proxyProtocol": "HTTPConnect",
+        "transport": {"uds": {"udsName": str(setup.folder.egress_socket)}},
+    }
+    return json.dumps(
+        {
+            "apiVersion": "apiserver.k8s.io/v1beta1",
+            "kind": "EgressSelectorConfiguration",
+            "egressSelections": [{"name": "cluster", "connection": connection}],
+        }
+    )
+
+
+def _service_accounts() -> list[Condition]:
+    """Lets a pod be created at once, while the controller manager is still starting."""
+    return [
+        Exists(f"/api/v1/namespaces/{namespace}/serviceaccounts", {"metadata": {"name": "default"}})
+        for namespace in ("default", "kube-system")
+    ]

@@ -1,0 +1,129 @@
+"""A cluster's own process: `python -m kubeletkit.cluster._daemon FOLDER LIFELINE_FD LOCK_FD`.
+
+It starts the cluster and reports the outcome on the lifeline. It takes the cluster down again
+when the lifeline closes, unless its starter has said that it lets go; and when it is asked to, is
+signalled, or finds its folder deleted.
+
+Requests arrive on the control socket, one line of JSON a connection, and get one line back.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from kubeletkit.cluster import _pki, _relay
+from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._control import LET_GO, clean_up, encode
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._namespaces import adopt_orphans
+from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._supervisor import Supervisor
+from kubeletkit.core import KubeletKitError
+from kubeletkit.core._tasks import Tasks
+
+_log = logging.getLogger(__name__)
+
+_FOLDER_CHECK_INTERVAL = 2.0
+
+
+class _Daemon:
+    def __init__(self, setup: Setup, lock: int) -> None:
+        self._setup = setup
+        self._supervisor = Supervisor(setup, lock)
+        self._turn = asyncio.Lock()
+        self._ending = asyncio.Event()
+
+    async def run(self, lifeline: socket.socket) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._ending.set)
+        reader, writer = await asyncio.open_connection(sock=lifeline)
+        listener = _relay.unix_listener(self._setup.folder.control_socket)
+        async with (
+            self._supervisor.running(),
+            _relay.serve(listener, self._converse),
+            Tasks() as tasks,
+        ):
+            tasks.spawn(self._start(writer))
+            tasks.spawn(self._watch_lifeline(reader))
+            tasks.spawn(self._watch_folder())
+            await self._ending.wait()
+
+    async def _start(self, lifeline: asyncio.StreamWriter) -> None:
+        answer = await self._answer({"do": "start"})
+        _log.info("started: %s", answer.get("error", "ready"))
+        lifeline.write(encode(answer))
+        if "error" in answer:
+            self._ending.set()
+
+    async def _watch_lifeline(self, lifeline: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            if await lifeline.readline() == LET_GO:
+                return
+        self._ending.set()
+
+    async def _watch_folder(self) -> None:
+        """Without its folder nobody could stop the cluster. A moved parent raises no event."""
+        socket_path = self._setup.folder.control_socket
+        with contextlib.suppress(OSError):
+            ours = socket_path.stat()
+            while socket_path.stat().st_ino == ours.st_ino:
+                await asyncio.sleep(_FOLDER_CHECK_INTERVAL)
+        self._ending.set()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(ValueError):
+            writer.write(encode(await self._answer(json.loads(await reader.readline()))))
+
+    async def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if request["do"] == "status":
+                return dataclasses.asdict(await self._supervisor.status())
+            if request["do"] == "pids":
+                return self._supervisor.pids()
+            async with self._turn:
+                await self._change(request)
+        except (KubeletKitError, OSError) as error:
+            return {"error": str(error)}
+        except Exception as error:
+            _log.exception("cannot serve %s", request)
+            return {"error": f"the cluster's supervisor failed: {error!r}"}
+        return {}
+
+    async def _change(self, request: dict[str, Any]) -> None:
+        match request:
+            case {"do": "start", "options": options}:
+                await self._supervisor.configure(ClusterOptions(**options))
+            case {"do": "start"}:
+                await self._supervisor.start()
+            case {"do": "stop", "component": name, "kill": kill}:
+                await self._supervisor.stop([name], kill=kill)
+            case {"do": "power-off"}:
+                await self._supervisor.power_off()
+            case _:
+                raise KubeletKitError("the cluster was started by another release of kubeletkit")
+
+
+def main(folder: Folder, lifeline: socket.socket, lock: int) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    adopt_orphans()
+    setup = Setup.from_json(folder.read())
+    try:
+        _pki.create(folder, setup.server)
+        asyncio.run(_Daemon(setup, lock).run(lifeline.dup()))
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            lifeline.send(encode({"error": f"the cluster's supervisor failed: {error!r}"}))
+        raise
+    finally:
+        clean_up(setup)
+
+
+if __name__ == "__main__":
+    main(Folder(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])), int(sys.argv[3]))

@@ -1,0 +1,187 @@
+"""A cluster's state folder: its layout, the proof that it is ours, and its removal.
+
+The proof is the record, a file that names its own folder and belongs to the current user. No
+process id is ever stored: a running cluster is reached through its socket, and every one of its
+processes holds the folder's lock, so a free lock means that none is left.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.core._store import write_atomic
+
+_KIND = "kubeletkit.cluster"
+_VERSION = 1
+_RECORD = "cluster.json"
+_MAX_RECORD = 1 << 20
+_MAX_SOCKET_PATH = 107
+
+# All that a cluster puts in its folder. Anything else there is the user's, and is left alone.
+_FOLDERS = ("bin", "cdi", "config", "etcd", "images", "kubelet", "logs", "node", "pki", "run")
+_FILES = ("kubeconfig",)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.path / "kubeconfig"
+
+    @property
+    def paths(self) -> KubeletPaths:
+        return KubeletPaths(self.path / "kubelet", cdi=self.path / "cdi")
+
+    @property
+    def images(self) -> Path:
+        return self.path / "images"
+
+    @property
+    def pki(self) -> Path:
+        return self.path / "pki"
+
+    @property
+    def control_socket(self) -> Path:
+        return self.path / "run/control.sock"
+
+    @property
+    def egress_socket(self) -> Path:
+        return self.path / "run/egress.sock"
+
+    @property
+    def record(self) -> Path:
+        return self.path / _RECORD
+
+    def config(self, name: str) -> Path:
+        return self.path / "config" / name
+
+    def log(self, component: str) -> Path:
+        return self.path / "logs" / f"{component}.log"
+
+    def check_length(self) -> None:
+        """Refuses a folder in which a plugin could not reach the kubelet's sockets."""
+        excess = len(os.fsencode(self.paths.kubelet_socket)) - _MAX_SOCKET_PATH
+        if excess > 0:
+            raise UsageError(
+                f"{self.path} is {excess} bytes too long for the unix sockets inside it; "
+                "choose a shorter folder"
+            )
+
+    def try_lock(self) -> int | None:
+        """Returns a descriptor that holds the lock, or None while a cluster's process has it."""
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def claim(self, record: dict[str, Any]) -> None:
+        """Turns an empty folder of this user's into a cluster's. The caller holds the lock."""
+        if self.path.stat().st_uid != os.geteuid():
+            raise UsageError(f"{self.path} belongs to another user; choose a folder of your own")
+        if any(self.path.iterdir()):
+            raise UsageError(
+                f"{self.path} holds files that are not a cluster's; choose an empty or new folder"
+            )
+        self.path.chmod(0o700)
+        self.write(record)
+        for name in _FOLDERS:
+            (self.path / name).mkdir(mode=0o700)
+
+    def write(self, record: dict[str, Any]) -> None:
+        head = {"kind": _KIND, "version": _VERSION, "folder": str(self.path)}
+        write_atomic(self.record, json.dumps(record | head, indent=1).encode(), sync=False)
+
+    def read(self) -> dict[str, Any]:
+        """Returns the record. Raises unless it proves that this folder is our cluster's."""
+        try:
+            descriptor = os.open(self.record, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(descriptor, "rb") as file:
+                owner = os.fstat(descriptor).st_uid
+                record = json.loads(file.read(_MAX_RECORD) or b"")
+        except (FileNotFoundError, NotADirectoryError):
+            raise ClusterError(
+                f"there is no cluster in {self.path}; `kubeletkit cluster up` starts one"
+            ) from None
+        except OSError as error:
+            raise ClusterError(f"cannot read {self.record}: {error.strerror}") from None
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict) or record.get("kind") != _KIND:
+            raise ClusterError(f"{self.record} is not a cluster's record, so it is left alone")
+        if owner != os.geteuid():
+            raise ClusterError(f"the cluster in {self.path} belongs to user {owner}; be that user")
+        if record.get("version") != _VERSION:
+            raise ClusterError(
+                f"the cluster in {self.path} has format {record.get('version')!r:.20}, not "
+                f"{_VERSION}; use the kubeletkit release that started it"
+            )
+        if record.get("folder") != str(self.path):
+            raise ClusterError(
+                f"{self.path} was copied or moved from {record.get('folder')!r:.200}, so it is "
+                "left alone; move it back, or delete it by hand"
+            )
+        return record
+
+    def remove(self, *, keep_empty: bool) -> None:
+        """Deletes what the cluster made. The record goes last, so a failure can be retried."""
+        with _opened(self.path) as descriptor:
+            for name in (*_FOLDERS, *_FILES, _RECORD):
+                _remove(descriptor, self.path / name)
+        if not keep_empty:
+            with contextlib.suppress(OSError):  # The user has put files of their own there.
+                self.path.rmdir()
+
+
+def clear(path: Path) -> None:
+    """Empties a folder, following no link and crossing no mount."""
+    with _opened(path) as descriptor:
+        for name in os.listdir(descriptor):
+            _remove(descriptor, path / name)
+
+
+@contextlib.contextmanager
+def _opened(path: Path | str, parent: int | None = None, mode: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, mode | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove(parent: int, path: Path) -> None:
+    try:
+        with _opened(path.name, parent, os.O_PATH) as entry:
+            # The device number would miss a bind mount from the same file system.
+            if _mount_id(entry) != _mount_id(parent):
+                raise OSError(errno.EBUSY, "something is mounted there; unmount it and try again")
+            if not stat.S_ISDIR(os.fstat(entry).st_mode):
+                os.unlink(path.name, dir_fd=parent)
+                return
+            os.chmod(f"/proc/self/fd/{entry}", 0o700)  # Containers leave read-only folders.
+            with _opened(".", entry) as folder:
+                for name in os.listdir(folder):
+                    _remove(folder, path / name)
+        os.rmdir(path.name, dir_fd=parent)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise ClusterError(f"cannot delete {path}: {error.strerror}") from None
+
+
+def _mount_id(descriptor: int) -> str:
+    with open(f"/proc/self/fdinfo/{descriptor}") as info:
+        return next(line for line in info if line.startswith("mnt_id:"))

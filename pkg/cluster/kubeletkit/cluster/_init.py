@@ -1,0 +1,74 @@
+"""Process 1 of a node's namespaces: `python -m kubeletkit.cluster._init FOLDER SOCKET_FD LOCK_FD`.
+
+It starts what the supervisor asks for and reaps orphans. It ends when the supervisor's end of the
+socket closes, and the kernel then kills every process of the node and drops every mount.
+
+Each request is one JSON packet. Each answer is `{}` with one descriptor, or `{"error": ...}`.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from kubeletkit.cluster import _isolation
+from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._sandbox import MAX_PACKET
+from kubeletkit.core import KubeletKitError
+
+
+def main(folder: Folder, channel: socket.socket) -> None:
+    setup = Setup.from_json(folder.read())
+    try:
+        _isolation.enter(setup)
+        if os.fork():
+            os._exit(0)
+        _isolation.furnish(setup)
+    except KubeletKitError as error:
+        return _refuse(channel, str(error))
+    except OSError as error:
+        return _refuse(channel, f"cannot set up the node's namespaces: {error}")
+    _answer(channel, os.pidfd_open(os.getpid()))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps for us.
+    while packet := channel.recv(MAX_PACKET):
+        try:
+            _answer(channel, _serve(json.loads(packet)))
+        except OSError as error:
+            _refuse(channel, str(error))
+
+
+def _serve(request: dict[str, Any]) -> int:
+    if "command" not in request:
+        return socket.socket(socket.AF_INET, socket.SOCK_STREAM).detach()
+    os.chdir(request["directory"])
+    pid = os.posix_spawn(
+        request["command"][0],
+        request["command"],
+        os.environ,
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 1, request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ],
+        setsigdef=(signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
+        setsid=True,
+    )
+    return os.pidfd_open(pid)
+
+
+def _answer(channel: socket.socket, descriptor: int) -> None:
+    socket.send_fds(channel, [b"{}"], [descriptor])
+    os.close(descriptor)
+
+
+def _refuse(channel: socket.socket, message: str) -> None:
+    channel.send(json.dumps({"error": message}).encode())
+
+
+if __name__ == "__main__":
+    for inherited in map(int, sys.argv[2:]):
+        os.set_inheritable(inherited, False)
+    main(Folder(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))

@@ -1,0 +1,98 @@
+"""The machine as a node sees it."""
+
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP, Setup
+from kubeletkit.cluster._namespaces import (
+    Flag,
+    Namespace,
+    bind,
+    bring_up_loopback,
+    cover,
+    detach,
+    hide_kubelet,
+    mount,
+    unshare,
+)
+
+_INERT = Flag.NO_SUID | Flag.NO_DEVICES | Flag.NO_EXEC
+
+# The kubelet writes each of these that differs, and they hold for the whole machine.
+_TUNABLES = {
+    "kernel/keys/root_maxbytes": 25_000_000,
+    "kernel/keys/root_maxkeys": 1_000_000,
+    "kernel/panic": 10,
+    "kernel/panic_on_oops": 1,
+    "vm/overcommit_memory": 1,
+    "vm/panic_on_oom": 0,
+}
+
+
+def enter(setup: Setup) -> None:
+    """Enters the node's cgroups and namespaces. The next child is pid 1, and calls `furnish`."""
+    namespaces = Namespace.PID
+    if setup.cgroups:
+        _cgroups.join(setup.cgroups.values())
+        namespaces |= Namespace.CGROUP
+    if setup.options.node == "kubelet":
+        namespaces |= Namespace.NETWORK | Namespace.UTS | Namespace.IPC
+    unshare(namespaces)
+
+
+def furnish(setup: Setup) -> None:
+    folder, real = setup.folder, setup.options.node == "kubelet"
+    mount("/proc", "proc", "proc", _INERT)
+    needed = [sys.prefix, sys.base_prefix, *sys.path]
+    needed += [Path(program).parent.parent for program in setup.programs.values()]
+    hide_kubelet(folder.paths.root, folder.paths.cdi, [folder.path, *map(Path, needed)])
+    (logs := folder.path / "node/log").mkdir(exist_ok=True)
+    if not folder.path.is_relative_to("/var/log"):
+        bind(logs, Path("/var/log"))  # Pods' logs outlive a reboot, and take no memory.
+    if setup.cgroups:
+        _show_cgroups(setup.cgroups, fresh_sysfs=real)
+    elif (unified := _cgroups.ROOT / "unified").is_dir():
+        cover(unified)  # crun refuses a hybrid machine, even with cgroups switched off.
+    if real:
+        socket.sethostname(NODE_NAME)
+        # With the Service's address on loopback, pods reach the API without kube-proxy.
+        bring_up_loopback(NODE_IP, SERVICE_IP)
+        _protect_sysctls()
+    mount("/", flags=Flag.SHARED | Flag.RECURSIVE)  # For volumes with mountPropagation.
+
+
+def _show_cgroups(cgroups: Mapping[str, str], *, fresh_sysfs: bool) -> None:
+    """Makes the node's cgroup the root of each hierarchy."""
+    root, stage = _cgroups.ROOT, Path("/run/cgroups")
+    stage.mkdir()
+    if str(root) not in cgroups:
+        cover(stage)
+        for link in filter(Path.is_symlink, root.iterdir()):
+            (stage / link.name).symlink_to(os.readlink(link))
+    for point, path in cgroups.items():
+        bind(path, stage / Path(point).relative_to(root))
+    detach(root)
+    if fresh_sysfs:  # It lists the links of this network namespace.
+        detach("/sys")
+        mount("/sys", "sysfs", "sysfs", _INERT)
+    mount(root, stage, flags=Flag.MOVE)
+    stage.rmdir()
+    if str(root) in cgroups:
+        _cgroups.step_aside(root)
+
+
+def _protect_sysctls() -> None:
+    sysctls, copies = Path("/proc/sys"), Path("/run/sysctls")
+    copies.mkdir()
+    bind(sysctls / "net", sysctls / "net")  # These belong to the network namespace.
+    bind(sysctls, sysctls, read_only=True)
+    for name, value in _TUNABLES.items():
+        (copy := copies / Path(name).name).write_text(f"{value}\n")
+        bind(copy, sysctls / name)
+    # The kubelet insists on the kernel's log, and would report the host's OOM kills as its own.
+    if Path("/dev/kmsg").exists():
+        bind("/dev/null", Path("/dev/kmsg"))

@@ -1,0 +1,107 @@
+"""Keeps one component running."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from kubeletkit.cluster import _conditions
+from kubeletkit.cluster._component import Component, Condition, Setup
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._process import Process, last_lines
+
+_log = logging.getLogger(__name__)
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 10.0
+
+
+class Keeper:
+    """Starts a component. Once it has been ready, starts it again whenever it exits."""
+
+    def __init__(
+        self, setup: Setup, component: Component, spawn: Callable[[Component], Awaitable[Process]]
+    ) -> None:
+        self.component = component
+        self.process: Process | None = None
+        self.restarts = 0
+        self._setup = setup
+        self._spawn = spawn
+        self._log = setup.folder.log(component.name)
+        self._log_start = self._log.stat().st_size if self._log.exists() else 0
+        self._awaited: Condition | None = None
+        self._proven = False
+        self._task = asyncio.create_task(self._keep())
+        self._launched = asyncio.Event()
+
+    async def ready(self) -> None:
+        """Returns once the component is ready. Raises, with its last words, if it exits first."""
+        checks = asyncio.create_task(self._check())
+        try:
+            await asyncio.wait((checks, self._task), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await _cancel(checks)
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self._task.done():
+            self._task.result()
+
+    def prove(self) -> None:
+        """From now on an exit is a crash to recover from, and not a failed start."""
+        self._proven = True
+
+    def delay(self) -> str | None:
+        """Says what the component is still waiting for, if anything."""
+        if self._awaited is None:
+            return None
+        waiting = f"{self.component.name} was waiting for {_conditions.describe(self._awaited)}"
+        return waiting + last_lines(self._log, self._log_start)
+
+    async def stop(self, *, kill: bool = False) -> None:
+        await _cancel(self._task)
+        if self.process:
+            await self.process.stop(0 if kill else self.component.grace)
+
+    async def _check(self) -> None:
+        await self._launched.wait()
+        await self._await(self.component.ready)
+
+    async def _await(self, conditions: tuple[Condition, ...]) -> None:
+        for self._awaited in conditions:
+            await _conditions.until(self._setup, self._awaited)
+        self._awaited = None
+
+    async def _keep(self) -> None:
+        name, delay = self.component.name, _FIRST_DELAY
+        while True:
+            await self._await(self.component.after)
+            started = time.monotonic()
+            try:
+                for path, text in self.component.files.items():
+                    path.write_text(text)
+                self.process = await self._spawn(self.component)
+                _log.info("started %s", name)
+                self._launched.set()
+                await self.process.wait()
+                cause = f"{name} exited:{last_lines(self._log, self._log_start)}"
+            except OSError as error:
+                cause = f"cannot start {name}: {error}"
+            except ClusterError as error:
+                cause = str(error)
+            if not self._proven:
+                raise ClusterError(cause)
+            _log.warning("%s", cause)
+            if time.monotonic() - started > _LONGEST_DELAY:
+                delay = _FIRST_DELAY
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, _LONGEST_DELAY)
+            self.restarts += 1
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait((task,))
+    with contextlib.suppress(asyncio.CancelledError, ClusterError):
+        task.result()

@@ -1,0 +1,144 @@
+"""A cluster's keys, certificates and kubeconfigs."""
+
+import base64
+import datetime
+import ipaddress
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP
+from kubeletkit.cluster._folder import Folder
+
+_PEM = serialization.Encoding.PEM
+_LOOPBACK = ("localhost", "127.0.0.1")
+_API_SERVER = (
+    *_LOOPBACK,
+    SERVICE_IP,
+    "kubernetes",
+    "kubernetes.default",
+    "kubernetes.default.svc",
+    "kubernetes.default.svc.cluster.local",
+)
+
+
+def create(folder: Folder, server: str) -> None:
+    """Writes NAME.crt and NAME.key for each identity, and the two kubeconfigs.
+
+    The authorities' keys are never written, so nothing can be signed later.
+    """
+    authority = _issue("kubeletkit")
+    # A separate authority: whoever holds one of its certificates may speak for any user.
+    front_proxy = _issue("kubeletkit-front-proxy")
+    identities = {
+        "admin": _issue("kubeletkit-admin", authority, group="system:masters"),
+        "apiserver": _issue("kube-apiserver", authority, hosts=_API_SERVER),
+        "front-proxy-client": _issue("front-proxy-client", front_proxy),
+        "node": _issue(f"system:node:{NODE_NAME}", authority, group="system:nodes"),
+        "node-server": _issue(NODE_NAME, authority, hosts=(*_LOOPBACK, NODE_IP, NODE_NAME)),
+        "extension": _issue("extension", authority, hosts=(*_LOOPBACK, "*.kube-system.svc")),
+    }
+    _write(folder.pki / "ca.crt", authority.certificate_pem)
+    _write(folder.pki / "front-proxy-ca.crt", front_proxy.certificate_pem)
+    _write(folder.pki / "service-account.key", _issue("service-accounts").key_pem)
+    for name, identity in identities.items():
+        _write(folder.pki / f"{name}.crt", identity.certificate_pem)
+        _write(folder.pki / f"{name}.key", identity.key_pem)
+    _write(folder.kubeconfig, _kubeconfig(server, authority, identities["admin"]))
+    _write(folder.pki / "node.kubeconfig", _kubeconfig(server, authority, identities["node"]))
+
+
+@dataclass(frozen=True)
+class _Identity:
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
+
+    @property
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(_PEM)
+
+    @property
+    def key_pem(self) -> bytes:
+        return self.key.private_bytes(
+            _PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+
+
+def _issue(
+    name: str, issuer: _Identity | None = None, *, group: str = "", hosts: tuple[str, ...] = ()
+) -> _Identity:
+    """Makes an authority (no issuer), a server's identity (with hosts) or a client's."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    signer = issuer.key if issuer else key
+    parts = {NameOID.ORGANIZATION_NAME: group, NameOID.COMMON_NAME: name}
+    subject = x509.Name(x509.NameAttribute(oid, text) for oid, text in parts.items() if text)
+    now = datetime.datetime.now(datetime.UTC)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=issuer is None,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    # Python 3.13 and later verify strictly, and insist on the key usage and both identifiers.
+    builder = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer.certificate.subject if issuer else subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - datetime.timedelta(days=1))
+        .not_valid_after(now + datetime.timedelta(days=3650))
+        .add_extension(x509.BasicConstraints(ca=issuer is None, path_length=None), True)
+        .add_extension(usage, True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
+        )
+    )
+    if issuer:
+        purpose = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
+        builder = builder.add_extension(x509.ExtendedKeyUsage([purpose]), False)
+    if hosts:
+        builder = builder.add_extension(x509.SubjectAlternativeName(map(_host, hosts)), False)
+    return _Identity(key, builder.sign(signer, hashes.SHA256()))
+
+
+def _host(host: str) -> x509.GeneralName:
+    return x509.IPAddress(ipaddress.ip_address(host)) if host[0].isdigit() else x509.DNSName(host)
+
+
+def _kubeconfig(server: str, authority: _Identity, user: _Identity) -> bytes:
+    def encode(pem: bytes) -> str:
+        return base64.b64encode(pem).decode()
+
+    name = "kubeletkit"
+    cluster = {"server": server, "certificate-authority-data": encode(authority.certificate_pem)}
+    credentials = {
+        "client-certificate-data": encode(user.certificate_pem),
+        "client-key-data": encode(user.key_pem),
+    }
+    document = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": credentials}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        "current-context": name,
+    }
+    return json.dumps(document, indent=1).encode()
+
+
+def _write(path: Path, data: bytes) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)

@@ -1,0 +1,18 @@
+"""Which components a cluster has."""
+
+from kubeletkit.cluster import _builtin, _control_plane
+from kubeletkit.cluster._component import Component, Setup
+
+
+def plan(setup: Setup) -> dict[str, Component]:
+    """Returns the components by name, each after those that it depends on."""
+    declarations = [
+        _control_plane.etcd,
+        _control_plane.api_server,
+        _control_plane.scheduler,
+        _control_plane.controller_manager,
+    ]
+    if setup.options.node == "builtin":
+        declarations += [_builtin.node]
+    components = (declare(setup) for declare in declarations)
+    return {component.name: component for component in components}

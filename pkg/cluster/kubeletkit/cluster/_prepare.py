@@ -1,0 +1,114 @@
+"""Everything that happens before a cluster's first process starts."""
+
+import contextlib
+import os
+import random
+import socket
+import sys
+from pathlib import Path
+
+from kubeletkit.cluster import _cgroups, _control, _gates, _programs
+from kubeletkit.cluster._component import PORTS, Setup
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._namespaces import mounts
+from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.core import UsageError
+
+_OLDEST = (1, 30)
+
+CGROUP_REMEDY = (
+    "run as root, or on cgroup v2 start the command with "
+    "`systemd-run --user --scope -p Delegate=yes`"
+)
+
+
+async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) -> Setup:
+    """Gathers the facts for a new cluster, and refuses one that could not run."""
+    if sys.platform != "linux":
+        raise ClusterError("a local cluster needs Linux")
+    folder.check_length()
+    mounted = mounts()
+    own = _cgroups.own_cgroups(Path("/proc/self/cgroup").read_text(), mounted)
+    cgroups = _cgroups.choose(own) if options.node else {}
+    if options.node == "kubelet" and os.geteuid() != 0:
+        raise ClusterError("the real kubelet needs root; use sudo, or the built-in node")
+    if options.node == "kubelet" and not cgroups:
+        raise ClusterError(
+            "the real kubelet needs cgroups, and this process cannot make any with the cpu and "
+            "memory controllers; in a container, start it with --privileged"
+        )
+    programs = await _programs.find_programs(options)
+    version = _programs.KUBERNETES
+    if options.kubernetes_bin:
+        version = await _programs.kubernetes_version(programs["kube-apiserver"])
+    beneath = [mount for mount in reversed(mounted) if folder.path.is_relative_to(mount.point)]
+    setup = Setup(
+        id=os.urandom(8).hex(),
+        folder=folder,
+        options=options,
+        kubernetes_version=version,
+        programs=programs,
+        ports=dict(zip(PORTS, _free_ports(len(PORTS)), strict=True)),
+        cgroups=cgroups,
+        on_overlay=bool(beneath) and max(beneath, key=lambda m: m.point).type == "overlay",
+        keep_folder=keep_folder,
+    )
+    if setup.release < _OLDEST:
+        raise UsageError("Kubernetes {} is too old; the oldest is {}.{}".format(version, *_OLDEST))
+    await check_gates(setup)
+    return setup
+
+
+async def check_gates(setup: Setup) -> None:
+    """Refuses gates that a component would refuse, before anything is started or stopped."""
+    chosen = setup.options.feature_gates
+    _gates.check_known(chosen, setup.release, setup.options.node)
+    if flag := _gates.gates_flag(_gates.for_kubernetes(chosen, setup.release)):
+        await _programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
+
+
+def occupy(setup: Setup) -> int:
+    """Takes the folder, in place of a cluster that was killed if need be. Returns its lock."""
+    folder = setup.folder
+    try:
+        folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = folder.try_lock()
+    except OSError as error:
+        raise UsageError(f"cannot use {folder.path} as a folder: {error.strerror}") from None
+    if lock is None:
+        raise ClusterError(
+            f"a cluster is already running in {folder.path}; take it down with "
+            "`kubeletkit cluster down`, or choose another folder"
+        )
+    try:
+        if os.path.lexists(folder.record):
+            _cgroups.remove(read_setup(folder).cgroups)
+            folder.remove(keep_empty=True)
+        folder.claim(setup.to_json())
+        if kubectl := setup.programs.get("kubectl"):
+            (folder.path / "bin/kubectl").symlink_to(kubectl)
+    except BaseException as error:
+        os.close(lock)
+        _control.clean_up(setup)
+        if isinstance(error, OSError):
+            raise ClusterError(f"cannot write to {folder.path}: {error.strerror}") from None
+        raise
+    return lock
+
+
+def read_setup(folder: Folder) -> Setup:
+    try:
+        return Setup.from_json(folder.read())
+    except (KeyError, TypeError, UsageError) as error:
+        raise ClusterError(f"{folder.record} is damaged ({error}), so it is left alone") from None
+
+
+def _free_ports(count: int) -> list[int]:
+    """Avoids the kernel's own range, where any connection could take a port during a restart."""
+    ports: set[int] = set()
+    while len(ports) < count:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(11_000, 30_000)))
+            ports.add(probe.getsockname()[1])
+    return list(ports)

@@ -1,0 +1,146 @@
+"""The programs that a cluster runs: pinned conda-forge builds, in a cache of the user's."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.core import UsageError
+
+KUBERNETES = "1.34.3"
+
+# One prefix a group, so that nobody downloads what their cluster does not run.
+_GROUPS = {
+    "etcd": ("etcd==3.4.16",),
+    "kubernetes": (f"kubernetes-server=={KUBERNETES}", f"kubernetes-client=={KUBERNETES}"),
+    "builtin": ("crun==1.27", "conmon==2.2.1"),
+    "kubelet": ("runc==1.4.1", "cni-plugins==1.3.0"),
+}
+_CONTROL_PLANE = ("kube-apiserver", "kube-scheduler", "kube-controller-manager")
+_COMPLETE = ".complete"
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("KUBELETKIT_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "kubeletkit"
+
+
+async def find_programs(options: ClusterOptions) -> dict[str, str]:
+    """Returns the path of each program by name, and installs those that are missing."""
+    found = {}
+    kubernetes = [*_CONTROL_PLANE, *(["kubelet"] if options.node == "kubelet" else [])]
+    if options.node == "kubelet":
+        found |= {name: _from_system(name) for name in ("containerd", "ctr")}
+    if folder := options.kubernetes_bin:
+        if missing := [name for name in kubernetes if not os.access(folder / name, os.X_OK)]:
+            raise UsageError(f"{folder} has no executable {', '.join(missing)}")
+    else:
+        folder = await _prefix("kubernetes") / "bin"
+    found |= {name: folder / name for name in kubernetes}
+    if (folder / "kubectl").exists():
+        found["kubectl"] = folder / "kubectl"
+    found["etcd"] = await _prefix("etcd") / "bin/etcd"
+    if options.node == "builtin":
+        found["crun"] = await _prefix("builtin") / "bin/crun"
+    if options.node == "kubelet":
+        prefix = await _prefix("kubelet")
+        found |= {"runc": prefix / "bin/runc", "cni": prefix / "lib/cni"}
+    return {name: str(path) for name, path in found.items()}
+
+
+async def kubernetes_version(api_server: str, flags: Sequence[str] = ()) -> str:
+    """Asks a program for its version. It checks `flags` first, which makes this a cheap probe."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            api_server, *flags, "--version", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
+        )
+    except OSError as error:
+        raise UsageError(f"cannot run {api_server}: {error.strerror}") from None
+    try:
+        async with asyncio.timeout(60):
+            output, errors = (text.decode(errors="replace") for text in await process.communicate())
+    except TimeoutError:
+        raise UsageError(f"{api_server} --version did not answer") from None
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if match := re.match(r"Kubernetes v(\d+\.\d+\.\d+)", output):
+        return match[1]
+    cause = re.search(r'(?:err="|Error: )(.*?)"?$', errors, re.MULTILINE)
+    raise UsageError(
+        f"{Path(api_server).name}: {cause[1] if cause else 'it does not report a Kubernetes version'}"
+    )
+
+
+def _from_system(name: str) -> Path:
+    if path := shutil.which(name):
+        return Path(path).absolute()
+    raise ClusterError(
+        f"the real kubelet needs {name}, which is not on PATH; install the containerd package "
+        "(on Debian and Ubuntu: apt-get install containerd)"
+    )
+
+
+async def _prefix(group: str) -> Path:
+    specs = _GROUPS[group]
+    digest = hashlib.sha256(" ".join((*specs, os.uname().machine)).encode()).hexdigest()[:8]
+    prefix = cache_directory() / "programs" / f"{group}-{digest}"
+    if (prefix / _COMPLETE).exists():
+        return prefix
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with open(prefix.with_suffix(".lock"), "w") as lock:
+            while not _try_lock(lock.fileno()):  # A blocked flock could not be cancelled.
+                await asyncio.sleep(0.2)
+            if not (prefix / _COMPLETE).exists():
+                shutil.rmtree(prefix, ignore_errors=True)
+                await _install(specs, prefix)
+                (prefix / _COMPLETE).touch()
+    except OSError as error:
+        raise ClusterError(
+            f"cannot install into {prefix}: {error.strerror}; set KUBELETKIT_CACHE to a folder "
+            "that you can write to"
+        ) from None
+    return prefix
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+async def _install(specs: Sequence[str], prefix: Path) -> None:
+    import rattler
+
+    wanted = ", ".join(spec.replace("==", " ") for spec in specs)
+    print(f"Installing {wanted} from conda-forge, once, into {prefix}", file=sys.stderr)
+    cache = cache_directory() / "conda"
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            specs,
+            gateway=rattler.Gateway(cache_dir=cache / "repodata"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(
+            records,
+            prefix,
+            cache_dir=cache / "packages",
+            execute_link_scripts=False,
+            show_progress=sys.stderr.isatty(),
+        )
+    except Exception as error:  # Rattler's errors have no common base.
+        raise ClusterError(f"cannot install {wanted} from conda-forge: {error}") from error

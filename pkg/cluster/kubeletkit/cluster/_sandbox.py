@@ -1,0 +1,83 @@
+"""The supervisor's handle on a node's namespaces. `_init` is the other end."""
+
+import asyncio
+import json
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster._component import Setup, python
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._process import Process, last_lines
+
+MAX_PACKET = 1 << 16
+
+
+class Sandbox:
+    """One boot of a node. It outlives the processes in it, so containers survive a restart."""
+
+    def __init__(self, setup: Setup, lock: int) -> None:
+        self._cgroups = setup.cgroups
+        self._log = setup.folder.log("supervisor")
+        self._turn = asyncio.Lock()
+        self._init: Process | None = None
+        self._unanswered = 1  # Process 1 speaks first.
+        _cgroups.create(setup.cgroups)
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._starter = Process.spawn(
+                python("kubeletkit.cluster._init", setup.folder.path, theirs.fileno(), lock),
+                log=self._log,
+                directory=Path("/"),
+                inherit=(theirs.fileno(), lock),
+            )
+
+    async def spawn(self, command: Sequence[str], *, log: Path, directory: Path) -> Process:
+        request = {"command": command, "log": str(log), "directory": str(directory)}
+        return Process(await self._ask(request))
+
+    async def new_socket(self) -> socket.socket:
+        """Returns a fresh TCP socket that belongs to the node's network."""
+        created = socket.socket(fileno=await self._ask({}))
+        created.setblocking(False)
+        return created
+
+    async def close(self) -> None:
+        """Ends every process inside, and removes the node's cgroups."""
+        self._channel.shutdown(socket.SHUT_RDWR)
+        await self._starter.stop(grace=0)
+        _cgroups.thaw(self._cgroups)
+        if self._init:
+            await self._init.stop(grace=0)
+        async with self._turn:
+            self._channel.close()
+        _cgroups.remove(self._cgroups)
+
+    async def _ask(self, request: Mapping[str, object]) -> int:
+        async with self._turn:
+            while self._unanswered:  # The greeting, or answers to callers that were cancelled.
+                descriptor = await self._receive()
+                if self._init is None:
+                    self._init = Process(descriptor)
+                else:
+                    os.close(descriptor)
+            self._channel.send(json.dumps(request).encode())
+            self._unanswered += 1
+            return await self._receive()
+
+    async def _receive(self) -> int:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._channel, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._channel)
+        self._unanswered -= 1
+        packet, descriptors, _, _ = socket.recv_fds(self._channel, MAX_PACKET, 1)
+        if descriptors:
+            return descriptors[0]
+        if packet:
+            raise ClusterError(json.loads(packet)["error"])
+        raise ClusterError(f"the node's namespaces have ended{last_lines(self._log)}")
