@@ -81,10 +81,18 @@ class Node:
         await self.until(*self._offering(resource, capacity, allocatable), within=within)
 
     async def keeps_offering(
-        self, resource: str, capacity: int, allocatable: int | None = None
+        self,
+        resource: str,
+        capacity: int,
+        allocatable: int | None = None,
+        *,
+        through: Awaitable[object] | None = None,
     ) -> None:
-        """Hold that the node is Ready with these counts."""
-        await self.hold(*self._offering(resource, capacity, allocatable))
+        """Hold that the node is Ready with these counts, while `through` runs and afterwards."""
+        check, what = self._offering(resource, capacity, allocatable)
+        await self._watched.hold(
+            lambda all: check(all[self.name]), what, seconds=self.hold_seconds, through=through
+        )
 
     def _offering(
         self, resource: str, capacity: int, allocatable: int | None

@@ -57,8 +57,18 @@ class Watched:
             raise AssertionError(f"waited {within:g} s for {what}{last}")
         return found.result()
 
-    async def hold(self, check: Callable[[Objects], object], what: str, *, seconds: float) -> None:
-        """Fail as soon as `check(objects)` is false or fails an `assert`, for this long."""
+    async def hold(
+        self,
+        check: Callable[[Objects], object],
+        what: str,
+        *,
+        seconds: float,
+        through: Awaitable[object] | None = None,
+    ) -> None:
+        """Fail if `check(objects)` is ever false or fails an `assert`, for this long.
+
+        With `through`, the hold begins before that is awaited, and the seconds count from its end.
+        """
         broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def look() -> None:
@@ -71,6 +81,8 @@ class Watched:
             raise AssertionError(f"did not hold: {what}{detail}")
 
         with self._observing(look, broken):
+            if through:
+                await through
             await asyncio.wait([broken], timeout=seconds)
         if broken.done():
             broken.result()
