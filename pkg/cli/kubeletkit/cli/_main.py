@@ -12,6 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from absl.flags import argparse_flags
+
 from kubeletkit.cli._output import safe
 from kubeletkit.core import KubeletKitError, UsageError
 
@@ -51,10 +53,14 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kubeletkit", description="Write, test and check what plugs into a Kubernetes node."
+    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(
+        prog="kubeletkit",
+        description="Write, test and check what plugs into a Kubernetes node.",
+        inherited_absl_flags=None,
     )
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        metavar="COMMAND", required=True, parser_class=argparse.ArgumentParser
+    )
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:

@@ -11,7 +11,7 @@ class UsageError(KubeletKitError, ValueError):
     """The caller's input was wrong, so trying again unchanged cannot help."""
 
 
-class Rejection(KubeletKitError):  # noqa: N818 - Kubernetes' own word
+class Rejection(KubeletKitError):
     """The node refuses a pod. `reason` and `message` go into the pod's status."""
 
     def __init__(self, reason: str, message: str) -> None:

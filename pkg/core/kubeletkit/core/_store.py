@@ -15,7 +15,7 @@ MAX_CHECKPOINT_BYTES = 64 * 2**20
 _MAX_HEADER_BYTES = 1024
 
 
-class CorruptCheckpoint(KubeletKitError):  # noqa: N818 - reads as the finding it is
+class CorruptCheckpoint(KubeletKitError):
     """A checkpoint exists but cannot be trusted. The file is left as it was."""
 
 

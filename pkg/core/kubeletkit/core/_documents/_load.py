@@ -109,12 +109,6 @@ class _Loader(yaml.SafeLoader):
         _refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return node
 
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        # Merge keys multiply entries before there is any value to count.
-        if len(node.value) > MAX_VALUES:
-            raise ValueError(f"holds more than the limit of {MAX_VALUES} values")
-
     def spelled_int(self, node: yaml.ScalarNode) -> SpelledInt:
         number = SpelledInt(self.construct_yaml_int(node))
         number.spelling = node.value

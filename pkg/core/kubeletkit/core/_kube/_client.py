@@ -43,7 +43,7 @@ class ApiError(KubeletKitError):
         return self.status in (0, 429) or self.status >= 500
 
 
-class Unreachable(ApiError):  # noqa: N818 - reads as the finding it is
+class Unreachable(ApiError):
     """No answer came, so the request may or may not have taken effect. `status` is 0."""
 
 

@@ -1,6 +1,5 @@
 """What a pod asks for: totals, its QoS class, and whether it fits a node."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -17,14 +16,12 @@ from kubeletkit.core._model._quantity import Quantity
 Resources = dict[str, Quantity]
 QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
 
-# A node sees the same few spellings in every pod, at every sync.
-_quantity = functools.lru_cache(maxsize=1024)(Quantity)
 _ZERO = Quantity(0)
 
 
 def quantities(listed: Mapping[str, object] | None) -> Resources:
     """A resource list of the API, parsed."""
-    return {resource: _quantity(str(amount)) for resource, amount in (listed or {}).items()}
+    return {resource: Quantity(str(amount)) for resource, amount in (listed or {}).items()}
 
 
 def limits(container: Json) -> Resources:

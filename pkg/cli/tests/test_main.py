@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+import pytest
+
+from kubeletkit.cli import main
+from kubeletkit.cli._output import safe, table
+
+
+@pytest.mark.parametrize("argv", [[], ["nonsense"]])
+def test_a_wrong_call_exits_with_2(argv, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv)
+    assert "usage: kubeletkit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["cluster", "e2e", "plugin", "resources", "resize", "check"])
+def test_every_command_explains_itself(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: kubeletkit {command}" in capsys.readouterr().out
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "kubeletkit.cli", "--help"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "argparse" in loaded
+    assert not loaded & {"aiohttp", "asyncio", "grpc", "kubernetes", "pytest", "rich", "yaml"}
+
+
+def test_text_from_others_cannot_steer_the_terminal(capsys):
+    table(["name", "n"], [["\x1b[2Jé\n", 1]])
+    assert capsys.readouterr().out == "NAME         N\n\\x1b[2Jé\\n   1\n"
+    assert safe("a\nb\r", lines=True) == "a\nb\\r"

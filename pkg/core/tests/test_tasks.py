@@ -1,0 +1,57 @@
+import asyncio
+import os
+import signal
+import threading
+
+import pytest
+
+from kubeletkit.core._tasks import Backoff, Signal, Tasks, call_hook, until_signalled
+
+
+async def test_leaving_cancels_and_awaits_every_task():
+    async with Tasks() as tasks:
+        task = tasks.spawn(asyncio.Event().wait())
+    assert task.cancelled()
+
+
+async def test_a_failing_task_interrupts_the_block_with_its_own_error():
+    async def fail():
+        raise LookupError("broken")
+
+    async def block():
+        async with Tasks() as tasks:
+            tasks.spawn(fail())
+            await asyncio.Event().wait()
+
+    with pytest.raises(LookupError, match="broken"):
+        await block()
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_signal_set_before_the_wait_is_seen_once():
+    news = Signal()
+    news.set()
+    news.set()
+    assert await news.wait()
+    assert not await news.wait(0)
+
+
+def test_back_off_doubles_to_its_ceiling_and_resets():
+    backoff = Backoff(first=1, most=5)
+    assert [backoff.next() for _ in range(5)] == [1, 2, 4, 5, 5]
+    backoff.reset()
+    assert backoff.next() == 1
+
+
+async def test_only_a_plain_hook_runs_in_a_thread():
+    async def here():
+        return threading.get_ident()
+
+    assert await call_hook(here) == threading.get_ident()
+    assert await call_hook(threading.get_ident) != threading.get_ident()
+    assert await call_hook(lambda: here()) == threading.get_ident()
+
+
+async def test_the_signal_that_came_is_returned():
+    asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGUSR1)
+    assert await until_signalled(signal.SIGUSR1) is signal.SIGUSR1
