@@ -1,1 +1,19 @@
-"""Write a Dynamic Resource Allocation driver."""
+"""Write a Dynamic Resource Allocation driver: subclass `Driver`, and call `run()`."""
+
+from kubeletkit.core._cdi import ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.dra._claim import AllocatedDevice, Claim
+from kubeletkit.dra._device import CounterSet, Device, Version
+from kubeletkit.dra._driver import Driver
+
+__all__ = [
+    "AllocatedDevice",
+    "Claim",
+    "ContainerEdits",
+    "CounterSet",
+    "Device",
+    "DeviceNode",
+    "Driver",
+    "Hook",
+    "Mount",
+    "Version",
+]

@@ -1,0 +1,129 @@
+"""The sample DRA driver as a scenario sees it: its pods, its slices, and claims on its devices."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+from kubeletkit.core._kube import url
+from kubeletkit.core._model import Json
+from kubeletkit.e2e._harness import Case, container, needs, pod, python_pod
+from kubeletkit.e2e._harness.waiting import Objects, Watched
+
+API = "resource.k8s.io/v1"
+NEEDS = [needs.api(API)]
+
+_RULES = [
+    {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+    {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]},
+    {
+        "apiGroups": ["resource.k8s.io"],
+        "resources": ["resourceslices"],
+        "verbs": ["list", "watch", "create", "update", "delete"],
+    },
+]
+
+
+class SampleDriver:
+    """A driver that only this case uses, with a DeviceClass of the same name.
+
+    Its devices are `dev-0`, `dev-1` and so on. `claims` and `slices` are under a watch.
+    """
+
+    def __init__(self, case: Case, name: str, count: int, claims: Watched, slices: Watched) -> None:
+        self.case = case
+        self.name = name
+        self.count = count
+        self.claims = claims
+        self.slices = slices
+        self._account = ""
+
+    @classmethod
+    async def declare(cls, case: Case, count: int = 1, class_config: Json | None = None) -> Self:
+        """Create the DeviceClass, and start no instance."""
+        name = f"{case.namespace}.example.com"
+        selector = f"spec.driver={name}"
+        slices = await case.watch("resourceslices", API, namespaced=False, fieldSelector=selector)
+        driver = cls(case, name, count, await case.watch("resourceclaims", API), slices)
+        spec = {
+            "selectors": [{"cel": {"expression": f'device.driver == "{name}"'}}],
+            "config": [driver.opaque(class_config)] if class_config else [],
+        }
+        await case.apply(_manifest("DeviceClass", name, spec))
+        # The kubelet would do it too, but only half a minute later.
+        everything = url("resourceslices", api=API)
+        case.defer(lambda: case.client.delete(everything, fieldSelector=selector))
+        return driver
+
+    @classmethod
+    async def deploy(cls, case: Case, count: int = 1, class_config: Json | None = None) -> Self:
+        """Create the DeviceClass and the pod `driver`, and wait until the devices are published."""
+        driver = await cls.declare(case, count, class_config)
+        await driver.start()
+        await driver.published()
+        return driver
+
+    async def start(self, instance: str = "driver") -> None:
+        """Start an instance, in a pod of that name, and wait until the kubelet has accepted it."""
+        self._account = self._account or await self.case.service_account(_RULES)
+        await self.case.start(
+            python_pod(
+                instance,
+                "kubeletkit.e2e._programs.sample_driver",
+                self.name,
+                str(self.count),
+                restart="Always",
+                serviceAccountName=self._account,
+            )
+        )
+        await self.case.logged(instance, "is registered with the kubelet")
+
+    async def published(
+        self, count: int | None = None, *, unlike: Objects | None = None
+    ) -> Objects:
+        """The slices, once they offer `count` devices, or all, and none is among `unlike`."""
+        wanted = self.count if count is None else count
+        old = {found["metadata"]["uid"] for found in (unlike or {}).values()}
+
+        def check(slices: Objects) -> Objects:
+            offered = sum(len(found["spec"].get("devices", ())) for found in slices.values())
+            assert offered == wanted, f"there are {offered}"
+            assert old.isdisjoint(s["metadata"]["uid"] for s in slices.values()), "they are the old"
+            return dict(slices)
+
+        return await self.slices.until(check, f"slices with {wanted} devices")
+
+    async def calls(self, instance: str = "driver") -> list[tuple[str, str]]:
+        """What the hooks of an instance have done, such as `("prepared", claim name)`."""
+        return re.findall(r" (prepared|unprepared) \S+/(\S+)", await self.case.logs(instance))
+
+    def opaque(self, parameters: Json, *requests: str) -> Json:
+        """An entry of a claim's `config`, for these requests or else for all."""
+        scope = {"requests": list(requests)} if requests else {}
+        return {"opaque": {"driver": self.name, "parameters": parameters}, **scope}
+
+    def claim(self, name: str, *config: Json, requests: Sequence[str] = ("device",)) -> Json:
+        """A ResourceClaim for one device a request, to pass to `case.apply`."""
+        wanted = [{"name": each, "exactly": {"deviceClassName": self.name}} for each in requests]
+        return _manifest("ResourceClaim", name, {"devices": {"requests": wanted, "config": config}})
+
+    def template(self, name: str, *config: Json) -> Json:
+        """A ResourceClaimTemplate for one device."""
+        return _manifest("ResourceClaimTemplate", name, {"spec": self.claim(name, *config)["spec"]})
+
+
+def using(*uses: str, name: str = "main") -> Json:
+    """A container that uses these entries of its pod, each `entry` or `entry/request`."""
+    claims = [dict(zip(("name", "request"), use.split("/"), strict=False)) for use in uses]
+    return container(name) | {"resources": {"claims": claims}}
+
+
+def pod_with(
+    name: str, *, claim: str = "", template: str = "", entry: str = "device", **options: Any
+) -> Json:
+    """A pod whose one container uses a claim, named directly or made from a template."""
+    source = {"resourceClaimName": claim} if claim else {"resourceClaimTemplateName": template}
+    return pod(name, using(entry), resourceClaims=[{"name": entry, **source}], **options)
+
+
+def _manifest(kind: str, name: str, spec: Json) -> Json:
+    return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,157 @@
+"""The class that authors extend, and the two ways to start it."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Generic, TypeAlias, TypedDict, TypeVar, Unpack
+
+from kubeletkit.core import KubeletPaths, UsageError, _service
+from kubeletkit.core._cdi import ContainerEdits
+from kubeletkit.core._hooks import around_hook
+from kubeletkit.core._paths import StrPath
+from kubeletkit.dra._claim import AllocatedDevice, Claim, ConfigT
+from kubeletkit.dra._config import config_reader
+from kubeletkit.dra._device import Device
+from kubeletkit.dra._names import check_subdomain
+
+T = TypeVar("T")
+_Result: TypeAlias = T | Awaitable[T]
+
+
+class _Options(TypedDict, total=False):
+    paths: KubeletPaths | None
+    node_name: str | None
+    kubeconfig: StrPath | None
+    status_address: str | int | None
+
+
+class Driver(Generic[ConfigT]):
+    """A DRA driver. Set `name`, and write `devices`, `prepare` and perhaps `unprepare`.
+
+    Each hook may be an `async def`, or a plain `def`, which runs in a thread and may block.
+    """
+
+    name: str
+    """What DeviceClasses select, such as "widgets.example.com"."""
+
+    config: type | None = None
+    """A dataclass for the opaque configuration, `dict` for plain JSON, or None to refuse any."""
+
+    serialize: bool = True
+    """Whether `prepare` and `unprepare` run for one claim at a time, across all instances.
+
+    If false, only the calls for one and the same claim wait for each other.
+    """
+
+    def devices(
+        self,
+    ) -> AsyncIterator[Iterable[Device]] | Iterator[Iterable[Device]] | _Result[Iterable[Device]]:
+        """Yield the whole list of devices, and again at each change. Or just return it.
+
+        Runs once, however often the kubelet restarts. When it returns, the last list stands.
+        When it raises, or lists a name twice, all devices turn unhealthy and it is started again,
+        with back-off.
+        """
+        raise NotImplementedError
+
+    def prepare(
+        self, claim: Claim[ConfigT]
+    ) -> _Result[Mapping[AllocatedDevice[ConfigT], ContainerEdits] | None]:
+        """Make `claim.devices` ready, and return what each of them adds to a container.
+
+        Called before the first pod that uses the claim starts on this node. By then the claim's
+        UID is checked, its configuration is valid, and `devices` lists all its devices. It is not
+        repeated for more pods or after a restart. It is repeated after a reboot, with
+        `claim.state` as you left it.
+
+        Raising fails this claim alone. The text goes to the pod's events, and the kubelet tries
+        again later, as it does after 45 seconds without an answer. If a first call raises or the
+        process dies in it, `unprepare` is called before the next.
+        """
+        return None
+
+    def unprepare(self, claim: Claim[ConfigT]) -> _Result[None]:
+        """Optional: undo `prepare`.
+
+        Called after the claim's last pod on this node has stopped, perhaps in another process
+        than `prepare`, and perhaps when the claim is gone from the API. It is also called after a
+        `prepare` or an `unprepare` that got only halfway, so expect things to be missing.
+
+        Raising keeps the pod from being deleted, and the kubelet tries again later.
+        """
+        return None
+
+    def lifespan(
+        self,
+    ) -> (
+        AsyncIterator[None]
+        | Iterator[None]
+        | AbstractAsyncContextManager[object]
+        | AbstractContextManager[object]
+    ):
+        """Optional: set up, `yield` once, clean up.
+
+        The first half runs before any other hook, and raising there stops the driver. The second
+        runs after the socket is gone. Pods outlive the driver, so leave what they still use.
+        """
+        return contextlib.nullcontext()
+
+    def run(self, **options: Unpack[_Options]) -> None:
+        """Serve until SIGTERM or SIGINT, logging to stderr. The options are those of `serve`.
+
+        A mistake such as a bad name ends the process with one sentence.
+        """
+        _service.run(self.serve(**options))
+
+    @contextlib.asynccontextmanager
+    async def serve(
+        self,
+        *,
+        paths: KubeletPaths | None = None,
+        node_name: str | None = None,
+        kubeconfig: StrPath | None = None,
+        status_address: str | int | None = None,
+    ) -> AsyncIterator[None]:
+        """Serve for the length of an `async with` block.
+
+        Registering and publishing go on in the background, so neither the kubelet nor the API
+        server need be there yet. On leaving, hooks that are running get 20 seconds to finish.
+
+        Args:
+            paths: the kubelet's directories; by default from `$KUBELET_ROOT` and `$CDI_ROOT`.
+            node_name: by default `$NODE_NAME`.
+            kubeconfig: by default what kubectl would use, or else the pod's service account.
+            status_address: a port or "HOST:PORT" on which to serve /healthz and /metrics.
+        """
+        # Imported here, so that a unit test of a driver's hooks loads neither gRPC nor HTTP.
+        from kubeletkit.core._kube import connect
+        from kubeletkit.dra._instance import Instance
+
+        node = node_name or os.environ.get("NODE_NAME")
+        _check(self)
+        if not node:
+            raise UsageError(
+                "the node's name is unknown: set NODE_NAME (in a pod, from spec.nodeName) "
+                "or pass node_name"
+            )
+        check_subdomain("the node name", node)
+        async with contextlib.AsyncExitStack() as stack:
+            client = await stack.enter_async_context(connect(kubeconfig))
+            await stack.enter_async_context(around_hook(self.lifespan))
+            instance = Instance(self, self.devices, paths or KubeletPaths(), client, node)
+            if status_address is not None:
+                status = _service.serve_status(status_address, instance.problem, instance.metrics)
+                await stack.enter_async_context(status)
+            await stack.enter_async_context(instance.running())
+            yield
+
+
+def _check(driver: Driver) -> None:
+    kind = type(driver).__name__
+    if not hasattr(driver, "name"):
+        raise UsageError(f'{kind} needs a name: set name = "widgets.example.com"')
+    check_subdomain("the driver name", driver.name, 63)
+    if getattr(driver.devices, "__func__", None) is Driver.devices:
+        raise UsageError(f"{kind} needs a devices() method that yields its list of devices")
+    config_reader(driver.config)

@@ -1,0 +1,127 @@
+"""One running process of a driver: its parts, and the order in which they start and stop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+
+import grpc
+
+from kubeletkit.core._kube import Client
+from kubeletkit.core._paths import KubeletPaths
+from kubeletkit.core._rpc import DirectoryWatch, Listener, Registration, serve
+from kubeletkit.core._service import Metric
+from kubeletkit.core._tasks import Tasks
+from kubeletkit.dra import _socket
+from kubeletkit.dra._inventory import Inventory
+from kubeletkit.dra._locks import Locks
+from kubeletkit.dra._preparer import Hooks, Preparer
+from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
+from kubeletkit.dra._publisher import Publisher
+from kubeletkit.dra._services import Services
+
+_log = logging.getLogger(__name__)
+
+# Leaves time to close down within a pod's default grace period of 30 s.
+_DRAIN_SECONDS = 20.0
+
+
+class Instance:
+    def __init__(
+        self,
+        hooks: Hooks,
+        devices: Callable[[], object],
+        paths: KubeletPaths,
+        client: Client,
+        node: str,
+    ) -> None:
+        self._name = hooks.name
+        self._paths = paths
+        self._tasks = Tasks()
+        self._publisher = Publisher(client, hooks.name, node)
+        self._inventory = Inventory(devices, self._publisher.offer)
+        self._preparer = Preparer(hooks, paths, client, node, self._inventory.current)
+        self._services = Services(self._preparer, self._inventory, node, self._tasks)
+        self._registered = asyncio.Event()
+        self._refusal: str | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        _socket.remove_abandoned(self._paths.plugins_registry, self._name)
+        async with contextlib.AsyncExitStack() as server, self._tasks:
+            watch = server.enter_context(DirectoryWatch(self._paths.plugins_registry))
+            sockets = await server.enter_async_context(contextlib.AsyncExitStack())
+            self._tasks.spawn(self._stay_reachable(await self._listen(sockets), sockets, watch))
+            self._tasks.spawn(self._inventory.run())
+            self._tasks.spawn(self._publish())
+            try:
+                yield
+            finally:
+                await self._services.drain(_DRAIN_SECONDS)
+
+    def problem(self) -> str | None:
+        """Why this instance is of no use. A kubelet or API server that is down is no reason."""
+        return self._refusal or self._inventory.problem or self._publisher.problem
+
+    def metrics(self) -> Iterator[Metric]:
+        driver = {"driver": self._name}
+        devices = self._inventory.devices.values()
+        yield Metric(
+            "kubeletkit_dra_devices",
+            "gauge",
+            "Devices that the driver lists.",
+            [
+                ({**driver, "health": "healthy"}, sum(d.healthy for d in devices)),
+                ({**driver, "health": "unhealthy"}, sum(not d.healthy for d in devices)),
+            ],
+        )
+        yield Metric(
+            "kubeletkit_dra_claims",
+            "gauge",
+            "Claims that are prepared on this node, in whole or in part.",
+            [(driver, self._preparer.journal.count())],
+        )
+        yield Metric(
+            "kubeletkit_dra_operations_total",
+            "counter",
+            "Claims that the kubelet asked to prepare or unprepare.",
+            [
+                ({**driver, "operation": operation, "result": result}, count)
+                for (operation, result), count in self._services.calls.items()
+            ],
+        )
+
+    async def _listen(self, sockets: contextlib.AsyncExitStack) -> Listener:
+        path = _socket.fresh_path(self._paths.plugins_registry, self._name)
+        listener = await sockets.enter_async_context(serve(path, self._add_services))
+        _log.info("%s is waiting for the kubelet at %s", self._name, path)
+        return listener
+
+    def _add_services(self, server: grpc.aio.Server) -> None:
+        versions = [*DRA_SERVICES, *HEALTH_SERVICES]
+        Registration(PLUGIN_TYPE, self._name, versions, on_status=self._on_status).add_to(server)
+        self._services.add_to(server)
+
+    async def _stay_reachable(
+        self, listener: Listener, sockets: contextlib.AsyncExitStack, watch: DirectoryWatch
+    ) -> None:
+        async for _ in watch:
+            if not listener.reachable:
+                await sockets.aclose()
+                listener = await self._listen(sockets)
+
+    def _on_status(self, refusal: str | None) -> None:
+        self._refusal = refusal and f"the kubelet refuses {self._name}: {refusal}"
+        if self._refusal:
+            _log.error("%s", self._refusal)
+        else:
+            _log.info("%s is registered with the kubelet", self._name)
+            self._registered.set()
+
+    async def _publish(self) -> None:
+        # A pod that arrives before the registration waits over a minute for the kubelet's retry.
+        await self._registered.wait()
+        # Two versions of a driver may list different devices. Only the elder publishes, so that
+        # they cannot overwrite each other without end.
+        async with Locks(self._paths.plugins / self._name).shared("publish"):
+            await self._publisher.run()
