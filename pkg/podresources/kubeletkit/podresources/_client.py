@@ -1,14 +1,13 @@
 """The client. It suspends only in its transport, which is how the blocking face reuses it."""
 
-import logging
 import os
-import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Literal, Self
 
-from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
-from kubeletkit.core._rpc import check_socket_path, socket_id
+from kubeletkit.core import KubeletPaths
+from kubeletkit.core._rpc import check_socket_path
 from kubeletkit.podresources import _decode
 from kubeletkit.podresources._assignments import (
     Assignment,
@@ -20,19 +19,13 @@ from kubeletkit.podresources._assignments import (
 )
 from kubeletkit.podresources._connection import Connection
 from kubeletkit.podresources._errors import PodNotFound, Unsupported
+from kubeletkit.podresources._polling import check_seconds, poll
 from kubeletkit.podresources._transport import AsyncTransport, Transport
 from kubeletkit.podresources._values import Pod, Resources
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 
-MIN_INTERVAL = 0.1
-"""A watch this quick takes a tenth of the calls that the kubelet allows all its clients."""
-
-MAX_SECONDS = 86400
-
 Api = Literal["v1", "v1alpha1"]
 Where = KubeletPaths | str | os.PathLike[str] | None
-
-_log = logging.getLogger("kubeletkit.podresources")
 
 
 class AsyncClient:
@@ -43,12 +36,12 @@ class AsyncClient:
     """
 
     def __init__(self, paths: Where = None, *, timeout: float = 10.0) -> None:
-        _check_seconds("timeout", timeout, least=0.001)
+        check_seconds("timeout", timeout, least=0.001)
         if not isinstance(paths, KubeletPaths):
             paths = KubeletPaths(paths)
-        socket = paths.pod_resources_socket
-        check_socket_path(socket)
-        self._connection = Connection(socket, self._transport(socket), timeout)
+        self.socket = paths.pod_resources_socket
+        check_socket_path(self.socket)
+        self._connection = Connection(self.socket, self._transport(self.socket), timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -133,45 +126,12 @@ class AsyncClient:
         first poll can raise: later outages are logged, and never reported as releases.
         """
         before = Ledger()
-        async for ledger, _ in self._poll(interval):
-            for event in events(before.held, ledger.held):
-                yield event
-            before = ledger
+        polls = poll(self.list, self.socket, interval, self._connection.transport.sleep)
+        async with aclosing(polls):
+            async for ledger, _ in polls:
+                for event in events(before.held, ledger.held):
+                    yield event
+                before = ledger
 
     def _transport(self, socket: Path) -> Transport:
         return AsyncTransport(socket)
-
-    async def _poll(
-        self, interval: float
-    ) -> AsyncGenerator[tuple[Ledger, KubeletKitError | None], None]:
-        """Yields the ledger after each poll, with the error if that poll failed."""
-        _check_seconds("interval", interval, least=MIN_INTERVAL)
-        socket = self._connection.socket
-        ledger: Ledger | None = None
-        failure: KubeletKitError | None = None
-        previous = None
-        while True:
-            # A restart can fit between two polls, or inside one. Only the socket gives it away.
-            kubelet = socket_id(socket)
-            try:
-                pods = await self.list()
-            except KubeletKitError as error:
-                if ledger is None:
-                    raise
-                if not failure:
-                    _log.warning("%s; still trying", error)
-                ledger, failure = ledger.interrupted(), error
-            else:
-                if failure:
-                    _log.warning("the kubelet answers again")
-                if ledger and not previous == kubelet == socket_id(socket):
-                    ledger = ledger.interrupted()
-                ledger, failure = (ledger or Ledger()).updated(pods, time.monotonic()), None
-            previous = kubelet
-            yield ledger, failure
-            await self._connection.transport.sleep(interval)
-
-
-def _check_seconds(what: str, seconds: float, least: float) -> None:
-    if not least <= seconds <= MAX_SECONDS:
-        raise UsageError(f"the {what} must be {least} to {MAX_SECONDS} seconds, not {seconds}")

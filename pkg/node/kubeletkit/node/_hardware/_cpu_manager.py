@@ -11,6 +11,7 @@ from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
 from kubeletkit.node._config import KubeletConfig
 from kubeletkit.node._hardware._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
 from kubeletkit.node._hardware._machine import Machine
+from kubeletkit.podresources._numa import note_simulated_cpus
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ class CpuManager:
                 f'delete the CPU manager checkpoint file "{self._checkpoint.path}" '
                 "before restarting Kubelet"
             ) from cause
+        simulated_nodes = machine.numa_nodes if machine.simulated else ()
+        note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
         if machine.simulated and self._policy.name == "static":
             _log.warning("the machine is simulated: exclusive CPUs are accounted, not applied")
 

@@ -1,0 +1,81 @@
+import asyncio
+import contextlib
+import urllib.request
+
+import pytest
+from grpc import StatusCode
+from prometheus_client.parser import text_string_to_metric_families
+
+from kubeletkit.core import KubeletPaths
+from kubeletkit.podresources import Unavailable
+from kubeletkit.podresources._exporter import export
+from kubeletkit.proto.podresources.v1 import api_pb2 as v1
+
+from .fakes import ALLOCATABLE, GPU, LIST, entry, pod
+
+HOLDER = {"namespace": "default", "pod": "a", "container": "main"}
+
+
+def _fetch(address):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.closing(direct.open(f"http://{address}/metrics")) as reply:
+        return reply.read().decode()
+
+
+async def scrape(address):
+    families = text_string_to_metric_families(await asyncio.to_thread(_fetch, address))
+    return {family.name.removeprefix("kubeletkit_"): family.samples for family in families}
+
+
+def labels(metrics, name):
+    return [sample.labels for sample in metrics[name]]
+
+
+def state(metrics):
+    return metrics["podresources_up"][0].value, metrics["podresources_stale"][0].value
+
+
+async def test_devices_cpus_and_claims_are_mapped_to_pods_on_loopback(kubelet):
+    odd = 'a"b\\\n} 7'
+    claimed = {"driver_name": "d.io", "pool_name": "rack/1", "device_name": "gpu0"}
+    claims = [{"claim_name": "c", "claim_resources": [claimed]}]
+    wide = [entry(odd, numa=[0]), entry(odd, numa=[1])]
+    kubelet.lists(pod("a", *wide, cpu_ids=[3], dynamic_resources=claims))
+    kubelet.replies[ALLOCATABLE] = v1.AllocatableResourcesResponse(devices=wide, cpu_ids=[3, 0])
+    async with export(kubelet.paths, "0", interval=3600, timeout=60) as address:
+        assert address.startswith("127.0.0.1:")
+        await scrape(address)
+        metrics = await scrape(address)
+    assert kubelet.calls[LIST] == 1
+    assert labels(metrics, "device_assigned") == [HOLDER | {"resource": GPU, "device": odd}]
+    assert labels(metrics, "cpu_assigned") == [HOLDER | {"cpu": "3"}]
+    assert labels(metrics, "claim_assigned") == [
+        HOLDER | {"claim": "c", "driver": "d.io", "pool": "rack/1", "device": "gpu0"}
+    ]
+    assert labels(metrics, "device_allocatable") == [
+        {"resource": GPU, "device": odd, "numa": "0,1"}
+    ]
+    assert labels(metrics, "cpu_allocatable") == [{"cpu": "0"}, {"cpu": "3"}]
+    assert state(metrics) == (1, 0)
+
+
+async def test_an_outage_keeps_the_assignments_and_marks_them_stale(kubelet):
+    kubelet.lists(pod("a", entry("0")))
+    holding = kubelet.replies[LIST]
+    async with export(kubelet.paths, "0", interval=0.1, timeout=60) as address:
+        for reply, expected in [
+            ((StatusCode.INTERNAL, "oops"), (0, 1)),
+            (v1.ListPodResourcesResponse(), (1, 1)),
+            (holding, (1, 0)),
+        ]:
+            kubelet.replies[LIST] = reply
+            await asyncio.to_thread(kubelet.await_polls, 2)
+            metrics = await scrape(address)
+            assert state(metrics) == expected
+            assert len(metrics["device_assigned"]) == 1
+
+
+async def test_it_does_not_start_without_a_kubelet(short_tmp):
+    with pytest.raises(Unavailable, match="does not exist"):
+        async with export(KubeletPaths(short_tmp), "0", interval=1, timeout=60):
+            pass
