@@ -117,3 +117,32 @@ class Node:
 
     def message(self, uid="p"):
         return self.resizer.conditions(uid)[0]["message"]
+
+
+def reported(spec, actual=None, *conditions, observed=None):
+    """`spec` on a node whose status shows the containers of `actual` running."""
+    containers = [
+        {
+            "name": c["name"],
+            "state": {"running": {}},
+            "resources": c["resources"],
+            "allocatedResources": c["resources"].get("requests", {}),
+        }
+        for c in (actual or spec)["spec"]["containers"]
+    ]
+    status = {
+        "phase": "Running",
+        "observedGeneration": spec["metadata"]["generation"] if observed is None else observed,
+        "containerStatuses": containers,
+        "conditions": list(conditions),
+    }
+    return spec | {"spec": spec["spec"] | {"nodeName": "n"}, "status": status}
+
+
+def condition(kind, reason="", generation=2, message="why"):
+    return {
+        "type": f"PodResize{kind}",
+        "reason": reason,
+        "observedGeneration": generation,
+        "message": message,
+    }

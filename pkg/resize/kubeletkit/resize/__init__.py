@@ -1,1 +1,33 @@
-"""Resize running pods."""
+"""Resize running pods, and know what happened.
+
+`resized` describes a change, `plan` says what it would do, and `verdict` says how it went: all
+three are pure. `Client` and `AsyncClient` send it and wait. A pod is its JSON or a model of the
+official client.
+"""
+
+from kubeletkit.core._cgroups import Limits as CgroupLimits
+from kubeletkit.core._cgroups import Reading as CgroupReading
+from kubeletkit.core._kube import ApiError
+from kubeletkit.resize._blocking import Client
+from kubeletkit.resize._changes import resized
+from kubeletkit.resize._client import AsyncClient
+from kubeletkit.resize._plan import Plan, plan
+from kubeletkit.resize._verdict import Outcome, Verdict, verdict
+from kubeletkit.resize._views import Resources, Views, views
+
+__all__ = [
+    "ApiError",
+    "AsyncClient",
+    "CgroupLimits",
+    "CgroupReading",
+    "Client",
+    "Outcome",
+    "Plan",
+    "Resources",
+    "Verdict",
+    "Views",
+    "plan",
+    "resized",
+    "verdict",
+    "views",
+]

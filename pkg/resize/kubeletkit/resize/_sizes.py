@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from kubeletkit.core import Quantity
+from kubeletkit.core import Quantity, UsageError
+from kubeletkit.core._kube import as_json
 from kubeletkit.core._model import Json, all_containers, quantities
 
 RESIZABLE = ("cpu", "memory")
@@ -59,3 +60,18 @@ def statuses(pod: Json) -> dict[str, Json]:
     status = pod.get("status") or {}
     keys = ("initContainerStatuses", "containerStatuses")
     return {entry["name"]: entry for key in keys for entry in status.get(key) or ()}
+
+
+def is_running(container_status: Json) -> bool:
+    return "running" in (container_status.get("state") or {})
+
+
+def as_pod(obj: object) -> Json:
+    """Returns a caller's pod as JSON, having checked that it is one."""
+    pod = as_json(obj)
+    spec = pod.get("spec")
+    if not isinstance(spec, dict) or not spec.get("containers"):
+        raise UsageError(f"expected a Pod with spec.containers, got a {pod.get('kind', 'mapping')}")
+    if "init_containers" in spec:
+        raise UsageError("pass the V1Pod itself: its to_dict() renames the fields")
+    return pod

@@ -1,0 +1,212 @@
+"""Resizing over the Kubernetes API, with asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection
+from typing import Literal, Self
+from urllib.parse import quote
+
+from kubeletkit.core import KubeletKitError, UsageError, _kube, _model
+from kubeletkit.core._cgroups import Reading
+from kubeletkit.core._kube import ApiError, url
+from kubeletkit.core._model import Json
+from kubeletkit.core._paths import StrPath
+from kubeletkit.resize._changes import strategic_patch
+from kubeletkit.resize._plan import Plan, plan
+from kubeletkit.resize._sizes import as_pod, is_running, statuses
+from kubeletkit.resize._verdict import Outcome, Verdict
+from kubeletkit.resize._views import READ_CGROUP, Views, parse_cgroup, views
+from kubeletkit.resize._waiting import Wait
+
+_STDOUT = b"\x01"
+_MAX_EXEC_BYTES = 4096
+_EXEC_SECONDS = 30
+
+
+class AsyncClient:
+    """A connection to a cluster, as an async context manager. A refusal raises `ApiError`.
+
+    `api` is an `ApiClient` or `CoreV1Api` of the official client, blocking or async, whose address
+    and credentials are then used. Otherwise the cluster is found as kubectl finds it.
+    """
+
+    def __init__(
+        self, api: object = None, *, kubeconfig: StrPath | None = None, context: str | None = None
+    ) -> None:
+        if api is not None and not hasattr(getattr(api, "api_client", api), "configuration"):
+            raise UsageError("api must be an ApiClient or a CoreV1Api; give a file as kubeconfig=")
+        self._source = api, kubeconfig, context
+        self._stack = contextlib.AsyncExitStack()
+        self._connection: _kube.Client | None = None
+
+    async def __aenter__(self) -> Self:
+        api, kubeconfig, context = self._source
+        self._connection = await self._stack.enter_async_context(
+            _kube.connect(kubeconfig, context) if api is None else _kube.Client.like(api)
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._connection = None
+        await self._stack.aclose()
+
+    @property
+    def _api(self) -> _kube.Client:
+        if self._connection is None:
+            raise UsageError("the client is not open: use it in an `async with` block")
+        return self._connection
+
+    async def get(self, name: str, namespace: str | None = None) -> Json:
+        """Reads a pod, by default from the namespace of the current context."""
+        where = self._api.namespace if namespace is None else namespace
+        return await self._api.get(url("pods", where, name))
+
+    async def plan(self, pod: object, desired: object) -> Plan:
+        """Like the function `plan`, with the server's version and the pod's node filled in.
+
+        `fit` is None for a pod on no node, or a caller who may not read the node and its pods.
+        """
+        version = (await self._api.get("/version"))["gitVersion"]
+        if node_name := as_pod(pod)["spec"].get("nodeName"):
+            try:
+                node = await self._api.get(url("nodes", None, node_name))
+                pods = await self._api.list(url("pods"), fieldSelector=f"spec.nodeName={node_name}")
+            except ApiError as error:
+                if error.status not in (403, 404):
+                    raise
+            else:
+                static = await self._pins_cpus(node_name)
+                return plan(
+                    pod,
+                    desired,
+                    version=version,
+                    node=node,
+                    node_pods=pods,
+                    static_cpu_policy=static,
+                )
+        return plan(pod, desired, version=version)
+
+    async def apply(
+        self,
+        pod: object,
+        desired: object,
+        *,
+        method: Literal["patch", "replace"] = "patch",
+        resource_version: str | None = None,
+        dry_run: bool = False,
+    ) -> Json:
+        """Asks for the resources of `desired`, and returns the pod that the server stored.
+
+        "patch" sends only what differs from `pod`; "replace" sets every container's resources.
+        With `resource_version`, the server refuses with status 409 if the pod has changed at all.
+        """
+        current, wanted = as_pod(pod), as_pod(desired)
+        path = self._path(current, "resize")
+        known = {"uid": current["metadata"].get("uid"), "resourceVersion": resource_version}
+        preconditions = {key: value for key, value in known.items() if value}
+        flag = "All" if dry_run else None
+        if method == "patch":
+            patch = strategic_patch(current, wanted) | {"metadata": preconditions}
+            return await self._api.patch(path, patch, "strategic", dryRun=flag)
+        if method == "replace":
+            metadata = {"name": _model.name(current)} | preconditions
+            body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": wanted["spec"]}
+            return await self._api.replace(path, body, dryRun=flag)
+        raise UsageError(f"method must be 'patch' or 'replace', not {method!r}")
+
+    async def wait(
+        self,
+        applied: object,
+        *,
+        timeout: float | None = 300,
+        through: Collection[Outcome] = (),
+        on_change: Callable[[Verdict], object] | None = None,
+    ) -> Verdict:
+        """Watches for the outcome of the resize that `apply` returned `applied` for.
+
+        Any outcome but `WAITING` ends the wait, unless it is in `through`: `DEFERRED` and `ERROR`
+        make sense there, since the node retries both. `on_change` gets each new verdict and must
+        not block. An outage of the API server is waited out. A timeout undoes nothing.
+        """
+        pod = as_pod(applied)
+        if not (pod.get("metadata") or {}).get("uid"):
+            raise UsageError("wait needs the pod that apply returned, not a manifest")
+        return await Wait(self._api, pod, through, on_change).run(timeout)
+
+    async def views(self, pod: object, *, cgroups: bool = False) -> dict[str, Views]:
+        """Reads the pod afresh, and returns each container's views by name.
+
+        With `cgroups`, it runs `grep` in each running container to read the files. A view that
+        the node, the image or the caller's rights do not allow is None.
+        """
+        current = await self._api.get(self._path(as_pod(pod)))
+        allocated = None
+        with contextlib.suppress(KubeletKitError):
+            allocated = await self.allocated_pod(current)
+        readings = {}
+        for name, status in statuses(current).items():
+            if cgroups and is_running(status) and (read := await self._read_cgroup(current, name)):
+                readings[name] = read
+        return views(current, allocated, readings)
+
+    async def allocated_pods(self, node: str) -> list[Json]:
+        """Lists a node's pods with the resources that it admitted, from `/allocatedPods`.
+
+        Raises `KubeletKitError` if the kubelet lacks the endpoint.
+        """
+        return list((await self._ask_kubelet(node) or {}).get("items") or ())
+
+    async def allocated_pod(self, pod: object) -> Json | None:
+        """Like `allocated_pods` for one pod. None if its node holds nothing for it."""
+        current = as_pod(pod)
+        if not (node := current["spec"].get("nodeName")):
+            return None
+        identity = _model.namespace(current), _model.name(current), _model.uid(current)
+        return await self._ask_kubelet(node, *identity)
+
+    async def _ask_kubelet(self, node: str, *identity: str) -> Json | None:
+        parts = ["proxy", "allocatedPods", *(quote(part, safe="") for part in identity)]
+        try:
+            return await self._api.get(url("nodes", None, node, "/".join(parts)))
+        except ApiError as error:
+            if error.status != 404 or error.body:  # A Status object is the API server's own.
+                raise
+            if error.message == "pod not found":
+                return None
+            raise KubeletKitError(
+                f"node {node} does not serve /allocatedPods: that needs Kubernetes 1.37 and the "
+                "kubelet's feature gate KubeletAllocatedPodsEndpoint"
+            ) from error
+
+    async def _pins_cpus(self, node: str) -> bool:
+        """The Node object does not tell, and few callers may ask the kubelet."""
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(2):
+                reply = await self._api.get(url("nodes", None, node, "proxy/configz"))
+                return bool(reply.get("kubeletconfig", {}).get("cpuManagerPolicy") == "static")
+        return False
+
+    async def _read_cgroup(self, pod: Json, container: str) -> Reading | None:
+        output = b""
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with (
+                asyncio.timeout(_EXEC_SECONDS),
+                self._api.websocket(
+                    self._path(pod, "exec"),
+                    ["v4.channel.k8s.io"],
+                    container=container,
+                    command=READ_CGROUP,
+                    stdout="true",
+                ) as socket,
+            ):
+                async for frame in socket:
+                    if isinstance(frame.data, bytes) and frame.data.startswith(_STDOUT):
+                        output += frame.data[1:]
+                    if len(output) > _MAX_EXEC_BYTES:
+                        return None
+        return parse_cgroup(output.decode(errors="replace"))
+
+    def _path(self, pod: Json, subresource: str | None = None) -> str:
+        metadata = pod.get("metadata") or {}
+        namespace = metadata.get("namespace") or self._api.namespace
+        return url("pods", namespace, metadata.get("name") or "", subresource)

@@ -1,0 +1,131 @@
+"""What a resize would do, worked out with no cluster."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from kubeletkit.core import Quantity
+from kubeletkit.core._cgroups import Limits, container_limits, pod_limits
+from kubeletkit.core._kube import as_json
+from kubeletkit.core._model import (
+    Json,
+    all_containers,
+    init_containers,
+    is_finished,
+    is_sidecar,
+    pod_requests,
+    quantities,
+    shortage,
+)
+from kubeletkit.resize import _decisions
+from kubeletkit.resize._sizes import (
+    RESIZABLE,
+    as_pod,
+    differ,
+    is_running,
+    sizes_of,
+    statuses,
+    with_sizes,
+)
+from kubeletkit.resize._validation import Rules, as_stored, errors
+from kubeletkit.resize._verdict import Outcome, Verdict, conditions
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A forecast. The API server and the kubelet have the last word."""
+
+    errors: tuple[str, ...]
+    """Why the API server would refuse, in its words. Empty if it would accept."""
+    restarts: tuple[str, ...]
+    """The containers that would be restarted."""
+    cgroups: Mapping[str, Limits]
+    """The values to expect in each container's cgroup, by name."""
+    pod_cgroup: Limits
+    fit: Verdict | None
+    """`DONE` if it fits, else `DEFERRED` or `INFEASIBLE`; None if no node was given."""
+
+
+def plan(
+    pod: object,
+    desired: object,
+    *,
+    version: str | None = None,
+    node: object = None,
+    node_pods: Iterable[object] = (),
+    static_cpu_policy: bool = False,
+) -> Plan:
+    """Forecasts resizing `pod` to the resources of `desired`, a changed copy of it.
+
+    `version` is the API server's, such as "1.34"; by default the newest rules apply. Give the
+    pod's `node` and the pods on it, which may include this one, to learn whether it fits.
+    Quotas, limit ranges and webhooks are unknown here: a dry run covers those.
+    """
+    old = as_pod(pod)
+    old, new = as_stored(old, old), as_stored(old, as_pod(desired))
+    rules = Rules.of(version)
+    problems, fit = errors(old, new, rules), None
+    if node is not None:
+        allocatable = quantities((as_json(node).get("status") or {}).get("allocatable"))
+        others = (p for p in map(as_pod, node_pods) if _identity(p) != _identity(old))
+        objection = _decisions.objection(
+            _as_allocated(old),
+            new,
+            allocatable=allocatable,
+            others=[_as_allocated(other) for other in others if not is_finished(other)],
+            static_cpu_policy=static_cpu_policy,
+        )
+        fit = Verdict(Outcome.DONE)
+        if objection:
+            fit = Verdict(Outcome[objection.reason.upper()], objection.message)
+        if rules.checks_node_size and not problems and differ(sizes_of(old), sizes_of(new)):
+            problems = _oversized(new, allocatable)
+    cgroups = {c["name"]: container_limits(new, c) for c in all_containers(new)}
+    return Plan(tuple(problems), _restarts(old, new), cgroups, pod_limits(new), fit)
+
+
+def _restarts(old: Json, new: Json) -> tuple[str, ...]:
+    reported, before = statuses(old), dict(sizes_of(old))
+    if reported:
+        running = {name for name, status in reported.items() if is_running(status)}
+    elif (old.get("status") or {}).get("phase"):
+        running = set()
+    else:  # A manifest: take it as up and running.
+        running = before.keys() - {c["name"] for c in init_containers(old) if not is_sidecar(c)}
+    if conditions(old):  # An earlier resize is unfinished, so the spec is not what runs.
+        before |= {n: s["resources"] for n, s in reported.items() if s.get("resources")}
+    return tuple(
+        c["name"]
+        for c in all_containers(new)
+        if c["name"] in running and _decisions.restarts(c, before[c["name"]], c["resources"])
+    )
+
+
+def _as_allocated(pod: Json) -> Json:
+    """The pod with the requests that its node holds for it."""
+    desired = sizes_of(pod)
+    held = {}
+    for name, status in statuses(pod).items():
+        if requests := status.get("allocatedResources"):
+            # A limit with no request beside it would be counted as one.
+            limits = desired.get(name, {}).get("limits") or {}
+            held[name] = {
+                "requests": requests,
+                "limits": {r: amount for r, amount in limits.items() if r in requests},
+            }
+    return with_sizes(pod, held)
+
+
+def _oversized(pod: Json, allocatable: Mapping[str, Quantity]) -> list[str]:
+    requests = pod_requests(pod)
+    lacks = [shortage({r: requests[r]}, {}, allocatable) for r in RESIZABLE if r in requests]
+    text = "; ".join(
+        f"{lack.resource}, requested: {lack.requested}, allocatable: {lack.capacity}"
+        for lack in lacks
+        if lack
+    )
+    return [f"node didn't have enough allocatable resources: {text}"] if text else []
+
+
+def _identity(pod: Json) -> tuple[str, str | None]:
+    metadata = pod.get("metadata") or {}
+    return metadata.get("namespace") or "default", metadata.get("name")
