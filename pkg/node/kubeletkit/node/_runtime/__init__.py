@@ -2,6 +2,7 @@
 
 from kubeletkit.node._runtime.execution import Execution
 from kubeletkit.node._runtime.images import HOST_IMAGE, HostImage, Image, ImageStore, host_image
+from kubeletkit.node._runtime.logs import LogReader
 from kubeletkit.node._runtime.runtime import Runtime
 from kubeletkit.node._runtime.support import unsupported
 from kubeletkit.node._runtime.values import Container, Extras, NodeFacts, StartFailure
@@ -14,6 +15,7 @@ __all__ = [
     "HostImage",
     "Image",
     "ImageStore",
+    "LogReader",
     "NodeFacts",
     "Runtime",
     "StartFailure",

@@ -128,7 +128,9 @@ class Bundle:
 
     @property
     def _processes(self) -> Checkpoint:
-        return Checkpoint(self.directory / "processes.json", kind="Processes", version=1)
+        return Checkpoint(
+            self.directory / "processes.json", kind="Processes", version=1, sync=False
+        )
 
     def _conmon(self, files: Files) -> list[str]:
         crun, *options = self.crun

@@ -160,7 +160,7 @@ def _record(request: Request, pod_uid: str, attempt: int) -> Record:
         pod_uid=pod_uid,
         name=request.container["name"],
         attempt=attempt,
-        image=request.image.name,
+        image=request.container["image"],
         image_id=request.image.id,
         started_at=datetime.now(UTC),
     )

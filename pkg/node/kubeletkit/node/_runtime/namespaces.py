@@ -30,7 +30,9 @@ class Namespaces:
     """One pod's namespaces. `directory` is its own, and is emptied by a reboot."""
 
     def __init__(self, directory: Path) -> None:
-        self._record = Checkpoint(directory / "reaper.json", kind="PodReaper", version=1)
+        self._record = Checkpoint(
+            directory / "reaper.json", kind="PodReaper", version=1, sync=False
+        )
         self._descriptors: dict[str, int] = {}
         self._reaper: linux.Process | None = None
         self._host_pid = False

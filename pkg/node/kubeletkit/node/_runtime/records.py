@@ -43,7 +43,7 @@ class Files:
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.directory / "record.json", kind="Container", version=1)
+        return Checkpoint(self.directory / "record.json", kind="Container", version=1, sync=False)
 
     def save(self, record: Record) -> None:
         data = asdict(record)

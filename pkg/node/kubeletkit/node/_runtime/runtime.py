@@ -251,8 +251,6 @@ class Runtime:
         host = self._api[0] if pod["spec"].get("hostNetwork") else "127.0.0.1"
         services = {
             "KUBERNETES_SERVICE_HOST": host,
-            if pod["spec"].get("hostNetwork")
-            else "127.0.0.1",
             "KUBERNETES_SERVICE_PORT": str(self._api[1]),
             "KUBERNETES_SERVICE_PORT_HTTPS": str(self._api[1]),
         }

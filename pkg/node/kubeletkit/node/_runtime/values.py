@@ -20,6 +20,7 @@ class Container:
     name: str
     attempt: int
     image: str
+    """As the pod spelled it."""
     started_at: datetime
     image_id: str = ""
     finished_at: datetime | None = None

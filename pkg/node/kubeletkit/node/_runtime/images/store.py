@@ -6,13 +6,27 @@ can load images while another runs them.
 
 import hashlib
 import json
+import re
+import shutil
+import tarfile
 import tempfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from kubeletkit.core._store import Checkpoint
+from kubeletkit.node._runtime.images.archive import Archive, Packed
 from kubeletkit.node._runtime.images.host import HOST_IMAGE, HostImage, host_image
+from kubeletkit.node._runtime.images.layers import apply_layer
+from kubeletkit.node._runtime.images.tar import ArchiveError, Budget, Tar
+
+MAX_BYTES = 16 << 30
+MAX_ENTRIES = 1_000_000
+
+_NAME = re.compile(r"[\w.-]+(:\d+)?(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*|@\w+:[0-9a-f]+)", re.ASCII)
+# What `tarfile`, `gzip` and the file system make of damaged input.
+_DAMAGE = (tarfile.TarError, zlib.error, EOFError, OSError, ValueError, IndexError, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +91,60 @@ class ImageStore:
         self._save(image)
         return image
 
+    def load(
+        self,
+        archive: Path,
+        name: str | None = None,
+        *,
+        max_bytes: int = MAX_BYTES,
+        max_entries: int = MAX_ENTRIES,
+    ) -> list[Image]:
+        """Add the images of an OCI or `docker save` archive, under their names or else `name`.
+
+        The limits hold for the archive, and again for its layers together. Raises `ArchiveError`,
+        and then no name has changed.
+        """
+        try:
+            with self._scratch() as scratch, archive.open("rb") as file:
+                packed = Archive(Tar(file, Budget(max_bytes, max_entries)), Path(scratch)).images()
+                images = [
+                    Image(each, image.id, self._root(image.id), **image.defaults)
+                    for image in packed
+                    for each in _names(image, name, len({image.id for image in packed}))
+                ]
+                budget = Budget(max_bytes, max_entries)
+                for image in packed:
+                    self._unpack(image, Path(scratch, "root"), budget)
+            for loaded in images:
+                self._save(loaded)
+        except _DAMAGE as error:
+            cause = str(error)
+            if isinstance(error, tarfile.ReadError):
+                cause = f"it is not a whole tar file ({error})"
+            raise ArchiveError(f"cannot load {archive}: {cause}") from error
+        return images
+
+    def _unpack(self, image: Packed, draft: Path, budget: Budget) -> None:
+        root = self._root(image.id)
+        if root.exists():
+            return
+        draft.mkdir()
+        draft.chmod(0o755)
+        for number, (path, digest) in enumerate(image.layers, 1):
+            with path.open("rb") as file:
+                layer = Tar(file, budget)
+                apply_layer(layer, draft)
+                if layer.digest() != digest:
+                    raise ArchiveError(f"layer {number} is damaged: its digest does not match")
+        try:
+            draft.rename(root)
+        except OSError:
+            if not root.exists():  # Otherwise another process loaded it meanwhile.
+                raise
+            shutil.rmtree(draft)
+
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
-        self._roots.mkdir(parents=True, exist_ok=True)
+        self._roots.mkdir(0o700, parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".partial-", dir=self._roots)
 
     def _save(self, image: Image) -> None:
@@ -91,3 +157,17 @@ class ImageStore:
     def _record(self, name: str) -> Checkpoint:
         key = hashlib.sha256(canonical_name(name).encode(errors="replace")).hexdigest()
         return Checkpoint(self._names / f"{key}.json", kind="Image", version=1)
+
+
+def _names(image: Packed, given: str | None, image_count: int) -> list[str]:
+    if given is not None and image_count > 1:
+        raise ArchiveError(f"it holds {image_count} images, so one name cannot be given")
+    names = image.names if given is None else [given]
+    if not names:
+        raise ArchiveError("its image has no name; give it one with --as NAME")
+    for name in names:
+        if len(name) > 512 or not _NAME.fullmatch(canonical_name(name)):
+            raise ArchiveError(f"{name[:200]!r} is not an image name, such as example.com/app:v1")
+        if canonical_name(name) == canonical_name(HOST_IMAGE):
+            raise ArchiveError(f"the name {HOST_IMAGE} is reserved")
+    return [canonical_name(name) for name in names]

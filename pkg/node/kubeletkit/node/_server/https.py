@@ -1,0 +1,87 @@
+"""The listener. It serves only callers with a certificate from the client CA."""
+
+import ssl
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kubeletkit.core._errors import KubeletKitError, UsageError
+from kubeletkit.node._config import KubeletConfig
+from kubeletkit.node._runtime import Runtime
+from kubeletkit.node._server.execution import serve_exec
+from kubeletkit.node._server.logs import serve_logs
+from kubeletkit.node._server.lookup import FindPod
+
+_CONTAINER = "{namespace}/{pod}/{container}"
+
+
+@asynccontextmanager
+async def serve(
+    config: KubeletConfig,
+    runtime: Runtime,
+    find_pod: FindPod,
+    routes: Iterable[web.AbstractRouteDef] = (),
+) -> AsyncIterator[int]:
+    """Serve /healthz, logs, exec and `routes`. Yields the port."""
+    tls = _tls(config)
+    app = web.Application(middlewares=[_guard])
+    app.add_routes(
+        [
+            web.get("/healthz", _healthz),
+            web.get(f"/containerLogs/{_CONTAINER}", partial(serve_logs, runtime, find_pod)),
+            web.route("*", f"/exec/{_CONTAINER}", partial(serve_exec, runtime, find_pod)),
+            web.route("*", "/{verb:attach|portForward}/{rest:.*}", _not_implemented),
+            *routes,
+        ]
+    )
+    # A followed log or a shell never ends by itself, so shutting down does not wait for them.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, config.address, config.port, ssl_context=tls).start()
+        except OSError as error:
+            where = f"{config.address}:{config.port}"
+            raise KubeletKitError(f"cannot listen on {where}: {error.strerror}") from error
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+def _tls(config: KubeletConfig) -> ssl.SSLContext:
+    if not (config.tls_cert_file and config.tls_private_key_file and config.client_ca_file):
+        raise UsageError(
+            "the node's port needs tlsCertFile, tlsPrivateKeyFile and "
+            "authentication.x509.clientCAFile in the configuration"
+        )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # Optional, so that a caller with none reads "Unauthorized" and not a handshake failure.
+    tls.verify_mode = ssl.CERT_OPTIONAL
+    try:
+        tls.load_cert_chain(config.tls_cert_file, config.tls_private_key_file)
+        tls.load_verify_locations(config.client_ca_file)
+    except OSError as error:
+        files = f"{config.tls_cert_file}, {config.tls_private_key_file}, {config.client_ca_file}"
+        raise UsageError(f"cannot use the TLS files {files}: {error}") from error
+    return tls
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not request.get_extra_info("peercert"):
+        raise web.HTTPUnauthorized(text="Unauthorized\n")
+    if request.match_info.http_exception is not None:
+        raise web.HTTPNotFound(text="404 page not found\n")
+    return await handler(request)
+
+
+async def _healthz(_request: web.Request) -> web.Response:
+    return web.Response(text="ok")
+
+
+async def _not_implemented(request: web.Request) -> web.Response:
+    verb = request.match_info["verb"]
+    raise web.HTTPNotImplemented(text=f"the built-in node has no {verb}: use logs or exec")
