@@ -2,8 +2,8 @@
 
 import os
 
-from kubeletkit.e2e._harness.settings import Settings, Temporary
 from kubeletkit.e2e._runner.plugin import ScenarioPlugin
+from kubeletkit.e2e._settings import Settings, Temporary
 
 
 def pytest_configure(config):

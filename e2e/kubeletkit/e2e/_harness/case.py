@@ -183,12 +183,14 @@ class Case:
         path = self.url("pods", _name(pod), "log")
         return await self.client.text(path, container=container, previous=str(previous).lower())
 
-    async def logged(self, pod: PodRef, text: str, container: str | None = None) -> str:
-        """The pod's log, once it contains `text`."""
+    async def logged(
+        self, pod: PodRef, text: str, container: str | None = None, *, times: int = 1
+    ) -> str:
+        """The pod's log, once it contains `text` at least so many times."""
 
         async def look() -> str:
             log = await self.logs(pod, container)
-            assert text in log, f"it ends with {log[-300:]!r}"
+            assert log.count(text) >= times, f"it ends with {log[-300:]!r}"
             return log
 
         return await eventually(look, f"{text!r} in the log of {_name(pod)}")
@@ -240,7 +242,11 @@ class Case:
         plural = kind.lower() + ("es" if kind.endswith("s") else "s")
         namespace = None if kind in _CLUSTER_SCOPED else self.namespace
         api = manifest["apiVersion"]
-        created = await self.client.create(url(plural, namespace, api=api), manifest)
+        metadata = manifest["metadata"]
+        owned = metadata | {"labels": metadata.get("labels", {}) | OWNER_LABEL}
+        created = await self.client.create(
+            url(plural, namespace, api=api), manifest | {"metadata": owned}
+        )
         if namespace is None:
             self.defer(lambda: self.client.delete(url(plural, None, name(created), api=api)))
         return created
@@ -259,7 +265,7 @@ class Case:
         """The name of a new service account that has these RBAC rules in the whole cluster."""
         rbac = "rbac.authorization.k8s.io"
         role = f"{self.namespace}-{account}"
-        head = {"apiVersion": f"{rbac}/v1", "metadata": {"name": role, "labels": OWNER_LABEL}}
+        head = {"apiVersion": f"{rbac}/v1", "metadata": {"name": role}}
         binding = {
             "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": role},
             "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": account}],

@@ -14,8 +14,8 @@ from kubeletkit.core._cgroups import Cgroup, CgroupError
 from kubeletkit.core._documents import load_document
 from kubeletkit.core._kube import connect, url
 from kubeletkit.core._model import name
-from kubeletkit.e2e._harness.settings import Foreign
 from kubeletkit.e2e._harness.target import Restart, Target, merged
+from kubeletkit.e2e._settings import Foreign
 
 _RESTART_SECONDS = 300
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
-from kubeletkit.e2e._harness.settings import Running, Temporary
 from kubeletkit.e2e._harness.target import Restart, Target, merged
+from kubeletkit.e2e._settings import Running, Temporary
 from kubeletkit.node._config import load_config
 from kubeletkit.node._runtime import HOST_IMAGE
 

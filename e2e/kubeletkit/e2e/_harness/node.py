@@ -13,12 +13,11 @@ from kubeletkit.core._kube import ApiError, Client, connect, url
 from kubeletkit.core._model import Json
 from kubeletkit.core._tasks import Tasks
 from kubeletkit.e2e._harness.foreign import foreign_target
-from kubeletkit.e2e._harness.local import local_target
 from kubeletkit.e2e._harness.pods import is_ready
 from kubeletkit.e2e._harness.scenario import parse_version
-from kubeletkit.e2e._harness.settings import Foreign, Settings
 from kubeletkit.e2e._harness.target import Restart, Target
 from kubeletkit.e2e._harness.waiting import PATIENCE, Watched, eventually
+from kubeletkit.e2e._settings import Foreign, Settings
 
 T = TypeVar("T")
 
@@ -192,15 +191,16 @@ class Node:
 
     async def _catch_up(self) -> None:
         """Wait until the watch shows the Node as it is now, or a later one."""
-        now = int((await self.client.get(url("nodes", name=self.name)))["metadata"][_VERSION])
-        await self.until(lambda node: int(node["metadata"][_VERSION]) >= now, "the node's watch")
+        now = _revision(await self.client.get(url("nodes", name=self.name)))
+        await self.until(lambda node: _revision(node) >= now, "the node's watch")
 
     def _require(self, ability: str) -> None:
         if missing := self.target.lacks.get(ability):
             raise KubeletKitError(f"the scenario does not declare needs.{ability}: it {missing}")
 
 
-_VERSION = "resourceVersion"
+def _revision(obj: Json) -> int:
+    return int(obj["metadata"]["resourceVersion"])
 
 
 def parse_feature_gates(metrics: str) -> dict[str, bool]:
@@ -211,7 +211,8 @@ def parse_feature_gates(metrics: str) -> dict[str, bool]:
 def parse_duration(text: str) -> float:
     """Seconds in a duration as Go prints one, such as `1m30s` or `500ms`."""
     units = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-    return sum(float(n) * units[unit] for n, unit in re.findall(r"([0-9.]+)(ms|h|m|s)", text))
+    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)", text)
+    return sum(float(number) * units[unit] for number, unit in parts)
 
 
 @contextlib.asynccontextmanager
@@ -221,6 +222,9 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
         if isinstance(where, Foreign):
             target = await foreign_target(where)
         else:
+            # Only this needs Linux; a node of one's own can be tested from anywhere.
+            from kubeletkit.e2e._harness.local import local_target
+
             target = await stack.enter_async_context(local_target(where))
         client = await stack.enter_async_context(connect(target.kubeconfig, target.context))
         watched = Watched(client, url("nodes"), fieldSelector=f"metadata.name={target.node_name}")

@@ -1,5 +1,6 @@
 """Pure builders and readers of pod JSON. `Case.create` fills in the image and the node."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def container(
     """
     lines = ["set -e", script, SLEEP if stay else ""]
     # The kubelet would expand `$(NAME)` and halve `$$`.
-    text = "\n".join(filter(None, lines)).replace("$$", "$$$$").replace("$(", "$$(")
+    text = re.sub(r"\$(?=[$(])", "$$", "\n".join(filter(None, lines)))
     built: Json = {"name": name, "command": ["sh", "-c", text]}
     if amounts := _requirements({"cpu": cpu, "memory": memory, **(resources or {})}):
         built["resources"] = amounts

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
+from kubeletkit.core import UsageError
+
 if TYPE_CHECKING:
     from kubeletkit.e2e._harness.case import Case
     from kubeletkit.e2e._harness.needs import Need
@@ -19,7 +21,7 @@ def parse_version(text: str) -> Version:
     """The major and minor number of a version such as `v1.34.3+k3s1`."""
     match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})", text)
     if not match:
-        raise ValueError(f"{text!r} is not a Kubernetes version such as v1.34.3")
+        raise UsageError(f"{text!r} is not a Kubernetes version such as v1.34.3")
     return int(match[1]), int(match[2])
 
 

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 from kubeletkit.core import UsageError
-from kubeletkit.e2e._harness.settings import Temporary
 from kubeletkit.e2e._parity.differences import INTENDED
 from kubeletkit.e2e._parity.rounds import Run, known_subjects
 from kubeletkit.e2e._runner.command import run_under_absl
 from kubeletkit.e2e._runner.results import printable
+from kubeletkit.e2e._settings import Temporary
 
 _PROGRESS_EVERY = 50
 

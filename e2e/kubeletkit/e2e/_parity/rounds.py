@@ -11,10 +11,10 @@ from random import Random
 
 from kubeletkit.e2e._harness import Case, Node, container, pod, together
 from kubeletkit.e2e._harness.node import open_node
-from kubeletkit.e2e._harness.settings import Settings, Temporary
 from kubeletkit.e2e._parity import subjects
 from kubeletkit.e2e._parity.lane import Lane
 from kubeletkit.e2e._parity.subject import Subject
+from kubeletkit.e2e._settings import Settings, Temporary
 
 _RESTART_CHANCE = 0.08
 _MOST_DIFFERENCES = 10

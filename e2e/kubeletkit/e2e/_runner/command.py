@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.e2e._harness.settings import Foreign, Running, Settings, Temporary
 from kubeletkit.e2e._runner import catalog
+from kubeletkit.e2e._settings import Foreign, Running, Settings, Temporary
 
 _FOREIGN_ONLY = (
     "node_name",

@@ -17,8 +17,8 @@ from kubeletkit.e2e._harness import evidence
 from kubeletkit.e2e._harness.case import Case
 from kubeletkit.e2e._harness.node import Node, open_node
 from kubeletkit.e2e._harness.scenario import KnownFaultSeen, Scenario, Skip
-from kubeletkit.e2e._harness.settings import Settings
 from kubeletkit.e2e._runner.results import Outcome, Result
+from kubeletkit.e2e._settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -162,7 +162,7 @@ def _where(error: BaseException) -> str:
     """The traceback; for an expectation that was not met, only the scenario's own lines."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AssertionError | asyncio.CancelledError):
-        plumbing = ("/_harness/", "/_runner/", "/asyncio/", "/contextlib.py")
+        plumbing = ("/e2e/_harness/", "/e2e/_runner/", "/asyncio/", "/contextlib.py")
         own = [frame for frame in frames if not any(part in frame.filename for part in plumbing)]
         return "".join(traceback.format_list(own)).rstrip()
     return "".join(traceback.format_exception(error)).rstrip()

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.e2e._harness.settings import Settings
 from kubeletkit.e2e._runner import catalog
 from kubeletkit.e2e._runner.plugin import ScenarioPlugin
 from kubeletkit.e2e._runner.results import Report
+from kubeletkit.e2e._settings import Settings
 
 INTERRUPTED = 130
 

@@ -8,10 +8,10 @@ import pytest
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.e2e._harness.scenario import Scenario, ScenarioTable
-from kubeletkit.e2e._harness.settings import Settings
 from kubeletkit.e2e._runner.catalog import selects, suite_of
 from kubeletkit.e2e._runner.engine import Engine
 from kubeletkit.e2e._runner.results import Outcome, Report, Result, printable
+from kubeletkit.e2e._settings import Settings
 
 
 class ScenarioItem(pytest.Item):
