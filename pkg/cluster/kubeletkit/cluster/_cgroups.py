@@ -15,97 +15,70 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._namespaces import Mount
-from kubeletkit.core._cgroups import Cgroup
+from kubeletkit.core._cgroups import Cgroup, CgroupError
 
 ROOT = Path("/sys/fs/cgroup")
 
 _OURS = re.compile(r"kubeletkit-[0-9a-f]{16}")
 # The leaf's name goes on to list the controllers that were switched on, and must go off again.
 _LEAF = "kubeletkit-callers"
-_NEEDED = {"cpu", "memory"}
-_WANTED = {*_NEEDED, "cpuset", "hugetlb", "io", "pids"}
+_V2 = ""
+_WANTED = {"cpu", "memory", "cpuset", "hugetlb", "io", "pids"}
 _EXIT_TIMEOUT = 30.0
 
 
-def own_cgroups(membership: str, mounts: Iterable[Mount]) -> dict[Path, Path]:
-    """Returns a process's cgroup by mount point, from the text of its /proc/PID/cgroup.
-
-    The v2 hierarchy of a hybrid machine has no controllers, and is left out.
-    """
-    visible = {mount.point: mount for mount in mounts}
-    found = {}
-    for line in membership.splitlines():
-        _, controllers, path = line.split(":", 2)
-        for mount in visible.values():
-            if controllers:
-                serves = mount.type == "cgroup" and mount.point.parent == ROOT
-                serves = serves and set(controllers.split(",")) <= set(mount.options)
-            else:
-                serves = mount.type == "cgroup2" and mount.point == ROOT
-            if serves and Path(path).is_relative_to(mount.root) and "/.." not in path:
-                found[mount.point] = mount.point / Path(path).relative_to(mount.root)
-    return found
-
-
-def choose(own: Mapping[Path, Path]) -> dict[str, str]:
+def choose() -> dict[str, str]:
     """Names a new cgroup in each hierarchy. Returns none where limits could not be enforced."""
-    parents = {
-        point: path.parent if path.name.startswith(_LEAF) else path for point, path in own.items()
-    }
-    if not all(os.access(path, os.W_OK) for path in parents.values()):
+    try:
+        own = Cgroup.of()
+        if own.version == 2 and own.directory("cpu").name.startswith(_LEAF):
+            own = Cgroup({_V2: own.directory("cpu").parent})
+        if not (own.writable() and own.has("cpu") and own.has("memory")):
+            return {}
+    except CgroupError:
         return {}
-    if ROOT in parents and not _words(parents[ROOT] / "cgroup.controllers") >= _NEEDED:
-        return {}
-    name = f"kubeletkit-{os.urandom(8).hex()}"
-    return {str(point): str(path / name) for point, path in parents.items()}
+    chosen = own.child(f"kubeletkit-{os.urandom(8).hex()}")
+    return {hierarchy: str(path) for hierarchy, path in chosen.directories.items()}
 
 
-def as_cgroup(cgroups: Mapping[str, str]) -> Cgroup | None:
-    return (
-        Cgroup({Path(point).name: Path(path) for point, path in cgroups.items()})
-        if cgroups
-        else None
-    )
+def as_cgroup(cgroups: Mapping[str, str]) -> Cgroup:
+    return Cgroup({hierarchy: Path(path) for hierarchy, path in cgroups.items()})
 
 
 def create(cgroups: Mapping[str, str]) -> None:
-    for point, name in cgroups.items():
-        path = Path(name)
-        if Path(point) == ROOT:
-            with _locked(path.parent):
-                _share_controllers(path.parent)
-                path.mkdir()
-            continue
+    if _V2 not in cgroups:
+        as_cgroup(cgroups).create()
+        return
+    path = Path(cgroups[_V2])
+    with _locked(path.parent):
+        _share_controllers(path.parent)
         path.mkdir()
-        for file in ("cpuset.cpus", "cpuset.mems"):  # A new v1 cpuset admits no process.
-            if (path / file).exists():
-                (path / file).write_text((path.parent / file).read_text())
 
 
-def join(cgroups: Iterable[Path | str]) -> None:
+def join(cgroup: Cgroup) -> None:
     """Moves this process, which must have one thread."""
-    for path in map(Path, cgroups):
-        # On v1, moving a thread skips a global lock that costs milliseconds in each hierarchy.
-        (path / ("tasks" if (path / "tasks").exists() else "cgroup.procs")).write_text("0")
+    # On v1, moving a thread skips a global lock that costs milliseconds in each hierarchy.
+    for path in cgroup.directories.values():
+        (path / ("tasks" if cgroup.version == 1 else "cgroup.procs")).write_text("0")
 
 
-def step_aside(root: Path) -> None:
-    """Moves this process into a leaf of the v2 cgroup `root`, so that pods can have limits."""
-    (root / "node").mkdir()
-    join([root / "node"])
-    _switch(root, "+", _words(root / "cgroup.controllers"))
+def step_aside() -> None:
+    """On v2, moves this process from the root into a leaf, so that pods can have limits."""
+    root = Cgroup({_V2: ROOT})
+    root.child("node").create()
+    join(root.child("node"))
+    root.enable_controllers()
 
 
 def remove(cgroups: Mapping[str, str]) -> None:
     """Removes what `create` made and all below it, once the processes there have ended."""
-    for point, name in cgroups.items():
+    for hierarchy, name in cgroups.items():
         path = Path(name)
         if not (_OURS.fullmatch(path.name) and path.resolve().is_relative_to(ROOT)):
             raise ClusterError(f"{name!r} is not a cluster's cgroup, so it is left alone")
         for folder, _, _ in os.walk(path, topdown=False):
             _remove_when_empty(Path(folder))
-        if Path(point) == ROOT and path.parent.exists():
+        if hierarchy == _V2 and path.parent.exists():
             with _locked(path.parent):
                 _restore(path.parent)
 

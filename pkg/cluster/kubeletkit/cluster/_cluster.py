@@ -84,7 +84,7 @@ class Cluster:
     @property
     def cgroup(self) -> Cgroup | None:
         """The cgroup that the node takes for its root. None where limits are not enforced."""
-        return _cgroups.as_cgroup(self._setup.cgroups)
+        return _cgroups.as_cgroup(self._setup.cgroups) if self._setup.cgroups else None
 
     def log(self, component: str) -> Path:
         """Returns the log file of a component that `status` lists."""

@@ -5,6 +5,7 @@ process, and does no I/O. The supervisor starts what is declared, and after a ch
 restarts exactly the components whose declaration differs.
 """
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Setup:
     programs: Mapping[str, str]
     ports: Mapping[str, int]
     cgroups: Mapping[str, str]
-    """The node's cgroup by its hierarchy's mount point. Empty where limits cannot be enforced."""
+    """The node's cgroup by hierarchy. Empty where limits cannot be enforced."""
 
     on_overlay: bool
     """Whether the folder is on an overlay file system, as in a container."""
@@ -68,6 +69,7 @@ class Setup:
         values = {name: data[name] for name in cls.__dataclass_fields__}
         values["folder"] = Folder(Path(data["folder"]))
         values["options"] = ClusterOptions(**data["options"])
+        values["cgroups"] = {name: os.fspath(path) for name, path in data["cgroups"].items()}
         return cls(**values)
 
 

@@ -40,6 +40,10 @@ _CONTROLLERS = (
 )
 
 
+# A pod that started before this Service exists would not be told where the API server is.
+_API_SERVICE = Answers("/api/v1/namespaces/default/services/kubernetes")
+
+
 def etcd(setup: Setup) -> Component:
     run = setup.folder.path / "run"
     return Component(
@@ -116,7 +120,7 @@ def api_server(setup: Setup) -> Component:
         files={egress: _egress_configuration(setup)},
         directory=run,
         after=(Listens(run / _ETCD_CLIENTS),),
-        ready=(API_READY, *_service_accounts()),
+        ready=(API_READY, _API_SERVICE, *_service_accounts()),
         grace=1.0,  # It keeps no state, and would wait a minute for open watches to end.
     )
 

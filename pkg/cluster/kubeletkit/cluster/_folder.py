@@ -89,10 +89,13 @@ class Folder:
         return descriptor
 
     def claim(self, record: dict[str, Any]) -> None:
-        """Turns an empty folder of this user's into a cluster's. The caller holds the lock."""
+        """Takes an empty folder of this user's, or a killed cluster's. The caller has the lock."""
         if self.path.stat().st_uid != os.geteuid():
             raise UsageError(f"{self.path} belongs to another user; choose a folder of your own")
-        if any(self.path.iterdir()):
+        if os.path.lexists(self.record):
+            self.read()
+            self.remove(keep_empty=True)
+        elif any(self.path.iterdir()):
             raise UsageError(
                 f"{self.path} holds files that are not a cluster's; choose an empty or new folder"
             )

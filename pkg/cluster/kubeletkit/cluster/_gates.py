@@ -20,22 +20,37 @@ class Gate:
     since: Release
     """The first release whose programs know it."""
 
-    ours: tuple[Ours, ...]
-    """Our components that implement it."""
+    ours: tuple[Ours, ...] = ("node",)
+    """Our components that act on it."""
+
+    removed: Release | None = None
+    """The first release whose programs no longer know it."""
 
     builtin_default: bool = False
     """Whether it is switched on beside the built-in node, unless the user says otherwise."""
 
+    def known_to(self, release: Release) -> bool:
+        return self.since <= release and (self.removed is None or release < self.removed)
 
-# A gate that is not listed goes to the Kubernetes programs alone, and they judge it.
+
+_GROUP_CLAIMS: tuple[Ours, ...] = ("node", "claim-controller", "podgroups")
+
 GATES: Mapping[str, Gate] = {
     "DRAAdminAccess": Gate((1, 32), ("claim-controller",)),
-    "DRAWorkloadResourceClaims": Gate((1, 36), ("node", "claim-controller", "podgroups")),
-    "GenericWorkload": Gate((1, 35), ("node", "claim-controller", "podgroups")),
-    "KubeletAllocatedPodsEndpoint": Gate((1, 37), ("node",), builtin_default=True),
-    "ResourceHealthStatus": Gate((1, 31), ("node",), builtin_default=True),
-    "ResourceHealthStatusMessage": Gate((1, 36), ("node",)),
+    "DRAWorkloadResourceClaims": Gate((1, 36), _GROUP_CLAIMS),
+    "DisableCPUQuotaWithExclusiveCPUs": Gate((1, 33)),
+    "GenericWorkload": Gate((1, 35), _GROUP_CLAIMS),
+    "InPlacePodVerticalScalingInitContainers": Gate((1, 36)),
+    "KubeletAllocatedPodsEndpoint": Gate((1, 37), builtin_default=True),
+    "KubeletPodResourcesGetAllocatable": Gate((1, 21), removed=(1, 30)),
+    "KubeletPodResourcesListUseActivePods": Gate((1, 34)),
+    # The API server drops a container's device health without it.
+    "ResourceHealthStatus": Gate((1, 31), builtin_default=True),
+    "ResourceHealthStatusMessage": Gate((1, 36)),
 }
+
+# Any other gate goes to the Kubernetes programs and the node, and they judge it.
+_UNLISTED = Gate((1, 0))
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]{0,127}")
 
@@ -48,25 +63,23 @@ def with_defaults(gates: Mapping[str, bool], node: str | None) -> dict[str, bool
 
 def for_kubernetes(gates: Mapping[str, bool], release: Release) -> dict[str, bool]:
     """Returns the gates for the API server, scheduler, controller manager and real kubelet."""
-    return {
-        name: on for name, on in gates.items() if name not in GATES or GATES[name].since <= release
-    }
+    return {name: on for name, on in gates.items() if GATES.get(name, _UNLISTED).known_to(release)}
 
 
 def for_ours(gates: Mapping[str, bool], component: Ours) -> dict[str, bool]:
     """Returns the gates for one of our own components."""
-    return {
-        name: on for name, on in gates.items() if name in GATES and component in GATES[name].ours
-    }
+    return {name: on for name, on in gates.items() if component in GATES.get(name, _UNLISTED).ours}
 
 
 def check_known(gates: Mapping[str, bool], release: Release, node: str | None) -> None:
-    """Refuses a gate that is switched on where no component would act on it."""
-    for name, on in gates.items():
-        if on and node != "builtin" and name in GATES and GATES[name].since > release:
+    """Refuses a gate that no component of the cluster would act on."""
+    for name, on in gates.items() if node != "builtin" else ():
+        gate = GATES.get(name, _UNLISTED)
+        # A feature that has yet to come is off, and one whose gate has gone is on.
+        if not gate.known_to(release) and on == (release < gate.since):
             raise UsageError(
-                "the feature gate {} needs the built-in node or Kubernetes {}.{}, "
-                "and this is {}.{}".format(name, *GATES[name].since, *release)
+                f"Kubernetes {release[0]}.{release[1]} has no feature gate {name}; "
+                "the built-in node has it"
             )
 
 

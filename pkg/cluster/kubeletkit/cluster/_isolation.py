@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
@@ -19,6 +18,7 @@ from kubeletkit.cluster._namespaces import (
     mount,
     unshare,
 )
+from kubeletkit.core._cgroups import Cgroup
 
 _INERT = Flag.NO_SUID | Flag.NO_DEVICES | Flag.NO_EXEC
 
@@ -37,7 +37,7 @@ def enter(setup: Setup) -> None:
     """Enters the node's cgroups and namespaces. The next child is pid 1, and calls `furnish`."""
     namespaces = Namespace.PID
     if setup.cgroups:
-        _cgroups.join(setup.cgroups.values())
+        _cgroups.join(_cgroups.as_cgroup(setup.cgroups))
         namespaces |= Namespace.CGROUP
     if setup.options.node == "kubelet":
         namespaces |= Namespace.NETWORK | Namespace.UTS | Namespace.IPC
@@ -54,7 +54,7 @@ def furnish(setup: Setup) -> None:
     if not folder.path.is_relative_to("/var/log"):
         bind(logs, Path("/var/log"))  # Pods' logs outlive a reboot, and take no memory.
     if setup.cgroups:
-        _show_cgroups(setup.cgroups, fresh_sysfs=real)
+        _show_cgroups(_cgroups.as_cgroup(setup.cgroups), fresh_sysfs=real)
     elif (unified := _cgroups.ROOT / "unified").is_dir():
         cover(unified)  # crun refuses a hybrid machine, even with cgroups switched off.
     if real:
@@ -65,24 +65,24 @@ def furnish(setup: Setup) -> None:
     mount("/", flags=Flag.SHARED | Flag.RECURSIVE)  # For volumes with mountPropagation.
 
 
-def _show_cgroups(cgroups: Mapping[str, str], *, fresh_sysfs: bool) -> None:
+def _show_cgroups(cgroup: Cgroup, *, fresh_sysfs: bool) -> None:
     """Makes the node's cgroup the root of each hierarchy."""
     root, stage = _cgroups.ROOT, Path("/run/cgroups")
     stage.mkdir()
-    if str(root) not in cgroups:
+    if cgroup.version == 1:
         cover(stage)
         for link in filter(Path.is_symlink, root.iterdir()):
             (stage / link.name).symlink_to(os.readlink(link))
-    for point, path in cgroups.items():
-        bind(path, stage / Path(point).relative_to(root))
+    for hierarchy, point in Cgroup.at("/").directories.items():
+        bind(cgroup.directories[hierarchy], stage / point.relative_to(root))
     detach(root)
     if fresh_sysfs:  # It lists the links of this network namespace.
         detach("/sys")
         mount("/sys", "sysfs", "sysfs", _INERT)
     mount(root, stage, flags=Flag.MOVE)
     stage.rmdir()
-    if str(root) in cgroups:
-        _cgroups.step_aside(root)
+    if cgroup.version == 2:
+        _cgroups.step_aside()
 
 
 def _protect_sysctls() -> None:

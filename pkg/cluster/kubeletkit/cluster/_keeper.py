@@ -80,6 +80,7 @@ class Keeper:
             started = time.monotonic()
             try:
                 for path, text in self.component.files.items():
+                    path.parent.mkdir(exist_ok=True)
                     path.write_text(text)
                 self.process = await self._spawn(self.component)
                 _log.info("started %s", name)

@@ -8,12 +8,10 @@ import ctypes
 import enum
 import fcntl
 import os
-import re
 import signal
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from kubeletkit.cluster._errors import ClusterError
@@ -43,14 +41,6 @@ class Flag(enum.IntFlag):
     RECURSIVE = 0x4000
     PRIVATE = 0x40000
     SHARED = 0x100000
-
-
-@dataclass(frozen=True)
-class Mount:
-    root: str
-    point: Path
-    type: str
-    options: tuple[str, ...]
 
 
 _SWITCHES = {
@@ -145,6 +135,8 @@ def hide_kubelet(root: Path, cdi: Path, keep: Iterable[Path] = ()) -> None:
     The rest of /var/lib, /run, /var/log and /etc/cdi is empty and private, but for `keep`.
     """
     kept = [path.resolve() for path in (root, cdi, Path("/etc/resolv.conf"), *keep)]
+    # A home folder in /var/lib, as CI servers have, stays whole: its links lead all over it.
+    kept += [Path(*path.parts[:4]) for path in kept if path.is_relative_to("/var/lib")]
     with _held(root) as held_root, _held(cdi) as held_cdi:
         for folder in {
             Path(name).resolve() for name in ("/run", "/var/run", "/var/lib", "/var/log")
@@ -167,18 +159,11 @@ def bring_up_loopback(*addresses: str) -> None:
                 fcntl.ioctl(handle, request, struct.pack("16sH2x4s16x", *fields))
 
 
-def mounts() -> list[Mount]:
-    """Returns this process's mounts. One that covers another comes later."""
-
-    def unescape(text: str) -> str:
-        return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
-
-    found = []
-    for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")[:-1]:
-        left, right = (half.split(" ") for half in line.split(" - ", 1))
-        options = tuple(right[2].split(","))
-        found.append(Mount(unescape(left[3]), Path(unescape(left[4])), right[0], options))
-    return found
+def is_overlay(path: Path) -> bool:
+    """Whether a path, or its nearest parent that exists, is on an overlay file system."""
+    existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+    status = (ctypes.c_long * 32)()  # A struct statfs, which starts with the type.
+    return _libc.statfs(os.fsencode(existing), status) == 0 and status[0] == 0x794C7630
 
 
 def die_with_parent(parent: int) -> None:

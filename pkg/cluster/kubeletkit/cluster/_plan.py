@@ -1,6 +1,6 @@
 """Which components a cluster has."""
 
-from kubeletkit.cluster import _builtin, _control_plane
+from kubeletkit.cluster import _builtin, _control_plane, _kubelet
 from kubeletkit.cluster._component import Component, Setup
 
 
@@ -14,5 +14,7 @@ def plan(setup: Setup) -> dict[str, Component]:
     ]
     if setup.options.node == "builtin":
         declarations += [_builtin.node]
+    if setup.options.node == "kubelet":
+        declarations += [_kubelet.containerd, _kubelet.cri_proxy, _kubelet.node]
     components = (declare(setup) for declare in declarations)
     return {component.name: component for component in components}

@@ -5,13 +5,12 @@ import os
 import random
 import socket
 import sys
-from pathlib import Path
 
 from kubeletkit.cluster import _cgroups, _control, _gates, _programs
 from kubeletkit.cluster._component import PORTS, Setup
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._namespaces import mounts
+from kubeletkit.cluster._namespaces import is_overlay
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.core import UsageError
 
@@ -28,9 +27,7 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
     folder.check_length()
-    mounted = mounts()
-    own = _cgroups.own_cgroups(Path("/proc/self/cgroup").read_text(), mounted)
-    cgroups = _cgroups.choose(own) if options.node else {}
+    cgroups = _cgroups.choose() if options.node else {}
     if options.node == "kubelet" and os.geteuid() != 0:
         raise ClusterError("the real kubelet needs root; use sudo, or the built-in node")
     if options.node == "kubelet" and not cgroups:
@@ -42,7 +39,6 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
     version = _programs.KUBERNETES
     if options.kubernetes_bin:
         version = await _programs.kubernetes_version(programs["kube-apiserver"])
-    beneath = [mount for mount in reversed(mounted) if folder.path.is_relative_to(mount.point)]
     setup = Setup(
         id=os.urandom(8).hex(),
         folder=folder,
@@ -51,7 +47,7 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
         programs=programs,
         ports=dict(zip(PORTS, _free_ports(len(PORTS)), strict=True)),
         cgroups=cgroups,
-        on_overlay=bool(beneath) and max(beneath, key=lambda m: m.point).type == "overlay",
+        on_overlay=is_overlay(folder.path),
         keep_folder=keep_folder,
     )
     if setup.release < _OLDEST:
@@ -83,8 +79,9 @@ def occupy(setup: Setup) -> int:
         )
     try:
         if os.path.lexists(folder.record):
-            _cgroups.remove(read_setup(folder).cgroups)
-            folder.remove(keep_empty=True)
+            killed = read_setup(folder)
+            _cgroups.thaw(killed.cgroups)
+            _cgroups.remove(killed.cgroups)
         folder.claim(setup.to_json())
         if kubectl := setup.programs.get("kubectl"):
             (folder.path / "bin/kubectl").symlink_to(kubectl)
@@ -100,7 +97,7 @@ def occupy(setup: Setup) -> int:
 def read_setup(folder: Folder) -> Setup:
     try:
         return Setup.from_json(folder.read())
-    except (KeyError, TypeError, UsageError) as error:
+    except (AttributeError, KeyError, TypeError, UsageError) as error:
         raise ClusterError(f"{folder.record} is damaged ({error}), so it is left alone") from None
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import ipaddress
 from collections.abc import AsyncIterator, Collection
 
-from kubeletkit.cluster import _conditions, _relay
+from kubeletkit.cluster import _cgroups, _conditions, _relay
 from kubeletkit.cluster._component import (
     API_READY,
     NODE_IP,
@@ -23,6 +23,7 @@ from kubeletkit.cluster._plan import plan
 from kubeletkit.cluster._process import Process
 from kubeletkit.cluster._sandbox import Sandbox
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.core._cgroups import CgroupError
 
 
 class Supervisor:
@@ -125,7 +126,8 @@ class Supervisor:
     async def _power_on(self) -> None:
         try:
             self._sandbox = sandbox = Sandbox(self.setup, self._lock)
-        except OSError as error:
+        except (OSError, CgroupError) as error:
+            _cgroups.remove(self.setup.cgroups)
             raise ClusterError(f"cannot create the node's cgroups: {error}") from None
         self._boot.push_async_callback(self._close_sandbox, sandbox)
         if self.setup.options.node == "kubelet":

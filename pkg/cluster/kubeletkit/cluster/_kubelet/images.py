@@ -1,0 +1,124 @@
+"""Puts images into containerd."""
+
+import asyncio
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any
+
+from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._kubelet import PAUSE_IMAGE, containerd_socket, snapshotter
+from kubeletkit.node._runtime.images import HOST_IMAGE, host_image
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_OCI = "application/vnd.oci.image"
+
+
+async def install(setup: Setup) -> Callable[[str], Sequence[str]]:
+    """Imports the host and pause images. Returns the binds that an image's id or name needs."""
+    host, images = host_image(), setup.folder.images
+    with tempfile.TemporaryDirectory(dir=images) as scratch:
+        (host_root := Path(scratch, "host")).mkdir()
+        host.write_root(host_root)
+        config = {"Cmd": ["sh"], "Env": [f"{name}={text}" for name, text in host.env.items()]}
+        host_id = write_archive(images / "host.tar", f"{HOST_IMAGE}:latest", host_root, config)
+        pause_root = Path(scratch, "pause")
+        config = await _write_pause(pause_root)
+        write_archive(images / "pause.tar", PAUSE_IMAGE, pause_root, config)
+    await asyncio.gather(*(import_archive(setup, images / n) for n in ("host.tar", "pause.tar")))
+    references = {host_id, HOST_IMAGE, f"{HOST_IMAGE}:latest"}
+    return lambda reference: host.binds if reference in references else ()
+
+
+async def import_archive(setup: Setup, archive: Path, *flags: str) -> str:
+    return await ctr(setup, "import", f"--snapshotter={snapshotter(setup)}", *flags, str(archive))
+
+
+async def ctr(setup: Setup, *arguments: str) -> str:
+    """Runs `ctr images ...` in the namespace that the kubelet uses."""
+    address = f"--address={containerd_socket(setup.folder)}"
+    return await _output(setup.programs["ctr"], address, "--namespace=k8s.io", "images", *arguments)
+
+
+def write_archive(path: Path, name: str, root: Path, config: Mapping[str, Any]) -> str:
+    """Writes a small folder as an OCI archive of one layer. Returns the image's id.
+
+    The same files always give the same id, so a restart does not look like a new image.
+    """
+    blobs: dict[str, bytes] = {}
+
+    def blob(media_type: str, content: bytes | Mapping[str, Any]) -> dict[str, Any]:
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        digest = hashlib.sha256(data).hexdigest()
+        blobs[f"blobs/sha256/{digest}"] = data
+        return {
+            "mediaType": f"{_OCI}.{media_type}",
+            "digest": f"sha256:{digest}",
+            "size": len(data),
+        }
+
+    def timeless(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.mtime = member.uid = member.gid = 0
+        member.uname = member.gname = ""
+        return member
+
+    with tarfile.open(fileobj=(files := io.BytesIO()), mode="w") as tar:
+        for entry in sorted(root.iterdir()):
+            tar.add(entry, entry.name, filter=timeless)
+    layer, machine = blob("layer.v1.tar", files.getvalue()), os.uname().machine
+    image = blob(
+        "config.v1+json",
+        {
+            "os": "linux",
+            "architecture": _ARCHITECTURES.get(machine, machine),
+            "config": config,
+            "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        },
+    )
+    manifest = blob("manifest.v1+json", {"schemaVersion": 2, "config": image, "layers": [layer]})
+    manifest["annotations"] = {"io.containerd.image.name": name}
+    blobs["index.json"] = json.dumps({"schemaVersion": 2, "manifests": [manifest]}).encode()
+    blobs["oci-layout"] = b'{"imageLayoutVersion": "1.0.0"}'
+    with tarfile.open(path, "w") as tar:
+        for member_name, data in blobs.items():
+            member = tarfile.TarInfo(member_name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return str(image["digest"])
+
+
+async def _write_pause(root: Path) -> dict[str, Any]:
+    """A sandbox gets no mounts, so its image holds the machine's `sleep` and its libraries."""
+    sleep, ldd = shutil.which("sleep"), shutil.which("ldd")
+    if not (sleep and ldd):
+        raise ClusterError("the real kubelet's sandbox image needs `sleep` and `ldd` on PATH")
+    libraries = re.findall(r"(/\S+) \(0x", await _output(ldd, sleep, check=False))
+    for path in (sleep, *libraries):
+        (copy := root / os.path.abspath(path).lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    search = ":".join(sorted({os.path.dirname(path) for path in libraries}))
+    return {"Entrypoint": [sleep, "2147483647"], "Env": [f"LD_LIBRARY_PATH={search}"]}
+
+
+async def _output(*command: str, check: bool = True) -> str:
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+    )
+    try:
+        output = (await process.communicate())[0].decode(errors="replace")
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    if check and process.returncode:
+        raise ClusterError(output.strip()[-1000:])
+    return output

@@ -1,0 +1,73 @@
+"""Stands between the kubelet and containerd: `python -m kubeletkit.cluster._kubelet.proxy FOLDER`.
+
+It relays every call as bytes, but for CreateContainer. There it adds what containerd cannot know:
+the host image's binds, and the CDI devices that releases before 1.7 silently ignore.
+"""
+
+import asyncio
+import functools
+import sys
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._kubelet import containerd_socket, cri, images, proxy_socket
+from kubeletkit.core import KubeletKitError, _cdi, _rpc
+from kubeletkit.core._tasks import until_signalled
+
+_CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
+_MAX_MESSAGE = 16 << 20  # The kubelet's and containerd's own limit.
+_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+
+
+class Relay(grpc.GenericRpcHandler):
+    """Passes any call on. On the wire, a single answer is a stream of one."""
+
+    def __init__(self, runtime: grpc.aio.Channel, edit: Callable[[bytes], bytes]) -> None:
+        self._runtime = runtime
+        self._edit = edit
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
+        return grpc.unary_stream_rpc_method_handler(functools.partial(self._relay, details.method))
+
+    async def _relay(
+        self, method: str, request: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]"
+    ) -> AsyncIterator[bytes]:
+        try:
+            if method == _CREATE_CONTAINER:
+                request = self._edit(request)
+            call: Any = self._runtime.unary_stream(method)
+            async for answer in call(request, timeout=context.time_remaining()):
+                yield answer
+        except _cdi.CdiError as error:
+            await context.abort(grpc.StatusCode.UNKNOWN, f"CDI device injection failed: {error}")
+        except grpc.aio.AioRpcError as error:
+            await context.abort(error.code(), error.details() or "")
+
+
+async def main(setup: Setup) -> None:
+    edit = functools.partial(
+        cri.edit,
+        binds_of=await images.install(setup),
+        resolve=lambda names: _cdi.resolve(names, _CDI_FOLDERS),
+    )
+    async with (
+        _rpc.channel(containerd_socket(setup.folder), max_message=_MAX_MESSAGE) as runtime,
+        _rpc.serve(
+            proxy_socket(setup.folder),
+            lambda server: server.add_generic_rpc_handlers([Relay(runtime, edit)]),
+            max_message=_MAX_MESSAGE,
+        ),
+    ):
+        await until_signalled()
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main(Setup.from_json(Folder(Path(sys.argv[1])).read())))
+    except KubeletKitError as error:
+        sys.exit(str(error))

@@ -1,0 +1,34 @@
+"""A cluster's setup with no programs behind it."""
+
+import os
+
+from kubeletkit.cluster import ClusterOptions
+from kubeletkit.cluster._component import PORTS, Setup
+from kubeletkit.cluster._folder import Folder
+
+PROGRAMS = (
+    *("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),
+    *("crun", "kubelet", "containerd", "ctr", "runc", "cni"),
+)
+
+
+def make_setup(path, *, version="1.34.3", cgroups=None, **options):
+    return Setup(
+        id="0123456789abcdef",
+        folder=Folder(path),
+        options=ClusterOptions(**options),
+        kubernetes_version=version,
+        programs={name: f"/programs/bin/{name}" for name in PROGRAMS},
+        ports={name: 12000 + index for index, name in enumerate(PORTS)},
+        cgroups=cgroups or {},
+        on_overlay=False,
+        keep_folder=False,
+    )
+
+
+def killed_cluster(path, **options):
+    """Leaves the folder that a cluster leaves when its supervisor is killed."""
+    setup = make_setup(path, **options)
+    os.makedirs(path, exist_ok=True)
+    setup.folder.claim(setup.to_json())
+    return setup

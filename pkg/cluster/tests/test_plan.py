@@ -1,0 +1,86 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from kubeletkit.cluster import ClusterOptions
+from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._plan import plan
+from kubeletkit.core import UsageError
+from kubeletkit.node._config import parse_config
+
+from .fakes import make_setup
+
+FOLDER = Path("/state")
+KUBERNETES = {"apiserver", "scheduler", "controller-manager"}
+
+
+def node_configuration(**options):
+    (text,) = plan(make_setup(FOLDER, **options))["node"].files.values()
+    return json.loads(text)
+
+
+def restarted(before, after):
+    old, new = plan(make_setup(FOLDER, **before)), plan(make_setup(FOLDER, **before | after))
+    return {name for name in old | new if old.get(name) != new.get(name)}
+
+
+def test_only_what_knows_a_gate_is_restarted_for_it():
+    allocated_pods = {"feature_gates": {"KubeletAllocatedPodsEndpoint": False}}
+    assert restarted({}, allocated_pods) == {"node"}
+    assert restarted({"version": "1.37.0"}, allocated_pods) == {"node", *KUBERNETES}
+    capacity = {"feature_gates": {"DRAConsumableCapacity": True}}
+    assert restarted({"node": "kubelet"}, capacity) == {"node", *KUBERNETES}
+
+
+def test_a_new_configuration_or_machine_restarts_only_the_node():
+    assert restarted({}, {"machine": "2x4x2"}) == {"node"}
+    assert restarted({"node": "kubelet"}, {"config": {"maxPods": 5}}) == {"node"}
+
+
+def test_the_control_plane_alone_runs_nothing_in_namespaces():
+    components = plan(make_setup(FOLDER, node=None))
+    assert set(components) == {"etcd", *KUBERNETES}
+    assert not any(each.on_node for each in components.values())
+
+
+def test_the_builtin_node_accepts_its_configuration_and_stays_on_loopback():
+    config = parse_config(node_configuration(cgroups={"cpu": "/x"}, config={"maxPods": 7}))
+    assert (config.address, config.max_pods, config.cgroup_root) == ("127.0.0.1", 7, "/")
+    assert config.feature_gates["KubeletAllocatedPodsEndpoint"]
+
+
+def test_without_cgroups_the_node_is_not_told_to_enforce_limits():
+    assert "cgroupRoot" not in node_configuration()
+
+
+def test_the_configurations_gates_beat_defaults_and_lose_to_explicit_ones():
+    gate = "KubeletAllocatedPodsEndpoint"
+    config = {"featureGates": {gate: False}}
+    assert node_configuration(config=config)["featureGates"][gate] is False
+    assert node_configuration(config=config, feature_gates={gate: True})["featureGates"][gate]
+
+
+def test_a_setup_survives_its_record():
+    setup = make_setup(FOLDER, machine="1x2x1", config={"maxPods": 3}, kubernetes_bin=Path("/k"))
+    assert Setup.from_json(json.loads(json.dumps(setup.to_json()))) == setup
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"node": "docker"}, "builtin or kubelet"),
+        ({"node": "kubelet", "machine": "1x1x1"}, "only the built-in node"),
+        ({"config": {"address": "0.0.0.0"}}, "sets address itself"),
+        ({"config": {"readOnlyPort": 10255}}, "sets readOnlyPort itself"),
+        ({"config": {"kind": "Pod"}}, "not a KubeletConfiguration"),
+        ({"config": ["maxPods"]}, "must be a mapping"),
+        ({"config": {"maxPods": {1}}}, "not plain data"),
+        ({"config": {"featureGates": {"A": "yes"}}}, "true or false"),
+        ({"feature_gates": {"A=true,B": True}}, "not the name of a feature gate"),
+        ({"timeout": 0}, "must be positive"),
+    ],
+)
+def test_bad_options_are_refused_with_the_cause(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        ClusterOptions(**options)
