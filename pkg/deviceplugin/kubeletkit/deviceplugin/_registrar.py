@@ -42,7 +42,7 @@ _log = logging.getLogger(__package__)
 _REGISTER_TIMEOUT = 15.0  # A kubelet may spend 10 s of it dialling back.
 _STREAM_TIMEOUT = 5.0
 _GOODBYE = 0.05
-_STABLE_AFTER = 2.0
+_STABLE_AFTER = 1.0
 _MAX_SUPERSEDED = 8
 
 
@@ -113,7 +113,7 @@ class Registrar:
             else:
                 began = time.monotonic()
                 _log.info("%s: registering again: %s", self._resource, await self._hold(attempt))
-                if time.monotonic() - began > _STABLE_AFTER:
+                if self._peer_left or time.monotonic() - began > _STABLE_AFTER:
                     backoff.reset()
             # A new kubelet deserves an attempt at once, whatever the last one did.
             deadline = time.monotonic() + backoff.next()

@@ -33,13 +33,13 @@ class FileEvent(NamedTuple):
 class DirectoryWatch:
     """An endless async iterator over what happens in a directory, with `with` around it.
 
-    Enter first and look at the directory second; then nothing is missed. `recursive` includes
-    subdirectories, apart from hidden ones. `closes` asks for CLOSED events.
+    Enter first and look at the directory second; then nothing is missed. `depth` includes that
+    many levels of subdirectories, apart from hidden ones. `closes` asks for CLOSED events.
     """
 
-    def __init__(self, directory: Path, *, recursive: bool = False, closes: bool = False) -> None:
+    def __init__(self, directory: Path, *, depth: int = 0, closes: bool = False) -> None:
         self._directory = directory.absolute()
-        self._recursive = recursive
+        self._depth = depth
         self._closes = closes
         self._watches: dict[int, Watch] = {}
 
@@ -75,7 +75,7 @@ class DirectoryWatch:
                 break
             if not path.is_relative_to(self._directory):
                 continue
-            if self._recursive and Mask.ISDIR in event.mask:
+            if self._depth and Mask.ISDIR in event.mask:
                 break
             if Mask.CLOSE_WRITE in event.mask:
                 return FileEvent(Change.CLOSED, path)
@@ -91,7 +91,8 @@ class DirectoryWatch:
 
     def _walk(self) -> Iterator[tuple[Path, list[str]]]:
         for directory, children, names in os.walk(self._directory):
-            children[:] = [c for c in children if self._recursive and not c.startswith(".")]
+            deeper = len(Path(directory).relative_to(self._directory).parts) < self._depth
+            children[:] = [child for child in children if deeper and not child.startswith(".")]
             yield Path(directory), names
 
     def _wanted(self) -> set[Path]:

@@ -18,6 +18,7 @@ from kubeletkit.proto.pluginregistration.v1 import api_pb2, api_pb2_grpc
 
 _log = logging.getLogger(__name__)
 
+_MAX_DEPTH = 53  # No deeper socket has a path short enough to dial.
 _INFO_TIMEOUT = 1.0
 _NOTIFY_TIMEOUT = 5.0
 
@@ -52,7 +53,7 @@ class PluginWatcher:
     async def __aenter__(self) -> Self:
         self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
         async with contextlib.AsyncExitStack() as stack:
-            watch = stack.enter_context(DirectoryWatch(self._directory, recursive=True))
+            watch = stack.enter_context(DirectoryWatch(self._directory, depth=_MAX_DEPTH))
             self._tasks = await stack.enter_async_context(Tasks())
             self._tasks.spawn(self._follow(watch))
             self._stack = stack.pop_all()

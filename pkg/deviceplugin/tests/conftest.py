@@ -1,0 +1,16 @@
+import pytest
+
+from kubeletkit.core import KubeletPaths
+from kubeletkit.core._rpc import PluginWatcher
+from kubeletkit.deviceplugin.kubelet import DeviceManager
+
+
+@pytest.fixture
+def paths(short_tmp):
+    return KubeletPaths(short_tmp / "kubelet")
+
+
+@pytest.fixture
+async def manager(paths):
+    async with DeviceManager(paths) as manager, PluginWatcher(paths, {"DevicePlugin": manager}):
+        yield manager
