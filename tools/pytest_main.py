@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+import pytest_asyncio.plugin
 
 
 def main() -> int:
@@ -12,7 +13,6 @@ def main() -> int:
         # pytest rewrites every module of a plugin that it finds by itself, and in a sandbox
         # cannot keep the result. For hypothesis, that takes longer than most tests.
         "--disable-plugin-autoload",
-        *("-p", "pytest_asyncio.plugin"),
         *("-p", "_hypothesis_pytestplugin"),
         *("-p", "no:cacheprovider"),
     ]
@@ -23,7 +23,7 @@ def main() -> int:
     if scratch := os.environ.get("TEST_TMPDIR"):
         options.append(f"--basetemp={scratch}/pytest")
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = f"{scratch}/hypothesis"
-    return pytest.main([*options, *sys.argv[1:]])
+    return pytest.main([*options, *sys.argv[1:]], plugins=[pytest_asyncio.plugin])
 
 
 if __name__ == "__main__":
