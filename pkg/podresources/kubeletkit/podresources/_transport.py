@@ -60,8 +60,9 @@ class BlockingTransport:
         self._channel = blocking_channel(path, max_message=MAX_REPLY)
 
     async def call(self, method: str, request: bytes, seconds: float) -> bytes:
+        rpc: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
         try:
-            reply: bytes = self._channel.unary_unary(method)(request, timeout=seconds)
+            reply = rpc(request, timeout=seconds)
         except grpc.RpcError as error:
             raise CallFailed(error.code(), error.details()) from error
         return reply
