@@ -48,6 +48,8 @@ class Checkpoint:
     _: KW_ONLY
     kind: str
     version: int
+    sync: bool = True
+    """False for data that only has to outlive the process, and not a power cut."""
 
     def load(self) -> Any:
         """The saved data, or None if nothing was saved. Raises `CorruptCheckpoint`."""
@@ -76,7 +78,7 @@ class Checkpoint:
         body = text.encode()
         header = json.dumps({"kind": self.kind, "version": self.version, "crc32": zlib.crc32(body)})
         self.path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-        write_atomic(self.path, b"%s\n%s\n" % (header.encode(), body))
+        write_atomic(self.path, b"%s\n%s\n" % (header.encode(), body), sync=self.sync)
 
     def set_aside(self) -> Path:
         """Move the file to an unused name beside it, for a person to inspect."""

@@ -1,0 +1,154 @@
+"""Puts the node together, in the order that keeps a restart invisible."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from kubeletkit.core import KubeletPaths
+from kubeletkit.core._kube import ApiError, Client, Events, connect, url
+from kubeletkit.core._rpc import PluginWatcher
+from kubeletkit.core._tasks import Backoff, Signal, Tasks
+from kubeletkit.deviceplugin.kubelet import DeviceManager
+from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
+from kubeletkit.node import _hardware, _server
+from kubeletkit.node._books import Books, PodResourcesSource
+from kubeletkit.node._boot import Boot
+from kubeletkit.node._config import load_config
+from kubeletkit.node._pods import Pods, Services, Wakeups
+from kubeletkit.node._presence import Identity, Presence
+from kubeletkit.node._runtime import NodeFacts, Runtime
+from kubeletkit.podresources.kubelet import PodResourcesServer
+from kubeletkit.resize.kubelet import allocated_pods_routes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeOptions:
+    kubeconfig: Path
+    config: Path
+    name: str
+    ip: str
+    image_dir: Path
+    programs: Path
+    machine: str | None
+    root_dir: Path
+    runtime_dir: Path
+
+
+@contextlib.asynccontextmanager
+async def running_node(options: NodeOptions) -> AsyncIterator[None]:
+    """Run the node. Leaving does not stop its containers: the next node adopts them."""
+    paths = KubeletPaths(options.root_dir)
+    paths.root.mkdir(mode=0o750, parents=True, exist_ok=True)
+
+    # Whatever can refuse the configuration comes before anything else touches the state.
+    config = load_config(options.config)
+    gates = config.feature_gates
+    machine = _hardware.simulate(options.machine) if options.machine else _hardware.discover()
+    storage = shutil.disk_usage(paths.root).total
+    allocatable = _hardware.allocatable(machine, config, storage)
+    cpus = _hardware.CpuManager(machine, config, paths.root)
+    wakeups, capacity_changed = Wakeups(), Signal()
+    devices = DeviceManager(paths, on_capacity=capacity_changed.set, on_health=wakeups.wake)
+    topology = _hardware.TopologyManager(machine, config, cpus, devices)
+    boot = Boot(options.runtime_dir)
+
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        client = await enter(connect(options.kubeconfig))
+        await _await_api_server(client, options.name)
+        tasks = await enter(Tasks())
+        events = Events(client, "kubelet", options.name)
+        tasks.spawn(events.run())
+
+        runtime = Runtime(
+            root=paths.root,
+            runtime_dir=options.runtime_dir,
+            image_dir=options.image_dir,
+            programs=options.programs,
+            cgroup_root=config.cgroup_root,
+            client=client,
+            node=NodeFacts(options.name, options.ip, machine.memory, allocatable),
+            on_exit=wakeups.wake,
+            event=events.emit,
+        )
+        claims = ClaimManager(
+            paths,
+            client,
+            options.name,
+            gates=gates,
+            on_health=wakeups.wake,
+            on_driver=wakeups.wake_all,
+        )
+        await enter(runtime)
+        await enter(claims)
+        await enter(devices)
+        await enter(PluginWatcher(paths, {"DevicePlugin": devices, PLUGIN_TYPE: claims}))
+
+        identity = Identity(
+            name=options.name,
+            ip=options.ip,
+            port=config.port,
+            boot_id=boot.id,
+            capacity=_hardware.capacity(machine, config, storage),
+            allocatable=allocatable,
+            enforces_limits=runtime.enforces_limits,
+        )
+        presence = Presence(
+            client, identity, devices.capacity, capacity_changed, reset=not devices.had_checkpoint
+        )
+        tasks.spawn(presence.informer.run())
+        books = Books(
+            root=paths.root,
+            config=config,
+            allocatable=allocatable,
+            advertised=presence.extended_resources,
+            devices=devices,
+            claims=claims,
+            cpus=cpus,
+            pin_cpus=config.cpu_manager_policy == "static" and not machine.simulated,
+            topology=topology,
+            runtime=runtime,
+            events=events,
+            wake=wakeups.wake,
+        )
+        services = Services(
+            client=client,
+            events=events,
+            runtime=runtime,
+            books=books,
+            boot=boot,
+            wakeups=wakeups,
+            host_ip=options.ip,
+            longest_back_off=timedelta(seconds=config.max_container_restart_period),
+        )
+        pods = await enter(Pods(services, options.name))
+
+        # Only now, with its pods admitted again, does the node answer questions about them.
+        routes = allocated_pods_routes(books.resizer.allocated_pods)
+        routes = routes if gates["KubeletAllocatedPodsEndpoint"] else []
+        await enter(_server.serve(config, runtime, pods.find, routes))
+        await enter(PodResourcesServer(paths, PodResourcesSource(books, pods.all), gates=gates))
+        tasks.spawn(presence.report())
+        tasks.spawn(presence.renew_lease())
+        log.info("node %s is up", options.name)
+        yield
+
+
+async def _await_api_server(client: Client, node_name: str) -> None:
+    """A server that is starting refuses with every kind of status, so each one is retried."""
+    backoff = Backoff(most=0.1)
+    said = ""
+    while True:
+        try:
+            await client.list(url("nodes"), fieldSelector=f"metadata.name={node_name}")
+            return
+        except ApiError as error:
+            if error.message != said:
+                log.info("waiting for the API server: %s", said := error.message)
+        await backoff.sleep()

@@ -1,0 +1,114 @@
+"""The pods bound to this node: one queue for admission, then a worker each."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import Self
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.core._kube import ApiError, Informer, url
+from kubeletkit.core._model import Json, is_finished, name, namespace, uid
+from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.node._pods._services import Services
+from kubeletkit.node._pods._worker import Worker
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 60.0
+
+
+class Pods:
+    """Entering admits the pods that are already bound. Leaving lets their containers run on."""
+
+    def __init__(self, services: Services, node_name: str) -> None:
+        self._services = services
+        self._books = services.books
+        self._workers: dict[str, Worker] = {}
+        self._arrivals: asyncio.Queue[Worker] = asyncio.Queue()
+        self._recovered = False
+        self._tasks = Tasks()
+        self._informer = Informer(
+            services.client, url("pods"), self._changed, fieldSelector=f"spec.nodeName={node_name}"
+        )
+
+    async def __aenter__(self) -> Self:
+        await self._tasks.__aenter__()
+        try:
+            self._tasks.spawn(self._informer.run())
+            await self._informer.synced.wait()
+            await self._recover()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._tasks.spawn(self._admit_arrivals())
+        self._tasks.spawn(self._sweep())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.__aexit__(None, None, None)
+
+    def all(self) -> Collection[Json]:
+        return self._informer.objects.values()
+
+    def find(self, pod_namespace: str, pod_name: str) -> Json | None:
+        wanted = (pod_namespace, pod_name)
+        return next((pod for pod in self.all() if (namespace(pod), name(pod)) == wanted), None)
+
+    def _changed(self, old: Json | None, new: Json | None) -> None:
+        if old is None and new is not None:
+            worker = self._workers[uid(new)] = Worker(new, self._services)
+            self._arrivals.put_nowait(worker)
+        elif old is not None and uid(old) in self._workers:
+            if new is None:
+                self._workers[uid(old)].forget()
+                return
+            self._workers[uid(old)].update(new)
+            if self._recovered:
+                self._books.update(new)
+
+    async def _recover(self) -> None:
+        """Admit what was here before any resize is weighed, so that each finds its room again."""
+        workers = [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
+        self._books.retain({uid(w.pod) for w in workers if not is_finished(w.pod)})
+        workers.sort(
+            key=lambda w: (not w.has_running_containers, w.pod["metadata"]["creationTimestamp"])
+        )
+        for worker in workers:
+            await self._admit(worker)
+        self._recovered = True
+        for worker in workers:
+            self._launch(worker)
+
+    async def _admit_arrivals(self) -> None:
+        while True:
+            worker = await self._arrivals.get()
+            await self._admit(worker)
+            self._launch(worker)
+
+    async def _admit(self, worker: Worker) -> None:
+        backoff = Backoff(most=2.0)
+        while True:
+            try:
+                return await worker.admit()
+            except ApiError as error:
+                log.warning("cannot admit pod %s yet: %s", name(worker.pod), error)
+            await backoff.sleep()
+
+    def _launch(self, worker: Worker) -> None:
+        self._books.update(worker.pod)
+        task = self._tasks.spawn(worker.run())
+        task.add_done_callback(lambda _: self._workers.pop(uid(worker.pod)))
+
+    async def _sweep(self) -> None:
+        """Clear away the pods that were deleted by force while the node was down."""
+        runtime = self._services.runtime
+        news = self._services.wakeups.signal("sweep")
+        while True:
+            try:
+                for orphan in runtime.pods() - self._workers.keys():
+                    await runtime.remove_pod(orphan)
+                # A live view, so that a pod which arrives during the calls is safe from them.
+                await self._books.claims.retain(self._workers.keys())
+            except (KubeletKitError, OSError) as error:
+                log.warning("cannot clear away a deleted pod: %s", error)
+            await news.wait(_SWEEP_SECONDS)

@@ -1,0 +1,64 @@
+"""Publishes one pod's status, so that a slow API server never holds up its containers."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from kubeletkit.core._kube import ApiError, Client, timestamp, url
+from kubeletkit.core._model import Json, name, namespace, uid
+from kubeletkit.core._tasks import Backoff, Signal
+from kubeletkit.node._pods._status import status_patch
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    """Sends what `status()` returns whenever it is asked to and that has changed."""
+
+    def __init__(self, client: Client, pod: Json, status: Callable[[], Json]) -> None:
+        self._client = client
+        self._path = url("pods", namespace(pod), name(pod), "status")
+        self._uid = uid(pod)
+        self._status = status
+        self._published: Json = pod.get("status") or {}
+        self._sent: Json | None = None
+        self._due = Signal()
+        self._turn = asyncio.Lock()
+
+    def soon(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await self._due.wait()
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Return once the API server has the present status, or no longer has the pod."""
+        backoff = Backoff(most=2.0)
+        async with self._turn:
+            while True:
+                try:
+                    return await self._send()
+                except ApiError as error:
+                    # A UID that does not match is a conflict or invalid, by server version.
+                    if error.status in (404, 409) or "metadata.uid" in error.message:
+                        return None
+                    log.warning("cannot update %s: %s", self._path, error)
+                    if error.status == 422:
+                        return None
+                await backoff.sleep()
+
+    async def _send(self) -> None:
+        status = self._status()
+        if status == self._sent:
+            return
+        # After a lost reply, the server may hold any earlier attempt.
+        if not self._published:
+            self._published = (await self._client.get(self._path))["status"]
+        published, self._published, self._sent = self._published, {}, None
+        if patch := status_patch(published, status, timestamp()):
+            body = {"metadata": {"uid": self._uid}, "status": patch}
+            published = (await self._client.patch(self._path, body, "strategic"))["status"]
+        self._published, self._sent = published, status

@@ -1,0 +1,42 @@
+"""What the pods' workers share."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from weakref import WeakValueDictionary
+
+from kubeletkit.core._kube import Client, Events
+from kubeletkit.core._tasks import Signal
+from kubeletkit.node._books import Books
+from kubeletkit.node._boot import Boot
+from kubeletkit.node._runtime import Runtime
+
+
+class Wakeups:
+    """Lets the runtime and the managers, which know a pod only by UID, wake its worker."""
+
+    def __init__(self) -> None:
+        self._signals: WeakValueDictionary[str, Signal] = WeakValueDictionary()
+
+    def signal(self, key: str) -> Signal:
+        """The signal for `key`, which exists for as long as the caller keeps it."""
+        return self._signals.setdefault(key, Signal())
+
+    def wake(self, key: str) -> None:
+        if signal := self._signals.get(key):
+            signal.set()
+
+    def wake_all(self) -> None:
+        for signal in self._signals.values():
+            signal.set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    client: Client
+    events: Events
+    runtime: Runtime
+    books: Books
+    boot: Boot
+    wakeups: Wakeups
+    host_ip: str
+    longest_back_off: timedelta

@@ -1,0 +1,187 @@
+"""A pod's status, in the kubelet's words, and the patch that publishes it. No I/O."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kubeletkit.core._errors import Rejection
+from kubeletkit.core._kube import timestamp
+from kubeletkit.core._model import Json, app_containers, init_containers, is_sidecar
+from kubeletkit.node._pods import _lifecycle
+from kubeletkit.node._pods._lifecycle import History
+from kubeletkit.node._runtime import Container
+
+# These come and go. Any other condition that we do not report is somebody else's.
+_PASSING_CONDITIONS = ("PodResizePending", "PodResizeInProgress")
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Why a container that is due has not started."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the node knows of a pod beyond its containers' history."""
+
+    host_ip: str
+    start_time: str
+    prepared: bool = False
+    ended: bool = False
+    """Nothing runs or will, and the pod's resources are free for others."""
+    rejection: Rejection | None = None
+    waiting: Mapping[str, Waiting] = field(default_factory=dict)
+    conditions: Sequence[Json] = ()
+    resources: Callable[[Json, bool], Json] = lambda _container, _running: {}
+    """Further fields of a container's status, given the container and whether it runs."""
+
+
+def pod_status(pod: Json, history: History, progress: Progress) -> Json:
+    """The fields of the status that the node owns."""
+    status: Json = {
+        "observedGeneration": pod["metadata"].get("generation"),
+        "startTime": progress.start_time,
+        "phase": _phase(pod, history, progress),
+    }
+    if rejection := progress.rejection:
+        status |= {"reason": rejection.reason, "message": f"Pod was rejected: {rejection.message}"}
+        if not any(history.runs.values()):
+            return status
+    status |= {"hostIP": progress.host_ip, "hostIPs": [{"ip": progress.host_ip}]}
+    if pod["spec"].get("hostNetwork"):
+        status |= {"podIP": progress.host_ip, "podIPs": [{"ip": progress.host_ip}]}
+    for key, containers in (
+        ("initContainerStatuses", init_containers(pod)),
+        ("containerStatuses", app_containers(pod)),
+    ):
+        if containers:
+            status[key] = [_container_status(pod, c, history, progress) for c in containers]
+    status["conditions"] = [
+        *progress.conditions,
+        *_conditions(pod, history, progress, status["phase"]),
+    ]
+    return status
+
+
+def status_patch(published: Json, status: Json, now: str) -> Json:
+    """The strategic merge patch from `published` to `status`; empty if they agree."""
+    patch = {
+        key: value
+        for key, value in status.items()
+        if key != "conditions" and published.get(key) != value
+    }
+    before = {condition["type"]: condition for condition in published.get("conditions") or ()}
+    changes = []
+    for condition in status.get("conditions", ()):
+        old = before.pop(condition["type"], {})
+        since = old.get("lastTransitionTime") if old.get("status") == condition["status"] else None
+        # Conditions merge field by field, so a reason that has lapsed needs a null.
+        new = {"reason": None, "message": None, **condition, "lastTransitionTime": since or now}
+        if any(old.get(key) != value for key, value in new.items()):
+            changes.append(new)
+    changes += [
+        {"type": kind, "$patch": "delete"} for kind in _PASSING_CONDITIONS if kind in before
+    ]
+    return patch | ({"conditions": changes} if changes else {})
+
+
+def _phase(pod: Json, history: History, progress: Progress) -> str:
+    if progress.rejection:
+        return "Failed" if progress.ended else "Running" if history.running else "Pending"
+    if progress.ended:
+        return _lifecycle.final_phase(pod, history)
+    begun = all(history.last(container) for container in app_containers(pod))
+    return "Running" if begun else "Pending"
+
+
+def _container_status(pod: Json, container: Json, history: History, progress: Progress) -> Json:
+    states = [_state(run) for run in history.runs.get(container["name"], ())]
+    run = history.last(container)
+    running = container["name"] in history.running
+    waiting = None if running or progress.ended else progress.waiting.get(container["name"])
+    if waiting:
+        states.append({"waiting": {"reason": waiting.reason, "message": waiting.message}})
+    elif run is None:
+        states.append(_never_started(pod, history, progress))
+    one_shot = container in init_containers(pod) and not is_sidecar(container)
+    status = {
+        "name": container["name"],
+        "image": run.image if run else container["image"],
+        "imageID": run.image_id if run else "",
+        "state": states[-1],
+        "lastState": states[-2] if len(states) > 1 else {},
+        "ready": bool(run and run.exit_code == 0) if one_shot else running,
+        "started": running,
+        "restartCount": run.attempt if run else 0,
+    }
+    identity = {"containerID": _container_id(run)} if run else {}
+    return status | identity | progress.resources(container, running)
+
+
+def _state(run: Container) -> Json:
+    started = timestamp(run.started_at)
+    if run.exit_code is None:
+        return {"running": {"startedAt": started}}
+    ended = {
+        "containerID": _container_id(run),
+        "exitCode": run.exit_code,
+        "reason": run.reason,
+        "startedAt": started,
+        "finishedAt": timestamp(run.finished_at),
+    }
+    return {"terminated": ended | ({"message": run.message} if run.message else {})}
+
+
+def _never_started(pod: Json, history: History, progress: Progress) -> Json:
+    if progress.ended and not _lifecycle.incomplete_init(pod, history):
+        return {
+            "terminated": {
+                "exitCode": 137,
+                "reason": "ContainerStatusUnknown",
+                "message": "The container could not be located when the pod was terminated",
+            }
+        }
+    return {
+        "waiting": {"reason": "PodInitializing" if init_containers(pod) else "ContainerCreating"}
+    }
+
+
+def _container_id(run: Container) -> str:
+    return f"crun://{run.id}"
+
+
+def _conditions(pod: Json, history: History, progress: Progress, phase: str) -> list[Json]:
+    def condition(kind: str, holds: bool, reason: str = "", message: str = "") -> Json:
+        fields = {
+            "type": kind,
+            "status": str(holds),
+            "observedGeneration": pod["metadata"].get("generation"),
+            "reason": reason,
+            "message": message,
+        }
+        return {key: value for key, value in fields.items() if value}
+
+    def unless(names: Sequence[str], reason: str, state: str) -> tuple[bool, str, str]:
+        if names:
+            return False, reason, f"containers with {state} status: [{' '.join(names)}]"
+        return True, "", ""
+
+    lasting = [*filter(is_sidecar, init_containers(pod)), *app_containers(pod)]
+    unready = [c["name"] for c in lasting if c["name"] not in history.running]
+    ready = unless(unready, "ContainersNotReady", "unready")
+    initialized = unless(
+        _lifecycle.incomplete_init(pod, history), "ContainersNotInitialized", "incomplete"
+    )
+    if phase == "Succeeded":
+        ready, initialized = (False, "PodCompleted", ""), (True, "PodCompleted", "")
+    elif phase == "Failed":
+        ready = (False, "PodFailed", "")
+    return [
+        condition("PodReadyToStartContainers", progress.prepared and not progress.ended),
+        condition("Initialized", *initialized),
+        condition("Ready", *ready),
+        condition("ContainersReady", *ready),
+        condition("PodScheduled", True),
+    ]

@@ -1,0 +1,172 @@
+"""Sees one pod through: run, stop, give back, report, remove."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Awaitable, Callable
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.core._errors import Rejection
+from kubeletkit.core._kube import ApiError, timestamp, url
+from kubeletkit.core._model import Json, is_finished, name, namespace, uid
+from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.node._pods import _lifecycle
+from kubeletkit.node._pods._containers import Containers
+from kubeletkit.node._pods._reporter import Reporter
+from kubeletkit.node._pods._services import Services
+from kubeletkit.node._pods._status import Progress, pod_status
+from kubeletkit.node._runtime import unsupported
+
+log = logging.getLogger(__name__)
+
+# Most steps end sooner, and then a status from their middle would only cost a write.
+_REPORT_AFTER = 0.5
+
+
+class Worker:
+    """Call `admit` once, and then `run`. `update` and `forget` may come at any time."""
+
+    def __init__(self, pod: Json, services: Services) -> None:
+        self.pod = pod
+        self.ended = False
+        """Nothing runs, and the pod holds nothing."""
+        self._uid = uid(pod)
+        self._services = services
+        self._books = services.books
+        self._news = services.wakeups.signal(self._uid)
+        self._containers = Containers(services)
+        self._reporter = Reporter(services.client, pod, self._status)
+        self._start_time = pod.get("status", {}).get("startTime") or timestamp()
+        self._rejection: Rejection | None = None
+        self._gone = False
+        self._stopping: asyncio.Timeout | None = None
+
+    @property
+    def has_running_containers(self) -> bool:
+        return bool(self._containers.history(self.pod).running)
+
+    def update(self, pod: Json) -> None:
+        hurried = _lifecycle.grace_period(pod) < _lifecycle.grace_period(self.pod)
+        self.pod = pod
+        if hurried and self._stopping and not self._stopping.expired():
+            self._stopping.reschedule(0)
+        self._news.set()
+
+    def forget(self) -> None:
+        """The API server no longer has the pod. The scheduler counts its room as free already."""
+        self._gone = True
+        self._books.release(self._uid)
+        self.update(
+            self.pod | {"metadata": self.pod["metadata"] | {"deletionGracePeriodSeconds": 0}}
+        )
+
+    async def admit(self) -> None:
+        """Raises `ApiError` if the verdict has to wait."""
+        history = self._containers.history(self.pod)
+        if self._is_over() and not history.running:
+            return
+        try:
+            # An init container that has ended keeps its devices for as long as the pod runs.
+            await self._books.admit(self.pod, history.runs.keys() if history.running else ())
+        except Rejection as rejection:
+            self._rejection = rejection
+            self._services.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
+            if not history.running:
+                self._books.release(self._uid)
+            return
+        if not any(history.runs.values()):
+            for sentence in unsupported(self.pod):
+                self._services.events.emit(self.pod, "Warning", "Unsupported", sentence)
+
+    async def run(self) -> None:
+        """Returns when no trace of the pod is left, here or in the API server."""
+        # A node that restarts finds its finished pods as it left them.
+        settled = is_finished(self.pod)
+        async with Tasks() as tasks:
+            if not settled:
+                tasks.spawn(self._reporter.run())
+            await self._persist(self._keep_running)
+            await self._persist(self._wind_down)
+            if not (settled or self._gone):
+                await self._reporter.flush()
+        while not self._is_deleted():
+            await self._news.wait()
+        await self._persist(self._remove)
+
+    def _is_deleted(self) -> bool:
+        return self._gone or "deletionTimestamp" in self.pod["metadata"]
+
+    def _is_over(self) -> bool:
+        return bool(
+            self._rejection
+            or self._is_deleted()
+            or is_finished(self.pod)
+            or _lifecycle.outcome(self.pod, self._containers.history(self.pod))
+        )
+
+    async def _keep_running(self) -> None:
+        while not self._is_over():
+            slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._reporter.soon)
+            try:
+                delay = await self._containers.sync(self.pod)
+            finally:
+                slow.cancel()
+            self._reporter.soon()
+            await self._news.wait(delay)
+
+    async def _wind_down(self) -> None:
+        began = asyncio.get_running_loop().time()
+        while self.has_running_containers:
+            # `update` cuts this short when a later deletion allows less time.
+            with contextlib.suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(None) as self._stopping:
+                        await self._containers.stop(self.pod, began)
+                finally:
+                    self._stopping = None
+        await self._services.runtime.stop_pod(self._uid)
+        await self._books.claims.unprepare(self._uid)
+        self._books.release(self._uid)
+        self.ended = True
+
+    async def _remove(self) -> None:
+        for runs in self._containers.history(self.pod).runs.values():
+            for run in runs:
+                self._services.boot.unmark(run.id)
+        await self._services.runtime.remove_pod(self._uid)
+        if self._gone:
+            return
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._uid}}
+        try:
+            path = url("pods", namespace(self.pod), name(self.pod))
+            await self._services.client.delete(path, options)
+        except ApiError as error:
+            if error.status != 409:  # the name has passed to a new pod
+                raise
+
+    async def _persist(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Repeat `step` until it works. One pod's trouble must not end the node."""
+        backoff = Backoff(first=0.2, most=10.0)
+        while True:
+            try:
+                return await step()
+            except Exception as error:
+                if not isinstance(error, KubeletKitError | OSError):
+                    log.exception("unexpected error in pod %s", name(self.pod))
+                self._services.events.emit(self.pod, "Warning", "FailedSync", str(error))
+            self._reporter.soon()
+            await self._news.wait(backoff.next())
+
+    def _status(self) -> Json:
+        progress = Progress(
+            host_ip=self._services.host_ip,
+            start_time=self._start_time,
+            prepared=self._containers.prepared,
+            ended=self.ended,
+            rejection=self._rejection,
+            waiting=self._containers.waiting,
+            conditions=self._books.resizer.conditions(self._uid),
+            resources=functools.partial(self._books.container_status, self.pod),
+        )
+        return pod_status(self.pod, self._containers.history(self.pod), progress)

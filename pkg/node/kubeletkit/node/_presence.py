@@ -1,0 +1,211 @@
+"""The node's presence in the cluster: its Node object, pushed on change, and its Lease."""
+
+import asyncio
+import logging
+import platform
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kubeletkit.core._kube import ApiError, Client, Informer, timestamp, url
+from kubeletkit.core._model import Json, Resources, quantities, uid
+from kubeletkit.core._tasks import Backoff, Signal
+from kubeletkit.deviceplugin.kubelet import Counts
+
+log = logging.getLogger(__name__)
+
+VERSION = "v1.37.0+kubeletkit"
+"""The kubelet whose behaviour the node follows."""
+
+_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+_LEASE_SECONDS = 40
+_PRESSURES = {
+    "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),
+    "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node never evicts pods"),
+    "PIDPressure": ("False", "KubeletHasSufficientPID", "this node never evicts pods"),
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What does not change while the node runs."""
+
+    name: str
+    ip: str
+    port: int
+    boot_id: str
+    capacity: Resources
+    allocatable: Resources
+    enforces_limits: bool
+
+
+def node_status(
+    identity: Identity, devices: Mapping[str, Counts], published: Json, *, reset: bool = False
+) -> Json:
+    """The status that the node should have, without times. A null removes a key.
+
+    An extended resource that somebody else wrote into the capacity stays, and is allocatable,
+    unless `reset` asks to zero it.
+    """
+    foreign = {
+        resource: "0" if reset else amount
+        for resource, amount in (published.get("capacity") or {}).items()
+        if "/" in resource
+    }
+    withdrawn = dict.fromkeys(key for key in published.get("allocatable") or () if "/" in key)
+    capacity = identity.capacity | quantities({key: n.capacity for key, n in devices.items()})
+    allocatable = identity.allocatable | quantities(
+        {key: n.allocatable for key, n in devices.items()}
+    )
+    ready = "kubeletkit's built-in test node is ready"
+    if not identity.enforces_limits:
+        ready += "; it cannot write cgroups, so CPU and memory limits are not enforced"
+    conditions = _PRESSURES | {"Ready": ("True", "KubeletReady", ready)}
+    return {
+        "capacity": foreign | {key: str(amount) for key, amount in capacity.items()},
+        "allocatable": withdrawn | foreign | {key: str(n) for key, n in allocatable.items()},
+        "addresses": [
+            {"type": "InternalIP", "address": identity.ip},
+            {"type": "Hostname", "address": identity.name},
+        ],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": identity.port}},
+        "nodeInfo": {
+            "architecture": _ARCHITECTURE,
+            "operatingSystem": "linux",
+            "osImage": "kubeletkit built-in node",
+            "kernelVersion": platform.release(),
+            "kubeletVersion": VERSION,
+            "containerRuntimeVersion": "crun://",
+            "bootID": identity.boot_id,
+        },
+        "conditions": [
+            {"type": kind, "status": status, "reason": reason, "message": message}
+            for kind, (status, reason, message) in conditions.items()
+        ],
+    }
+
+
+def covers(published: object, wanted: object) -> bool:
+    """Whether a patch of `wanted` would leave `published` as it is."""
+    if isinstance(wanted, dict):
+        return isinstance(published, dict) and all(
+            covers(published.get(key), value) for key, value in wanted.items()
+        )
+    if isinstance(wanted, list):
+        return isinstance(published, list) and all(
+            any(covers(item, value) for item in published) for value in wanted
+        )
+    return published == wanted
+
+
+class Presence:
+    """Registers the node, and repairs the Node object whenever it or the devices change.
+
+    `reset` is for a node that has lost its device state: what its predecessor advertised is
+    zeroed once, so that no pod is scheduled for devices that may be gone.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        identity: Identity,
+        devices: Callable[[], Mapping[str, Counts]],
+        changed: Signal,
+        *,
+        reset: bool,
+    ) -> None:
+        self._client = client
+        self._identity = identity
+        self._devices = devices
+        self._changed = changed
+        self._reset = reset
+        self._path = url("nodes", name=identity.name)
+        self._node: Json | None = None
+        self.informer = Informer(
+            client, url("nodes"), self._observe, fieldSelector=f"metadata.name={identity.name}"
+        )
+
+    async def extended_resources(self) -> Resources:
+        """What others have advertised for this node, read afresh: a pod may outrun the watch."""
+        node = await self._client.find(self._path) or {}
+        listed = quantities(node.get("status", {}).get("capacity"))
+        return {resource: amount for resource, amount in listed.items() if "/" in resource}
+
+    async def report(self) -> None:
+        """Runs until cancelled."""
+        await self.informer.synced.wait()
+        backoff = Backoff(most=2.0)
+        announced = False
+        while True:
+            try:
+                await self._push(always=not announced)
+            except ApiError as error:
+                if error.status != 409:  # the watch is about to bring the newer version
+                    log.warning("cannot update the Node: %s", error)
+                await backoff.sleep()
+                continue
+            announced = True
+            backoff.reset()
+            await self._changed.wait()
+
+    async def renew_lease(self) -> None:
+        """Runs until cancelled."""
+        path = url("leases", "kube-node-lease", self._identity.name, api="coordination.k8s.io/v1")
+        backoff = Backoff(most=_LEASE_SECONDS / 4)
+        while True:
+            try:
+                if self._node:
+                    lease = self._lease(self._node)
+                    await self._client.patch(
+                        path, lease, "apply", fieldManager="kubelet", force="true"
+                    )
+                    backoff.reset()
+                    await asyncio.sleep(_LEASE_SECONDS / 4)
+                    continue
+            except ApiError as error:
+                log.warning("cannot renew the Lease: %s", error)
+            await backoff.sleep()
+
+    def _observe(self, _old: Json | None, new: Json | None) -> None:
+        self._node = new
+        self._changed.set()
+
+    async def _push(self, *, always: bool) -> None:
+        published = self._node.get("status", {}) if self._node else {}
+        status = node_status(self._identity, self._devices(), published, reset=self._reset)
+        if covers(published, status) and not always:
+            return
+        now = timestamp()
+        for condition in status["conditions"]:
+            if not covers(published.get("conditions"), [condition]):
+                condition["lastTransitionTime"] = now
+            condition["lastHeartbeatTime"] = now
+        if self._node is None:
+            self._node = await self._client.create(url("nodes"), self._new_node(status))
+        else:
+            # The version makes sure that what we copied from others is still what they wrote.
+            metadata = {"resourceVersion": self._node["metadata"]["resourceVersion"]}
+            status["addresses"].append({"$patch": "replace"})
+            patch = {"metadata": metadata, "status": status}
+            self._node = await self._client.patch(f"{self._path}/status", patch, "strategic")
+        self._reset = False
+
+    def _new_node(self, status: Json) -> Json:
+        labels = {
+            "kubernetes.io/hostname": self._identity.name,
+            "kubernetes.io/os": "linux",
+            "kubernetes.io/arch": _ARCHITECTURE,
+        }
+        return {"metadata": {"name": self._identity.name, "labels": labels}, "status": status}
+
+    def _lease(self, node: Json) -> Json:
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._identity.name, "uid": uid(node)}
+        return {
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": {"name": self._identity.name, "ownerReferences": [owner]},
+            "spec": {
+                "holderIdentity": self._identity.name,
+                "leaseDurationSeconds": _LEASE_SECONDS,
+                "renewTime": timestamp(micro=True),
+            },
+        }
