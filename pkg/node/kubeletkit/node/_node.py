@@ -20,7 +20,7 @@ from kubeletkit.node._boot import Boot
 from kubeletkit.node._config import load_config
 from kubeletkit.node._pods import Pods, Services, Wakeups
 from kubeletkit.node._presence import Identity, Presence
-from kubeletkit.node._runtime import NodeFacts, Runtime
+from kubeletkit.node._runtime import ImageStore, NodeFacts, Runtime
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.resize.kubelet import allocated_pods_routes
 
@@ -57,6 +57,7 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
     devices = DeviceManager(paths, on_capacity=capacity_changed.set, on_health=wakeups.wake)
     topology = _hardware.TopologyManager(machine, config, cpus, devices)
     boot = Boot(options.runtime_dir)
+    ImageStore(options.image_dir).add_host_image()
 
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
