@@ -24,8 +24,7 @@ def write_atomic(path: Path, data: bytes | str, *, mode: int = 0o600, sync: bool
 
     With `sync`, that also holds over a power cut. Raises `OSError`, leaving the old content.
     """
-    # The leading dot and the suffix keep it from plugin watchers and CDI readers.
-    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    draft = path.with_name(_draft_name(path, os.urandom(6).hex()))
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
@@ -38,6 +37,18 @@ def write_atomic(path: Path, data: bytes | str, *, mode: int = 0o600, sync: bool
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def discard(path: Path) -> None:
+    """Remove `path` if it exists, and the drafts of it that a killed writer left behind."""
+    for draft in path.parent.glob(_draft_name(path, "*")):
+        draft.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+
+
+def _draft_name(path: Path, unique: str) -> str:
+    # The leading dot and the suffix keep it from plugin watchers and CDI readers.
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-{unique}.tmp"
 
 
 @dataclass(frozen=True)
