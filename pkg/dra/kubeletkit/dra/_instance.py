@@ -43,7 +43,7 @@ class Instance:
         self._preparer = Preparer(hooks, paths, client, node, self._inventory.current)
         self._services = Services(self._preparer, self._inventory, node, self._tasks)
         self._registered = asyncio.Event()
-        self._refusal: str | None = None
+        self._refusal: str | None = f"no kubelet has registered {self._name} yet"
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -60,7 +60,7 @@ class Instance:
                 await self._services.drain(_DRAIN_SECONDS)
 
     def problem(self) -> str | None:
-        """Why this instance is of no use. A kubelet or API server that is down is no reason."""
+        """Why this instance is of no use. An API server that is down is no reason to restart it."""
         return self._refusal or self._inventory.problem or self._publisher.problem
 
     def metrics(self) -> Iterator[Metric]:

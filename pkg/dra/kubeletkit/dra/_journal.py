@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubeletkit.core._errors import UsageError
 from kubeletkit.core._model import Json
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
+from kubeletkit.core._store import Checkpoint, CorruptCheckpoint, discard
 
 _UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,62}[A-Za-z0-9])?")
 
@@ -63,7 +63,7 @@ class Journal:
         self._checkpoint(uid).save(vars(entry))
 
     def remove(self, uid: str) -> None:
-        self._checkpoint(uid).path.unlink(missing_ok=True)
+        discard(self._checkpoint(uid).path)
 
     def count(self) -> int:
         return sum(1 for _ in self._directory.glob("*.json"))

@@ -24,6 +24,7 @@ from kubeletkit.core._errors import KubeletKitError, UsageError
 from kubeletkit.core._kube import ApiError, Client, url
 from kubeletkit.core._model import Json, name, namespace, quantities, uid
 from kubeletkit.core._paths import KubeletPaths
+from kubeletkit.core._store import discard
 from kubeletkit.core._tasks import call_hook
 from kubeletkit.dra import _journal, _rules
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
@@ -113,6 +114,9 @@ class Preparer:
             async with self._exclusive(claim_uid):
                 if entry := self.journal.load(claim_uid):
                     await self._undo(entry, offered)
+                else:
+                    # A process may have died while it wrote the first entry.
+                    self.journal.remove(claim_uid)
 
     async def _do(self, entry: Entry, offered: Mapping[str, Device]) -> Entry:
         devices = []
@@ -151,7 +155,7 @@ class Preparer:
             devices.append(_allocated(result, config, offered))
         work = _Work(self.journal, entry)
         work.record(boot=None)
-        self._spec_file(entry).unlink(missing_ok=True)
+        discard(self._spec_file(entry))
         await _call(self._hooks.unprepare, work, devices)
         self.journal.remove(uid(entry.claim))
         _log.info("unprepared %s/%s", namespace(entry.claim), name(entry.claim))

@@ -31,6 +31,7 @@ class Publisher:
         self._selector = f"spec.driver={driver},spec.nodeName={node}"
         self._devices: Sequence[Device] | None = None
         self._changed = Signal()
+        self._backoff = Backoff(most=10.0)
         self._generation = 0
         self._inline_counters: bool | None = None
         # Slice name -> what we sent and what was stored, where the API server dropped fields.
@@ -38,6 +39,7 @@ class Publisher:
 
     def offer(self, devices: Sequence[Device]) -> None:
         self._devices = devices
+        self._backoff.reset()
         self._changed.set()
 
     async def run(self) -> None:
@@ -45,7 +47,6 @@ class Publisher:
         informer = Informer(
             self._client, _SLICES, lambda *_: self._changed.set(), fieldSelector=self._selector
         )
-        backoff = Backoff(most=10.0)
         async with Tasks() as tasks:
             tasks.spawn(informer.run())
             # A slice that came and went before the watch began would never be missed.
@@ -57,14 +58,14 @@ class Publisher:
                     _log.warning("cannot publish ResourceSlices: %s", error)
                     if not error.transient and error.status != 409:
                         self.problem = f"the API server refuses the ResourceSlices: {error}"
-                    await backoff.sleep()
+                    await self._backoff.sleep()
                     continue
                 self.problem = None
                 if wrote:
                     # Look again, ever more slowly, in case another writer keeps undoing it.
-                    await backoff.sleep()
+                    await self._backoff.sleep()
                 else:
-                    backoff.reset()
+                    self._backoff.reset()
                     await self._changed.wait()
 
     async def _publish(self, devices: Sequence[Device]) -> bool:

@@ -1,5 +1,6 @@
 """A DRA driver for four make-believe widgets, each with a scratch folder for its claim."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from typing import Literal
@@ -46,4 +47,4 @@ class Widgets(Driver[Settings]):
 
 
 if __name__ == "__main__":
-    Widgets().run(status_address=8080)
+    Widgets().run(status_address=os.environ.get("STATUS_ADDRESS"))

@@ -1,0 +1,73 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: widget-driver
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: widget-driver
+  # The new pod registers before the old one stops, so claims are served throughout.
+  updateStrategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: widget-driver
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
+    spec:
+      priorityClassName: system-node-critical
+      serviceAccountName: widget-driver
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: driver
+          image: example.com/widget-driver:1
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: STATUS_ADDRESS
+              value: "8080"
+          ports:
+            - name: status
+              containerPort: 8080
+          # /healthz passes once the kubelet has accepted the driver.
+          readinessProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 10
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 10m, memory: 80Mi}
+            limits: {memory: 160Mi}
+          securityContext:
+            # The kubelet's directories belong to root.
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [DAC_OVERRIDE] # To clear away what a pod left in its scratch folder.
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - name: registry
+              mountPath: /var/lib/kubelet/plugins_registry
+            - name: state
+              mountPath: /var/lib/kubelet/plugins/widgets.example.com
+            - name: cdi
+              mountPath: /var/run/cdi
+      volumes:
+        - name: registry
+          hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
+        - name: state
+          hostPath: {path: /var/lib/kubelet/plugins/widgets.example.com, type: DirectoryOrCreate}
+        - name: cdi
+          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}

@@ -1,0 +1,74 @@
+"""Device health, from a driver's stream to a pod's status."""
+
+import pytest
+
+from kubeletkit.dra.kubelet._health import MAX_DEVICES, Health, HealthBook
+from kubeletkit.proto.dra_health.v1.api_pb2 import HEALTHY, UNHEALTHY, NodeWatchResourcesResponse
+
+from .fakes import DRIVER, BareDriver, container, pod, until
+
+
+def message(*names, health=HEALTHY, **fields):
+    devices = [
+        {"device": {"pool_name": "p", "device_name": name}, "health": health, **fields}
+        for name in names
+    ]
+    return NodeWatchResourcesResponse(devices=devices)
+
+
+@pytest.mark.parametrize("ending", ["the stream ends", "the report expires"])
+async def test_health_reaches_the_pod_and_turns_unknown_when(node, ending):
+    node.api.claim()
+    async with BareDriver().serving(node.paths) as driver, node.kubelet() as kubelet:
+        await node.connected()
+        await kubelet.prepare(pod())
+
+        def status(**fields):
+            resource = {"resourceID": f"{DRIVER}/x=c-a", **fields}
+            return [{"name": "claim:c/a", "resources": [resource]}]
+
+        assert kubelet.health(pod(), container("c/a")) == status(health="Unknown")
+        driver.report("unused", HEALTHY)
+        driver.report("a", UNHEALTHY, message="hot", health_check_timeout_seconds=600)
+        assert await until(lambda: node.health_changes) == ["uid-p"]
+        assert kubelet.health(pod(), container("c/a")) == status(health="Unhealthy", message="hot")
+
+        if ending == "the stream ends":
+            driver.health.put_nowait(None)
+        else:
+            driver.report("a", UNHEALTHY, message="hot", health_check_timeout_seconds=1)
+        await until(lambda: len(node.health_changes) == 2)
+        assert kubelet.health(pod(), container("c/a")) == status(health="Unknown")
+
+
+async def test_there_is_no_health_with_the_gate_off(node):
+    node.api.claim()
+    gates = {"ResourceHealthStatus": False}
+    async with BareDriver().serving(node.paths), node.kubelet(gates) as kubelet:
+        await node.connected()
+        await kubelet.prepare(pod())
+        assert kubelet.health(pod(), container("c")) == []
+
+
+@pytest.mark.parametrize(("timeout", "lasts"), [(0, 30), (-5, 30), (7, 7)])
+def test_a_report_lasts_from_its_receipt_and_over_a_restart(tmp_path, timeout, lasts):
+    def book(now):
+        return HealthBook(tmp_path / "state", lambda *_: None, clock=lambda: now)
+
+    book(100).record("d", message("a", health_check_timeout_seconds=timeout, last_updated_time=1))
+    assert book(99 + lasts).of("d", ("p", "a")) == Health("Healthy")
+    assert book(100 + lasts).of("d", ("p", "a")) == Health("Unknown")
+
+
+def test_a_driver_cannot_make_the_book_grow_without_bound(tmp_path):
+    book = HealthBook(tmp_path / "state", lambda *_: None)
+    book.record("d", message("0", message="x" * 5000))
+    assert book.of("d", ("p", "0")).message == "x" * 1021 + "..."
+    book.record("d", message(*map(str, range(MAX_DEVICES + 1))))
+    assert book.of("d", ("p", str(MAX_DEVICES - 1))).state == "Healthy"
+    assert book.of("d", ("p", str(MAX_DEVICES))).state == "Unknown"
+
+
+def test_a_damaged_file_only_means_unknown_health(tmp_path):
+    (tmp_path / "state").write_text("{")
+    assert HealthBook(tmp_path / "state", lambda *_: None).of("d", ("p", "a")) == Health()
