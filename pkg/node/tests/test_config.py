@@ -67,6 +67,12 @@ def test_no_file_and_zero_values_give_the_defaults():
     assert load_config(None) == parse_config(zeros) == KubeletConfig()
 
 
+def test_an_empty_file_is_taken_for_a_mistake(tmp_path):
+    (tmp_path / "c").touch()
+    with pytest.raises(UsageError, match="is empty"):
+        load_config(tmp_path / "c")
+
+
 def test_relative_paths_start_at_the_file(tmp_path):
     (tmp_path / "c").write_text("tlsCertFile: a.crt\nauthentication: {x509: {clientCAFile: /ca}}")
     config = load_config(tmp_path / "c")

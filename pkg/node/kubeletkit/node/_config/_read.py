@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from pathlib import Path
 
-from kubeletkit.core import Quantity
+from kubeletkit.core import Quantity, UsageError
 from kubeletkit.core._documents import Fields, load_document
 from kubeletkit.core._model import parse_cpus
 from kubeletkit.node._config._gates import DEFAULTS, read_gates
@@ -41,7 +41,9 @@ def load_config(path: Path | None, gates: Mapping[str, bool] | None = None) -> K
     """
     if path is None:
         return parse_config(None, gates)
-    return parse_config(load_document(path), gates, source=str(path), folder=Path(path).parent)
+    if (document := load_document(path)) is None:
+        raise UsageError(f"{path} is empty; leave the file out to get the default configuration")
+    return parse_config(document, gates, source=str(path), folder=Path(path).parent)
 
 
 def parse_config(

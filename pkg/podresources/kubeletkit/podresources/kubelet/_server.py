@@ -44,7 +44,8 @@ class PodResourcesServer:
     async def __aenter__(self) -> Self:
         # The folder's mode is this API's only access control.
         self._socket.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-        await self._stack.enter_async_context(serve(self._socket, self._add_services))
+        # Without a grace, gRPC hangs up with an error, which every client then logs.
+        await self._stack.enter_async_context(serve(self._socket, self._add_services, grace=1))
         return self
 
     async def __aexit__(self, *_: object) -> None:
