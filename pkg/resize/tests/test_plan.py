@@ -63,8 +63,8 @@ def test_rules_follow_the_version_and_are_lenient_without_one(
 def test_newer_servers_refuse_more_than_the_node_has():
     before = pod(container(cpu="1"))
     assert plan(before, resized(before, cpu=3), node=NODE, version="1.34").errors == ()
-    assert plan(before, resized(before, cpu=2), node=NODE).errors == ()
-    assert plan(before, resized(before, cpu=3), node=NODE).errors == (
+    assert plan(before, resized(before, cpu=2), node=NODE, version="1.36").errors == ()
+    assert plan(before, resized(before, cpu=3), node=NODE, version="1.36").errors == (
         "node didn't have enough allocatable resources: cpu, requested: 3000, allocatable: 2000",
     )
 

@@ -110,8 +110,7 @@ class AsyncClient:
             return await self._api.patch(path, patch, "strategic", dryRun=flag)
         if method == "replace":
             metadata = {"name": _model.name(current)} | preconditions
-            body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": wanted["spec"]}
-            return await self._api.replace(path, body, dryRun=flag)
+            return await self._api.replace(path, wanted | {"metadata": metadata}, dryRun=flag)
         raise UsageError(f"method must be 'patch' or 'replace', not {method!r}")
 
     async def wait(

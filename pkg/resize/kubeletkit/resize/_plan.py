@@ -56,8 +56,8 @@ def plan(
 ) -> Plan:
     """Forecasts resizing `pod` to the resources of `desired`, a changed copy of it.
 
-    `version` is the API server's, such as "1.34"; by default the newest rules apply. Give the
-    pod's `node` and the pods on it, which may include this one, to learn whether it fits.
+    `version` is the API server's, such as "1.34"; without it, only what every release refuses
+    is an error. Give the pod's `node` and the pods on it, with or without this one, for `fit`.
     Quotas, limit ranges and webhooks are unknown here: a dry run covers those.
     """
     old = as_pod(pod)

@@ -14,48 +14,41 @@ from kubeletkit.resize._sizes import (
     amounts,
     changed,
     is_running,
+    sizes_of,
+    with_sizes,
 )
 
 _MIRROR = "kubernetes.io/config.mirror"
+_POD_LEVEL_REFUSALS = {
+    34: "pods with pod-level resources cannot be resized",
+    35: "resize of pods with pod-level resources is forbidden when "
+    "InPlacePodLevelResourcesVerticalScalingEnabled feature gate is disabled",
+}
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What differs between releases, with their default feature gates."""
+    """What differs between releases with their default gates. Unset, whatever any one allows."""
 
-    minor: int
+    lowers_memory_in_place: bool = True
+    resizes_init_containers: bool = True
+    checks_node_size: bool = False
+    pod_level_refusal: str | None = None
 
     @classmethod
     def of(cls, version: str | None) -> Self:
         if version is None:
-            return cls(37)
+            return cls()
         match = re.match(r"v?1\.([0-9]{1,4})\b", version)
         if not match:
             raise UsageError(f"{version!r} is not a Kubernetes version such as '1.34' or 'v1.34.3'")
-        return cls(int(match[1]))
-
-    @property
-    def lowers_memory_in_place(self) -> bool:
-        return self.minor >= 34
-
-    @property
-    def resizes_init_containers(self) -> bool:
-        return self.minor >= 36
-
-    @property
-    def checks_node_size(self) -> bool:
-        return self.minor >= 36
-
-    @property
-    def pod_level_refusal(self) -> str | None:
-        if self.minor >= 36:
-            return None
-        if self.minor == 35:
-            return (
-                "resize of pods with pod-level resources is forbidden when "
-                "InPlacePodLevelResourcesVerticalScalingEnabled feature gate is disabled"
-            )
-        return "pods with pod-level resources cannot be resized"
+        minor = int(match[1])
+        return cls(
+            lowers_memory_in_place=minor >= 34,
+            resizes_init_containers=minor >= 36,
+            checks_node_size=minor >= 36,
+            pod_level_refusal=_POD_LEVEL_REFUSALS.get(max(minor, 34)),
+        )
 
 
 def as_stored(pod: Json, desired: Json) -> Json:
@@ -148,7 +141,7 @@ def _amount_errors(path: str, block: Json) -> Iterator[str]:
 def _update_errors(old: Json, new: Json, rules: Rules) -> Iterator[str]:
     status = old.get("status") or {}
     was = status.get("qosClass") or qos_class(old)
-    if qos_class(new) != was:
+    if qos_class(_with_negatives_unset(new)) != was:
         yield f'spec: Invalid value: "{was}": Pod QOS Class may not change as a result of resizing'
     first = next(filter(is_running, status.get("containerStatuses") or ()), None)
     if first is not None and first.get("resources") is None:
@@ -166,10 +159,18 @@ def _update_errors(old: Json, new: Json, rules: Rules) -> Iterator[str]:
         for index, (before, after) in pairs[key]:
             if key == "containers" or is_sidecar(before) or rules.resizes_init_containers:
                 yield from _container_errors(f"spec.{key}[{index}].resources", before, after, rules)
-    if any(_fixed_part(before) != _fixed_part(after) for _, (before, after) in pairs["containers"]):
+    if any(_meddles(before, after) for _, (before, after) in pairs["containers"]):
         yield "spec: Forbidden: only cpu and memory resources are mutable"
     for index, (before, after) in pairs["initContainers"]:
         yield from _init_container_errors(f"spec.initContainers[{index}]", before, after, rules)
+
+
+def _with_negatives_unset(pod: Json) -> Json:
+    def floored(block: Json, side: str) -> Json:
+        return {r: str(max(amount, Quantity(0))) for r, amount in amounts(block, side).items()}
+
+    sizes = sizes_of(pod).items()
+    return with_sizes(pod, {n: {side: floored(b, side) for side in SIDES} for n, b in sizes})
 
 
 def _pod_level_errors(before: Json, after: Json) -> Iterator[str]:
@@ -179,7 +180,7 @@ def _pod_level_errors(before: Json, after: Json) -> Iterator[str]:
     for side in SIDES:
         if amounts(before, side).keys() - amounts(after, side).keys():
             yield f"spec.resources.{side}: Forbidden: pod-level resource {side} cannot be removed"
-    if _fixed_part({"resources": before}) != _fixed_part({"resources": after}):
+    if _others_change(before, after):
         yield "spec: Forbidden: only cpu and memory resources are mutable at pod-level"
 
 
@@ -211,15 +212,15 @@ def _container_errors(path: str, before: Json, after: Json, rules: Rules) -> Ite
 
 
 def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -> Iterator[str]:
-    resizes = bool(changed(before["resources"], after["resources"]))
-    meddles = _fixed_part(before) != _fixed_part(after)
+    old, new = before["resources"], after["resources"]
+    meddles = _meddles(before, after)
     if rules.resizes_init_containers:
         if meddles:
             yield (
                 f"{path}: Forbidden: "
                 "only cpu and memory resources for init or sidecar containers are mutable"
             )
-        if resizes and not is_sidecar(before) and _restarts_on(after):
+        if changed(old, new) and not is_sidecar(before) and _restarts_on(after):
             yield (
                 f"{path}: Forbidden: non-sidecar init containers with a resize policy of "
                 "RestartContainer cannot be resized"
@@ -229,15 +230,25 @@ def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -
             yield (
                 "spec: Forbidden: only cpu and memory resources for sidecar containers are mutable"
             )
-    elif resizes or meddles:
+    elif meddles or any(amounts(old, side) != amounts(new, side) for side in SIDES):
         yield "spec: Forbidden: resources for non-sidecar init containers are immutable"
 
 
-def _fixed_part(container: Json) -> object:
-    """What a resize must leave as it is."""
-    block = container["resources"]
-    rest = [{r: q for r, q in amounts(block, s).items() if r not in RESIZABLE} for s in SIDES]
-    return rest, block.get("claims") or [], container.get("resizePolicy") or []
+def _meddles(before: Json, after: Json) -> bool:
+    """Whether a container changes in more than its CPU and memory."""
+    return before["resizePolicy"] != after["resizePolicy"] or _others_change(
+        before["resources"], after["resources"]
+    )
+
+
+def _others_change(before: Json, after: Json) -> bool:
+    def others(block: Json, side: str) -> dict[str, Quantity]:
+        return {r: amount for r, amount in amounts(block, side).items() if r not in RESIZABLE}
+
+    # The server overlooks whatever is added to a list that was empty.
+    return (before.get("claims") or []) != (after.get("claims") or []) or any(
+        others(before, side) != others(after, side) for side in SIDES if before.get(side)
+    )
 
 
 def _restarts_on(container: Json) -> list[str]:

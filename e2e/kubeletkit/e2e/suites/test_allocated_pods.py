@@ -1,0 +1,57 @@
+"""AP: the kubelet's `/allocatedPods` shows what it admitted, not what was asked for."""
+
+import json
+
+from kubeletkit.core._model import Json, name, namespace, uid
+from kubeletkit.e2e._harness import Case, condition, container, needs, pod, scenario
+from kubeletkit.resize import resized
+
+ENDPOINT = needs.gate("KubeletAllocatedPodsEndpoint")
+
+
+def _check(allocated: Json, original: Json) -> None:
+    assert (namespace(allocated), name(allocated)) == (namespace(original), name(original))
+    assert not allocated.get("status")
+    assert allocated["spec"] == original["spec"]
+
+
+@scenario("AP-1", "the list holds a pod while it exists", needs=[ENDPOINT], security="baseline")
+async def test_list(case: Case) -> None:
+    async def listed() -> dict[str, Json]:
+        reply = json.loads(await case.node.proxy("/allocatedPods"))
+        assert reply["kind"] == "PodList"
+        return {uid(item): item for item in reply.get("items") or ()}
+
+    with case.step("a running pod is listed"):
+        started = await case.start(pod("listed"))
+        _check((await listed())[uid(started)], started)
+
+    with case.step("a deleted pod is not"):
+        await case.delete(started)
+        assert uid(started) not in await listed()
+
+
+@scenario("AP-2", "a deferred resize does not show", needs=[ENDPOINT], security="baseline")
+async def test_deferred_resize(case: Case) -> None:
+    async def allocated() -> Json:
+        reply: Json = json.loads(await case.node.proxy(f"/allocatedPods/{case.namespace}/grower"))
+        return reply
+
+    with case.step("a running pod is served"):
+        # On an otherwise empty node, all of its CPU would fit.
+        await case.start(pod("neighbour", container(cpu="10m/-")))
+        started = await case.start(pod("grower", container(cpu="100m", memory="100Mi")))
+        _check(await allocated(), started)
+
+    with case.step("ask for all of the node's CPU"):
+        desired = resized(started, cpu=case.node.allocatable("cpu"))
+        del desired["metadata"]["resourceVersion"]  # A status write since would be a conflict.
+        await case.client.replace(case.url("pods", "grower", "resize"), desired)
+        await case.until(
+            started,
+            lambda now: (condition(now, "PodResizePending") or {})["reason"] == "Deferred",
+            "deferred",
+        )
+
+    with case.step("the allocation is as before"):
+        _check(await allocated(), started)

@@ -1,0 +1,112 @@
+"""RS: in-place resize of containers and sidecars, checked down to the cgroup files."""
+
+import re
+
+from kubeletkit.core._kube import ApiError
+from kubeletkit.core._model import Json
+from kubeletkit.e2e._harness import Case, condition, eventually, scenario, scenarios
+from kubeletkit.e2e.suites._resize_cases import DUMMY, REFUSALS, RESIZES, Refusal, Resize, Size
+from kubeletkit.e2e.suites._resize_checks import (
+    IN_PROGRESS,
+    NAME,
+    PENDING,
+    Subject,
+    check_spec,
+    check_status,
+    is_complete,
+    manifest,
+    send_patch,
+)
+
+
+# First, as it is the slowest: a kubelet takes a while to measure a new pod.
+@scenario("RS-U1", "a memory limit below usage fails", parallel=True, security="restricted")
+async def test_memory_limit_below_usage(case: Case) -> None:
+    start, lower, too_low = ({"c1": Size(memory=size)} for size in ("20Mi", "15Mi", "10Ki"))
+    subject = await Subject.start(case, start)
+    await subject.resize(lower)
+    if case.cgroup(await case.get(NAME)) is None:
+        return  # Without a cgroup there is no usage to be below.
+
+    with case.step("resize to 10Ki"):
+        generation = (await subject.ask(too_low))["metadata"]["generation"]
+
+        def unfinished(now: Json) -> bool:
+            return now["metadata"]["generation"] < generation or not is_complete(now)
+
+        def failed(now: Json) -> object:
+            progress = condition(now, IN_PROGRESS) or {}
+            below = re.search(r"memory limit \(\d+\) below current usage", progress["message"])
+            return below and progress["reason"] == "Error" and not condition(now, PENDING)
+
+        now = await case.until(NAME, failed, "refused a limit below its usage")
+        assert unfinished(now)
+
+    with case.step("allocated, but not actuated"):
+        now = await case.get(NAME)
+        assert unfinished(now)
+        check_status(now, allocated=too_low, actual=lower)
+        subject.check_cgroups(now, lower)
+        subject.check_restarts(now)
+
+    await subject.resize(start)
+
+
+@scenarios(RESIZES, parallel=True, security="restricted")
+async def test_resize_and_roll_back(case: Case, row: Resize) -> None:
+    if any(DUMMY in size.other for size in row.before.values()):
+        await case.enter(case.node.advertising(DUMMY, 123))
+    subject = await Subject.start(case, row.before)
+    await subject.resize(row.after, row.restarted)
+    if row.rolls_back:
+        await subject.resize(row.before, row.restarted)
+
+
+@scenario("RS-R1", "read and replace the subresource", parallel=True, security="restricted")
+async def test_read_and_replace(case: Case) -> None:
+    subject = await Subject.start(case, {"c1": Size("20m/-", "20Mi/-")})
+    subject.layout = {"c1": Size("25m/-", "25Mi/-")}
+    path = case.url("pods", NAME, "resize")
+
+    async def replace() -> Json:
+        current = await case.client.get(path)
+        assert current["metadata"]["generation"] == 1
+        current["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "25m", "memory": "25Mi"}
+        return await case.client.replace(path, current)
+
+    async def same_as_the_pod() -> None:
+        assert await case.client.get(path) == await case.get(NAME)
+
+    with case.step("replace"):
+        # A status write between the two calls is a conflict.
+        reply = await eventually(replace, "the replacement to be accepted")
+        assert reply["metadata"]["generation"] == 2
+        check_spec(reply, subject.layout)
+        await subject.completes(reply)
+        await eventually(same_as_the_pod, "the subresource to equal the pod")
+
+
+@scenarios(REFUSALS, parallel=True, security="restricted")
+async def test_refused_patch(case: Case, row: Refusal) -> None:
+    subject = None
+    if any(size.kind == "init" for size in row.before.values()):
+        await case.create(manifest(row.before))  # Its init container never ends.
+    else:
+        subject = await Subject.start(case, row.before)
+
+    with case.step("patch"):
+        try:
+            await send_patch(case, row.before, row.after)
+        except ApiError as refusal:
+            status, message = refusal.status, refusal.message
+        else:
+            raise AssertionError("the patch was accepted")
+        assert status == 422, message
+        assert row.error in message
+
+    with case.step("nothing has changed"):
+        now = await case.get(NAME)
+        assert now["metadata"]["generation"] == 1
+        check_spec(now, row.before)
+        if subject:
+            await subject.verify()
