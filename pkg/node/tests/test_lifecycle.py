@@ -92,7 +92,9 @@ def test_a_pod_initializes_again_after_a_reboot():
 
 
 def test_a_run_that_the_node_stopped_for_a_resize_is_not_complete():
-    assert due(pod("OnFailure"), history(replaced="a", a=0)) == "a"
+    subject, past = pod("OnFailure"), history(replaced="a", a=0)
+    assert due(subject, past) == "a"
+    assert "waiting" in status(subject, past)["containerStatuses"][0]["state"]
 
 
 def test_that_mark_outlives_the_node(tmp_path):

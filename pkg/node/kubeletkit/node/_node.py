@@ -14,7 +14,7 @@ from kubeletkit.core._rpc import PluginWatcher
 from kubeletkit.core._tasks import Backoff, Signal, Tasks
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
-from kubeletkit.node import _hardware, _server
+from kubeletkit.node import _debug, _hardware, _server
 from kubeletkit.node._books import Books, PodResourcesSource
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._config import load_config
@@ -131,8 +131,9 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
         pods = await enter(Pods(services, options.name))
 
         # Only now, with its pods admitted again, does the node answer questions about them.
-        routes = allocated_pods_routes(books.resizer.allocated_pods)
-        routes = routes if gates["KubeletAllocatedPodsEndpoint"] else []
+        routes = list(_debug.ROUTES)
+        if gates["KubeletAllocatedPodsEndpoint"]:
+            routes += allocated_pods_routes(books.resizer.allocated_pods)
         await enter(_server.serve(config, runtime, pods.find, routes))
         await enter(PodResourcesServer(paths, PodResourcesSource(books, pods.all), gates=gates))
         tasks.spawn(presence.report())

@@ -17,7 +17,7 @@ class Reporter:
 
     def __init__(self, client: Client, pod: Json, status: Callable[[], Json]) -> None:
         self._client = client
-        self._path = url("pods", namespace(pod), name(pod), "status")
+        self._path = url("pods", namespace(pod), name(pod))
         self._uid = uid(pod)
         self._status = status
         self._published: Json = pod.get("status") or {}
@@ -60,5 +60,6 @@ class Reporter:
         published, self._published, self._sent = self._published, {}, None
         if patch := status_patch(published, status, timestamp()):
             body = {"metadata": {"uid": self._uid}, "status": patch}
-            published = (await self._client.patch(self._path, body, "strategic"))["status"]
+            pod = await self._client.patch(f"{self._path}/status", body, "strategic")
+            published = pod["status"]
         self._published, self._sent = published, status

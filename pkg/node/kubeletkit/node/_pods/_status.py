@@ -105,6 +105,9 @@ def _container_status(pod: Json, container: Json, history: History, progress: Pr
         states.append({"waiting": {"reason": waiting.reason, "message": waiting.message}})
     elif run is None:
         states.append(_never_started(pod, history, progress))
+    elif run.id in history.replaced and not (running or progress.ended):
+        # The API server lets no container leave a state that its restart policy calls final.
+        states.append({"waiting": {"reason": "ContainerCreating"}})
     one_shot = container in init_containers(pod) and not is_sidecar(container)
     status = {
         "name": container["name"],
