@@ -130,8 +130,13 @@ async def execute(
 ) -> AsyncIterator[Execution]:
     """Run `command` as the container's own process runs. Leaving the block kills it."""
     streams: dict[int, int] = {}
+
+    def close_streams() -> None:
+        while streams:
+            os.close(streams.popitem()[1])
+
     with ExitStack() as stack:
-        stack.callback(lambda: [os.close(descriptor) for descriptor in streams.values()])
+        stack.callback(close_streams)
         # Beside the bundles: a socket's path must be short.
         parent = bundle.directory.parent.parent
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="exec-", dir=parent)))

@@ -92,7 +92,7 @@ class Process:
             actions.append((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0))
         pid = os.posix_spawnp(
             argv[0],
-            list(argv),
+            tuple(argv),
             {"PATH": os.environ.get("PATH", os.defpath), **(env or {})},
             file_actions=actions,
             setsid=True,

@@ -1,6 +1,7 @@
 """Reads the CRI logs that conmon writes: `TIME STREAM F|P TEXT`, where P is part of a line."""
 
 import os
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -8,6 +9,7 @@ from typing import NamedTuple, Self
 MAX_LOG_BYTES = 10 << 20
 """Past this, conmon starts a new file, and a reader that comes later sees only that."""
 _CHUNK = 256 << 10
+_ENTRY = re.compile(rb"^\d{4}-\S+ std(?:out|err) ([FP]) .*\n", re.MULTILINE)
 
 
 class Entry(NamedTuple):
@@ -82,11 +84,19 @@ class LogReader:
             return False
 
     def _start_of_last(self, lines: int) -> int:
-        end, wanted = self._file.seek(0, os.SEEK_END), lines + 1
+        """A long line is stored in several entries, and counts once."""
+        end = self._file.seek(0, os.SEEK_END)
+        is_last = True
         while end > 0:
             start = self._file.seek(max(end - _CHUNK, 0))
             block = self._file.read(end - start)
-            if (found := block.count(b"\n")) >= wanted:
-                return start + len(block.rsplit(b"\n", wanted)[0]) + 1
-            end, wanted = start, wanted - found
+            # The block's first entry may be cut, so the next block ends with it.
+            first = block.find(b"\n", 0, -1) + 1 if start else 0
+            for entry in reversed(list(_ENTRY.finditer(block, first))):
+                if entry[1] == b"F" or is_last:
+                    if lines == 0:
+                        return start + entry.end()
+                    lines -= 1
+                is_last = False
+            end = start + first
         return 0

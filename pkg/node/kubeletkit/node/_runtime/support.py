@@ -49,8 +49,8 @@ def _of(container: Json, host_network: bool) -> Iterator[str]:
     if not host_network and any(port.get("hostPort") for port in container.get("ports") or ()):
         yield "ports.hostPort"
     mounts = container.get("volumeMounts") or ()
-    if any(mount.get("mountPropagation") == "Bidirectional" for mount in mounts):
-        yield "Bidirectional mountPropagation"
+    if any(mount.get("mountPropagation", "None") != "None" for mount in mounts):
+        yield "mountPropagation"
     if any(mount.get("recursiveReadOnly", "Disabled") != "Disabled" for mount in mounts):
         yield "recursiveReadOnly"
     if any("fileKeyRef" in (var.get("valueFrom") or ()) for var in container.get("env") or ()):

@@ -69,8 +69,8 @@ class ImageStore:
         record = self._record(name).load()
         if record is None:
             return None
-        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
-        return Image(root=self._root(record["id"]), **fields)
+        record |= {key: tuple(value) for key, value in record.items() if isinstance(value, list)}
+        return Image(root=self._root(record["id"]), **record)
 
     def add_host_image(self, host: HostImage | None = None) -> Image:
         """Store `kubeletkit.invalid/host`, by default for the running Python environment."""
