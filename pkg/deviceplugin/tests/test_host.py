@@ -135,6 +135,7 @@ def test_usb_ids_are_read_as_spelled_whatever_number_yaml_sees(tmp_path):
         ("resources: [{name: a/b, paths: /x, count: 0}]", "from 1 to 100000"),
         ("resources: [{name: a/b, paths: /x, permissions: x}]", "r, w and m"),
         ("resources: [{name: a/b, usb: {vendor: 403}}]", r"usb\[0\].vendor: .*four hexadecimal"),
+        ("resources: [{name: a/b, usb: {vendor: 0403, product: }}]", "product: has no value"),
         ("resources: [{name: a/b, paths: /x}, {name: a/b, paths: /y}]", "listed twice"),
     ],
 )

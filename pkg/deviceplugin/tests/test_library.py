@@ -278,7 +278,7 @@ async def test_the_largest_list_accepted_still_fits_when_all_devices_fail(manage
         await offers(manager, 4096, 4096)
         plugin.lists.put_nowait(OSError("lost"))
         await offers(manager, 4096, 0)
-        assert manager._connections.endpoints.active(WIDGET)
+        assert manager.connected(WIDGET)
 
 
 async def test_a_wrong_call_is_refused_at_once(paths):

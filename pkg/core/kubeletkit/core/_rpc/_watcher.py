@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -42,10 +42,24 @@ class _Socket(NamedTuple):
     task: "asyncio.Task[None]"
 
 
-class PluginWatcher:
-    """Registers each socket under `plugins_registry` with the handler for its type."""
+def _log_failure(path: Path, cause: str) -> None:
+    _log.warning("cannot register the plugin at %s: %s", path, cause)
 
-    def __init__(self, paths: KubeletPaths, handlers: Mapping[str, PluginHandler]) -> None:
+
+class PluginWatcher:
+    """Registers each socket under `plugins_registry` with the handler for its type.
+
+    `on_failure` gets the socket and the cause of each failed attempt, and by default logs them.
+    """
+
+    def __init__(
+        self,
+        paths: KubeletPaths,
+        handlers: Mapping[str, PluginHandler],
+        *,
+        on_failure: Callable[[Path, str], None] = _log_failure,
+    ) -> None:
+        self._on_failure = on_failure
         self._directory = paths.plugins_registry
         self._handlers = handlers
         self._sockets: dict[Path, _Socket] = {}
@@ -90,7 +104,7 @@ class PluginWatcher:
             try:
                 info = await self._register(path)
             except KubeletKitError as error:
-                _log.warning("cannot register the plugin at %s: %s", path, error)
+                self._on_failure(path, str(error))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(gone.wait(), backoff.next())
             else:
@@ -108,6 +122,8 @@ class PluginWatcher:
                 )
             except grpc.aio.AioRpcError as error:
                 raise KubeletKitError(f"failed to get plugin info: {describe(error)}") from None
+            if info is None:  # gRPC's result for bytes that it cannot parse
+                raise KubeletKitError("failed to get plugin info: the reply is not a PluginInfo")
             info.endpoint = info.endpoint or str(path)
             refusal = await self._offer(info, path)
             status = api_pb2.RegistrationStatus(plugin_registered=not refusal, error=refusal)

@@ -93,6 +93,9 @@ def load_config(path: Path) -> list[HostResource]:
 
 def _usb_match(entry: "Fields") -> UsbMatch:
     entry.only(("vendor", "product", "serial"))
+    for key in entry:
+        if key not in entry:
+            raise entry.error(key, "has no value; give one, or leave the key out to match any")
     return UsbMatch(
         entry.parsed("vendor", _usb_id),
         entry.parsed("product", _usb_id, None),

@@ -28,8 +28,9 @@ _log = logging.getLogger(__name__)
 class DeviceManager:
     """Serves kubelet.sock while entered, and is the plugin watcher's "DevicePlugin" handler.
 
-    `on_capacity` is called when `capacity()` has changed, and `on_health` with the UID of a
-    pod whose `health()` has. A resource is forgotten `grace` seconds after its last plugin left.
+    `on_capacity` is called when `capacity()` has changed, `on_health` with the UID of a pod
+    whose `health()` has, and `on_list` with the resource of every list that arrives. A resource
+    is forgotten `grace` seconds after its last plugin left.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class DeviceManager:
         *,
         on_capacity: Callable[[], None] = lambda: None,
         on_health: Callable[[str], None] = lambda pod_uid: None,
+        on_list: Callable[[str], None] = lambda resource: None,
         grace: float = 300.0,
     ) -> None:
         self.had_checkpoint = False
         self._paths = paths
         self._on_capacity = on_capacity
         self._on_health = on_health
+        self._on_list = on_list
         self._grace = grace
         self._connections = Connections(paths, on_list=self._listed, on_gone=self._gone)
         self._ledger = Ledger(paths.device_plugins / "kubelet_internal_checkpoint")
@@ -92,6 +95,9 @@ class DeviceManager:
         """The counts of every resource seen. A forgotten one stays, at zero."""
         counts = {resource: inventory.counts for resource, inventory in self._inventories.items()}
         return dict.fromkeys(self._forgotten, Counts(0, 0)) | counts
+
+    def connected(self, resource: str) -> bool:
+        return self._connections.endpoints.active(resource) is not None
 
     def allocatable(self) -> list[DeviceRecord]:
         """The healthy devices, those in use included."""
@@ -321,6 +327,7 @@ class DeviceManager:
             if shown.shows_healthy(id_) != now.shows_healthy(id_)
         }:
             self._on_health(pod_uid)
+        self._on_list(resource)
 
     def _gone(self, resource: str) -> None:
         if inventory := self._inventories.get(resource):
@@ -336,7 +343,7 @@ class DeviceManager:
 
     def _forget(self, resource: str) -> None:
         del self._timers[resource]
-        if self._connections.endpoints.active(resource) is None:
+        if not self.connected(resource):
             del self._inventories[resource]
             self._forgotten.add(resource)
             self._save_if_possible()

@@ -1,0 +1,132 @@
+"""One running instance of the program under test. `_warden` is the other end."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kubeletkit.core import KubeletKitError
+
+_KEPT_BYTES = 16 * 1024
+_LINES = 12
+_LINE_LENGTH = 300
+
+
+class Program:
+    """Made by `Host.start`. `on_exit` is called when its main process ends."""
+
+    def __init__(self, on_exit: Callable[[], None]) -> None:
+        self.status: int | None = None
+        """The exit status, or minus the signal that ended it. None while it runs."""
+        self.asked_to_stop = False
+        self.started_at = time.monotonic()
+        self._on_exit = on_exit
+        self._loop = asyncio.get_running_loop()
+        self._output = b""
+        self._answers: asyncio.Queue[tuple[dict[str, Any], list[int]]] = asyncio.Queue()
+        self._gone = asyncio.Event()
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._pipe, output = os.pipe()
+        os.set_blocking(self._pipe, False)
+        with theirs, open(output, "wb") as sink:
+            self._warden = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kubeletkit.check._warden", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        self._loop.add_reader(self._pipe, self._read_output)
+        self._loop.add_reader(self._channel, self._read_packet)
+
+    async def launch(self, request: Mapping[str, object]) -> list[socket.socket]:
+        """Start the program, and return the sockets that listen in its network."""
+        self._tell(**request)
+        answer, descriptors = await self._answers.get()
+        if "started" not in answer:
+            cause = answer.get("error") or "cannot start: " + " ".join(self.last_lines()[-1:])
+            raise KubeletKitError(cause)
+        self.started_at = time.monotonic()
+        return [socket.socket(fileno=descriptor) for descriptor in descriptors]
+
+    @property
+    def ending(self) -> str:
+        """How it ended, as in "the program exited with status 1"."""
+        if self.status is not None and self.status < 0:
+            return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"exited with status {self.status}"
+
+    def last_lines(self) -> list[str]:
+        self._read_output()
+        lines = self._output.decode(errors="replace").splitlines()
+        return [line[:_LINE_LENGTH] for line in lines[-_LINES:]]
+
+    async def file_mode(self, path: str) -> int | None:
+        """The `st_mode` of a path as the program sees it, or None if there is no such file."""
+        if self._gone.is_set():
+            return None
+        self._tell(stat=path[:4097])
+        mode: int | None = (await self._answers.get())[0].get("mode")
+        return mode
+
+    async def stop(self) -> None:
+        """Send SIGTERM, and wait for as long as it takes the program and its children to end."""
+        self.asked_to_stop = True
+        self._tell(signal=signal.SIGTERM)
+        await self._gone.wait()
+
+    async def kill(self) -> None:
+        """End the program and all of its descendants. It can be repeated."""
+        self.asked_to_stop = True
+        if not self._gone.is_set():
+            self._channel.shutdown(socket.SHUT_WR)
+        await self._gone.wait()
+
+    def _tell(self, **message: object) -> None:
+        if not self._gone.is_set():
+            with contextlib.suppress(ConnectionError):
+                self._channel.send(json.dumps(message).encode())
+
+    def _read_output(self) -> None:
+        if self._gone.is_set():
+            return
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(self._pipe, 1 << 20):
+                self._output = (self._output + data)[-_KEPT_BYTES:]
+            else:
+                self._loop.remove_reader(self._pipe)
+
+    def _read_packet(self) -> None:
+        try:
+            packet, descriptors, _, _ = socket.recv_fds(self._channel, 1 << 16, 16)
+        except ConnectionError:
+            packet = b""
+        if not packet:
+            self._finish()
+        elif "exit" in (message := json.loads(packet)):
+            self.status = message["exit"]
+            self._on_exit()
+        else:
+            self._answers.put_nowait((message, descriptors))
+
+    def _finish(self) -> None:
+        self._warden.wait()  # It has closed its socket by exiting.
+        self._read_output()
+        self._loop.remove_reader(self._pipe)
+        self._loop.remove_reader(self._channel)
+        os.close(self._pipe)
+        self._channel.close()
+        self._gone.set()
+        self._answers.put_nowait(({}, []))
+        if self.status is None:
+            self.status = -signal.SIGKILL
+            self._on_exit()

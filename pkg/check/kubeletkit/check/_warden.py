@@ -1,0 +1,142 @@
+"""The parent of one instance of the program: `python -m kubeletkit.check._warden SOCKET_FD`.
+
+It enters the private namespaces, starts the program and outlives all of its descendants. When
+the checker's end of the socket closes, for whatever reason, it kills them.
+
+Packets are JSON. In: the launch, then `{"signal": N}` or `{"stat": PATH}`. Out: `{"error": TEXT}`
+or `{"started": true}` with the listening sockets, then `{"mode": MODE}` and `{"exit": STATUS}`.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from kubeletkit.cluster import _namespaces
+from kubeletkit.cluster._namespaces import Flag, Namespace
+from kubeletkit.core import KubeletKitError
+
+MAX_PACKET = 1 << 17
+
+
+def main(channel: socket.socket) -> None:
+    launch = json.loads(channel.recv(MAX_PACKET))
+    try:
+        listeners = _isolate(launch, channel) if launch["isolate"] else []
+    except (KubeletKitError, OSError) as error:
+        return _send(channel, error=f"{error} Or pass --no-namespaces.")
+    _namespaces.adopt_orphans()
+    wake, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    command = launch["command"]
+    try:
+        program = os.posix_spawnp(
+            command[0],
+            command,
+            _environment(launch["changes"]),
+            setsid=True,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    except OSError as error:
+        return _send(channel, error=f"cannot run {command[0]}: {error.strerror}")
+    try:
+        socket.send_fds(channel, [b'{"started": true}'], [s.fileno() for s in listeners])
+        for listener in listeners:
+            listener.close()
+        _attend(program, channel, wake)
+    finally:
+        _kill_descendants()
+
+
+def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.socket]:
+    _namespaces.unshare(Namespace.NETWORK | Namespace.PID)
+    if first := os.fork():
+        channel.close()
+        os.waitpid(first, 0)
+        os._exit(0)
+    _namespaces.mount("/proc", "proc", "proc", Flag.NO_SUID | Flag.NO_DEVICES | Flag.NO_EXEC)
+    root, cdi, static_cdi = (Path(launch[key]) for key in ("root", "cdi", "static_cdi"))
+    needed: list[Path | str] = [
+        static_cdi,
+        Path.cwd(),
+        sys.prefix,
+        sys.base_prefix,
+        *sys.path,
+        *launch["keep"],
+    ]
+    _namespaces.hide_kubelet(root, cdi, map(Path, needed))
+    _namespaces.bind(static_cdi, Path("/etc/cdi"))
+    _namespaces.bring_up_loopback()
+    return [socket.create_server(("127.0.0.1", port)) for port in launch["ports"]]
+
+
+def _environment(changes: dict[str, str | None]) -> dict[str, str]:
+    return {name: text for name, text in (dict(os.environ) | changes).items() if text is not None}
+
+
+def _attend(program: int, channel: socket.socket, wake: socket.socket) -> None:
+    """Serve the checker until it hangs up or no process is left."""
+    last_signal = signal.SIGKILL
+    running = True
+    while True:
+        if channel in select.select([channel, wake], [], [])[0]:
+            if not (packet := channel.recv(MAX_PACKET)):
+                return
+            request = json.loads(packet)
+            if "stat" in request:
+                _send(channel, mode=_mode(request["stat"]))
+            elif running:
+                last_signal = request["signal"]
+                os.kill(program, last_signal)
+            continue
+        wake.recv(4096)
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == program:
+                    running = False
+                    _send(channel, exit=os.waitstatus_to_exitcode(ended[1]))
+                    if last_signal == signal.SIGKILL:
+                        return
+                    # A wrapper such as `go run` dies without passing the signal on.
+                    _signal_children(last_signal)
+        except ChildProcessError:
+            return
+
+
+def _mode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mode
+    except (OSError, ValueError):
+        return None
+
+
+def _kill_descendants() -> None:
+    # The children of each one killed become ours.
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            _signal_children(signal.SIGKILL)
+            os.wait()
+
+
+def _signal_children(number: int) -> None:
+    for status in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            if int((status / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                os.kill(int(status.name), number)
+
+
+def _send(channel: socket.socket, **message: object) -> None:
+    channel.send(json.dumps(message).encode())
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    with contextlib.suppress(ConnectionError):
+        main(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,135 @@
+"""`kubeletkit check`: test a device plugin or DRA driver, in any language."""
+
+import argparse
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kubeletkit.cli._output import safe, table
+from kubeletkit.core import UsageError
+
+if TYPE_CHECKING:
+    from kubeletkit.check._host import Settings
+    from kubeletkit.check._runner import Check, Result
+
+_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_subparsers(dest="kind", metavar="KIND", required=True)
+    _add_kind(kinds.add_parser("device-plugin", help="play the kubelet to a device plugin"))
+
+
+def _add_kind(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("command", metavar="-- COMMAND", nargs="*", help="the program to test, and its arguments")
+    add("--only", metavar="IDS", type=_ids, action="extend", default=[], help="run just these")
+    add("--skip", metavar="IDS", type=_ids, action="extend", default=[], help="leave these out")
+    add("--timeout", metavar="T", type=_seconds, default=20.0, help="for each check (default: 20s)")
+    add("--junit", metavar="FILE", type=Path, help="also write the results as JUnit XML")
+    add("--list", action="store_true", help="list the checks, and exit")
+    add(
+        "--no-namespaces",
+        action="store_true",
+        help="do not isolate the program, which must then honour KUBELET_ROOT and CDI_ROOT",
+    )
+
+
+def _checks(args: argparse.Namespace) -> "Sequence[Check[Any]]":
+    from kubeletkit.check import _deviceplugin
+
+    return _deviceplugin.CHECKS
+
+
+def _bench(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncContextManager[Any]:
+    from kubeletkit.check import _deviceplugin
+
+    return _deviceplugin.open_bench(settings)
+
+
+def run(args: argparse.Namespace) -> int:
+    import asyncio
+    import logging
+
+    from kubeletkit.check._host import Settings
+    from kubeletkit.check._junit import junit
+    from kubeletkit.check._runner import Outcome, select
+
+    checks = select(_checks(args), args.only, args.skip)
+    if args.list:
+        rows = ((c.id, "requirement" if c.required else "advice", c.title) for c in checks)
+        table(("check", "kind", "the program"), rows)
+        return 0
+    if not args.command:
+        raise UsageError(f"name the program to test: kubeletkit check {args.kind} -- COMMAND...")
+    settings = Settings(args.command, args.timeout, isolate=not args.no_namespaces)
+    _write(args.junit, b"")  # Find out now, and leave no earlier run's results.
+    # gRPC logs a traceback for each message that it cannot parse. The checks report those.
+    logging.getLogger("grpc").setLevel(logging.CRITICAL)
+    try:
+        results = asyncio.run(_follow(checks, _bench(args, settings), args.timeout))
+    except asyncio.CancelledError:
+        return 143
+    _summarize(results)
+    _write(args.junit, junit(args.kind, results))
+    return int(any(result.outcome is Outcome.FAIL for result in results))
+
+
+async def _follow(
+    checks: "Sequence[Check[Any]]", opening: AbstractAsyncContextManager[Any], timeout: float
+) -> "list[Result]":
+    import asyncio
+    import signal
+
+    from kubeletkit.check._runner import Outcome, run_checks
+
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    width = max(len(check.id) for check in checks)
+    results = []
+    async with opening as bench:
+        async for result in run_checks(checks, bench, timeout):
+            brief = result.seen and result.outcome in (Outcome.PASS, Outcome.SKIP)
+            note = f" ({safe(result.seen)})" if brief else ""
+            print(f"{result.outcome}  {result.id:<{width}}  {result.title}{note}", flush=True)
+            results.append(result)
+    return results
+
+
+def _summarize(results: "Sequence[Result]") -> None:
+    from kubeletkit.check._runner import Outcome
+
+    for result in results:
+        if result.outcome in (Outcome.FAIL, Outcome.WARN):
+            print(f"\n{result.outcome}  {result.id}: {result.title}")
+            for line in result.explanation():
+                print(f"  {safe(line)}")
+    count = Counter(result.outcome for result in results)
+    print(
+        f"\n{count[Outcome.PASS]} passed, {count[Outcome.FAIL]} failed, "
+        f"{count[Outcome.WARN]} warned, {count[Outcome.SKIP]} skipped "
+        f"in {sum(result.seconds for result in results):.1f} s"
+    )
+
+
+def _write(path: Path | None, data: bytes) -> None:
+    if path:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _ids(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)(ms|s|m|)", text)
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 20s or 2m")
+    return float(found[1]) * _UNITS[found[2]]
