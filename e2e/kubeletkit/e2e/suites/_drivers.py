@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from kubeletkit.core._kube import url
 from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import Case, container, needs, pod, python_pod
+from kubeletkit.e2e._harness import Case, container, eventually, needs, pod, python_pod
 from kubeletkit.e2e._harness.waiting import Objects, Watched
 
 API = "resource.k8s.io/v1"
@@ -75,7 +75,16 @@ class SampleDriver:
                 serviceAccountName=self._account,
             )
         )
-        await self.case.logged(instance, "is registered with the kubelet")
+        await self.registered(instance)
+
+    async def registered(self, instance: str = "driver", times: int = 1) -> None:
+        """Wait until a kubelet has accepted the instance for that many times."""
+
+        async def look() -> None:
+            log = await self.case.logs(instance)
+            assert log.count("is registered with the kubelet") >= times, f"it logs {log[-300:]!r}"
+
+        await eventually(look, f"{instance} to register")
 
     async def published(
         self, count: int | None = None, *, unlike: Objects | None = None
