@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kubeletkit.cli._output import document, safe, table
+from kubeletkit.core import UsageError
 
 if TYPE_CHECKING:
     from kubeletkit.cluster import Cluster
@@ -60,8 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import asyncio
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    status: int | None = asyncio.run(args.perform(args))
+    # A CI job that is cancelled gets the same orderly clean-up as Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        status: int | None = asyncio.run(args.perform(args))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return status or 0
 
 
@@ -86,7 +91,7 @@ async def _up(args: argparse.Namespace) -> None:
 
     options = ClusterOptions(
         node=args.node,
-        config=_read_config(args.config) or {},
+        config=_read_config(args.config) if args.config else {},
         machine=args.machine,
         feature_gates=parse_gates(",".join(args.feature_gates)),
         kubernetes_bin=args.kubernetes_bin,
@@ -150,7 +155,7 @@ async def _down(args: argparse.Namespace) -> None:
 
 
 async def _restart_node(args: argparse.Namespace) -> None:
-    config = _read_config(args.config)
+    config = _read_config(args.config) if args.config else None
     await _open(args).restart_node(reboot=args.reboot, config=config, machine=args.machine)
     _say(f"The node has {'rebooted' if args.reboot else 'restarted'}.")
 
@@ -176,12 +181,12 @@ def _open(args: argparse.Namespace) -> "Cluster":
     return Cluster.open(args.dir)
 
 
-def _read_config(path: Path | None) -> Mapping[str, Any] | None:
-    if path is None:
-        return None
+def _read_config(path: Path) -> Mapping[str, Any]:
     from kubeletkit.core._documents import load_document
 
-    config: Mapping[str, Any] = load_document(path)
+    config = load_document(path)
+    if not isinstance(config, Mapping):
+        raise UsageError(f"{path} must hold a mapping, as a KubeletConfiguration does")
     return config
 
 

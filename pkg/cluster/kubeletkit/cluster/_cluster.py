@@ -1,5 +1,6 @@
 """The handle on a local cluster."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -135,6 +136,7 @@ class Cluster:
             options = dataclasses.replace(options, config=config)
         if machine is not None:
             options = dataclasses.replace(options, machine=machine or None)
+        _prepare.check_node(options)
         try:
             if reboot:
                 await self._ask(do="power-off")
@@ -153,8 +155,25 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
+        _prepare.check_node(options)
         await _prepare.check_gates(dataclasses.replace(setup, options=options))
         await self._ask(do="start", options=to_json(options))
+
+    async def load(self, archive: Path | str, name: str | None = None) -> list[str]:
+        """Adds the images of an OCI or `docker save` archive to the node. Returns their names.
+
+        `name` replaces the name in an archive of one image.
+        """
+        from kubeletkit.cluster._kubelet import images
+        from kubeletkit.node._runtime.images import ImageStore
+
+        self._known("node")
+        if not _control.pids(self._folder):
+            raise _control.NotRunning(self._folder)
+        if self.options.node == "kubelet":
+            return await images.load(self._setup, Path(archive), name)
+        store = ImageStore(self._folder.images)
+        return [image.name for image in await asyncio.to_thread(store.load, Path(archive), name)]
 
     def _current(self) -> Setup:
         with contextlib.suppress(ClusterError):

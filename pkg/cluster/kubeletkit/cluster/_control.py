@@ -35,19 +35,8 @@ async def launch(folder: Folder, lock: int) -> socket.socket:
     """Starts the cluster, and returns its lifeline once it is ready. A failure leaves nothing."""
     lifeline, theirs = socket.socketpair()
     lifeline.setblocking(False)
-    with theirs, open(folder.log("supervisor"), "ab") as log:
-        # A session of its own keeps the terminal's Ctrl-C from killing it before it can tidy up.
-        daemon = subprocess.Popen(
-            python("kubeletkit.cluster._daemon", folder.path, theirs.fileno(), lock),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            env=environment(),
-            pass_fds=(theirs.fileno(), lock),
-            start_new_session=True,
-            umask=0o022,
-        )
+    with theirs:
+        daemon = _spawn_daemon(folder, theirs.fileno(), lock)
     try:
         line = b""
         while not line.endswith(b"\n"):
@@ -122,6 +111,22 @@ def is_current(setup: Setup) -> bool:
         return bool(setup.folder.read().get("id") == setup.id)
     except ClusterError:
         return False
+
+
+def _spawn_daemon(folder: Folder, lifeline: int, lock: int) -> subprocess.Popen[bytes]:
+    with open(folder.log("supervisor"), "ab") as log:
+        # A session of its own keeps the terminal's Ctrl-C from killing it before it can tidy up.
+        return subprocess.Popen(
+            python("kubeletkit.cluster._daemon", folder.path, lifeline, lock),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=environment(),
+            pass_fds=(lifeline, lock),
+            start_new_session=True,
+            umask=0o022,
+        )
 
 
 async def _stop_daemon(folder: Folder) -> None:

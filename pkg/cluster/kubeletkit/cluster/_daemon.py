@@ -73,7 +73,7 @@ class _Daemon:
         socket_path = self._setup.folder.control_socket
         with contextlib.suppress(OSError):
             ours = socket_path.stat()
-            while socket_path.stat().st_ino == ours.st_ino:
+            while socket_path.stat().st_ino == ours.st_ino:  # noqa: ASYNC110
                 await asyncio.sleep(_FOLDER_CHECK_INTERVAL)
         self._ending.set()
 

@@ -29,9 +29,14 @@ def main(folder: Folder, channel: socket.socket) -> None:
             os._exit(0)
         _isolation.furnish(setup)
     except KubeletKitError as error:
-        return _refuse(channel, str(error))
+        _refuse(channel, str(error))
     except OSError as error:
-        return _refuse(channel, f"cannot set up the node's namespaces: {error}")
+        _refuse(channel, f"cannot set up the node's namespaces: {error}")
+    else:
+        _listen(channel)
+
+
+def _listen(channel: socket.socket) -> None:
     _answer(channel, os.pidfd_open(os.getpid()))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps for us.
     while packet := channel.recv(MAX_PACKET):

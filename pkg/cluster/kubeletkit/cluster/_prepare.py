@@ -35,6 +35,7 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
             "the real kubelet needs cgroups, and this process cannot make any with the cpu and "
             "memory controllers; in a container, start it with --privileged"
         )
+    check_node(options)
     programs = await _programs.find_programs(options)
     version = _programs.KUBERNETES
     if options.kubernetes_bin:
@@ -54,6 +55,21 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
         raise UsageError("Kubernetes {} is too old; the oldest is {}.{}".format(version, *_OLDEST))
     await check_gates(setup)
     return setup
+
+
+def check_node(options: ClusterOptions) -> None:
+    """Refuses settings that the built-in node would refuse, before it is started or stopped."""
+    if options.node != "builtin":
+        return
+    # The node's code is loaded only if there is something to check: a plain start is quicker.
+    if options.config or options.feature_gates:
+        from kubeletkit.node._config import parse_config
+
+        parse_config(dict(options.config), _gates.for_ours(options.feature_gates, "node"))
+    if options.machine is not None:
+        from kubeletkit.node._hardware import simulate
+
+        simulate(options.machine)
 
 
 async def check_gates(setup: Setup) -> None:

@@ -57,29 +57,28 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     return {name: str(path) for name, path in found.items()}
 
 
-async def kubernetes_version(api_server: str, flags: Sequence[str] = ()) -> str:
+async def kubernetes_version(program: str, flags: Sequence[str] = ()) -> str:
     """Asks a program for its version. It checks `flags` first, which makes this a cheap probe."""
     try:
         process = await asyncio.create_subprocess_exec(
-            api_server, *flags, "--version", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
+            program, *flags, "--version", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
         )
     except OSError as error:
-        raise UsageError(f"cannot run {api_server}: {error.strerror}") from None
+        raise UsageError(f"cannot run {program}: {error.strerror}") from None
     try:
         async with asyncio.timeout(60):
             output, errors = (text.decode(errors="replace") for text in await process.communicate())
     except TimeoutError:
-        raise UsageError(f"{api_server} --version did not answer") from None
+        raise UsageError(f"{program} --version did not answer") from None
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
     if match := re.match(r"Kubernetes v(\d+\.\d+\.\d+)", output):
         return match[1]
-    cause = re.search(r'(?:err="|Error: )(.*?)"?$', errors, re.MULTILINE)
-    raise UsageError(
-        f"{Path(api_server).name}: {cause[1] if cause else 'it does not report a Kubernetes version'}"
-    )
+    complaint = re.search(r'(?:err="|Error: )(.*?)"?$', errors, re.MULTILINE)
+    cause = complaint[1] if complaint else "it does not report a Kubernetes version"
+    raise UsageError(f"{Path(program).name}: {cause}")
 
 
 def _from_system(name: str) -> Path:
@@ -99,8 +98,9 @@ async def _prefix(group: str) -> Path:
         return prefix
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with open(prefix.with_suffix(".lock"), "w") as lock:
-            while not _try_lock(lock.fileno()):  # A blocked flock could not be cancelled.
+        with prefix.with_suffix(".lock").open("w") as lock:
+            # A thread that is blocked in flock could not be cancelled.
+            while not _try_lock(lock.fileno()):  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
             if not (prefix / _COMPLETE).exists():
                 shutil.rmtree(prefix, ignore_errors=True)

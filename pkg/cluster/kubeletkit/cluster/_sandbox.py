@@ -1,6 +1,7 @@
 """The supervisor's handle on a node's namespaces. `_init` is the other end."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -46,26 +47,34 @@ class Sandbox:
 
     async def close(self) -> None:
         """Ends every process inside, and removes the node's cgroups."""
-        self._channel.shutdown(socket.SHUT_RDWR)
         await self._starter.stop(grace=0)
+        async with self._turn:
+            with contextlib.suppress(ClusterError):
+                await self._catch_up()
+            self._channel.close()
         _cgroups.thaw(self._cgroups)
         if self._init:
             await self._init.stop(grace=0)
-        async with self._turn:
-            self._channel.close()
         _cgroups.remove(self._cgroups)
 
     async def _ask(self, request: Mapping[str, object]) -> int:
         async with self._turn:
-            while self._unanswered:  # The greeting, or answers to callers that were cancelled.
-                descriptor = await self._receive()
-                if self._init is None:
-                    self._init = Process(descriptor)
-                else:
-                    os.close(descriptor)
-            self._channel.send(json.dumps(request).encode())
+            await self._catch_up()
+            try:
+                self._channel.send(json.dumps(request).encode())
+            except OSError:
+                raise ClusterError("the node's namespaces have ended; reboot the node") from None
             self._unanswered += 1
             return await self._receive()
+
+    async def _catch_up(self) -> None:
+        """Takes the greeting, and the answers to callers that were cancelled."""
+        while self._unanswered:
+            descriptor = await self._receive()
+            if self._init is None:
+                self._init = Process(descriptor)
+            else:
+                os.close(descriptor)
 
     async def _receive(self) -> int:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()

@@ -48,7 +48,7 @@ class Supervisor:
                 await self._boot.aclose()
 
     async def start(self) -> None:
-        """Starts what is not running, restarts what is out of date, and waits until all is ready."""
+        """Starts what is not running, restarts what is out of date, and awaits their readiness."""
         wanted = plan(self.setup)
         await self.stop([n for n, kept in self._keepers.items() if kept.component != wanted.get(n)])
         if self.setup.options.node and not self._sandbox:

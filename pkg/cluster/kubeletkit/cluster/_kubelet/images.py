@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import itertools
 import json
 import os
 import re
@@ -34,19 +35,49 @@ async def install(setup: Setup) -> Callable[[str], Sequence[str]]:
         pause_root = Path(scratch, "pause")
         config = await _write_pause(pause_root)
         write_archive(images / "pause.tar", PAUSE_IMAGE, pause_root, config)
-    await asyncio.gather(*(import_archive(setup, images / n) for n in ("host.tar", "pause.tar")))
+    await asyncio.gather(*(_import(setup, images / n) for n in ("host.tar", "pause.tar")))
     references = {host_id, HOST_IMAGE, f"{HOST_IMAGE}:latest"}
     return lambda reference: host.binds if reference in references else ()
 
 
-async def import_archive(setup: Setup, archive: Path, *flags: str) -> str:
-    return await ctr(setup, "import", f"--snapshotter={snapshotter(setup)}", *flags, str(archive))
+async def load(setup: Setup, archive: Path, name: str | None) -> list[str]:
+    """Imports a user's archive. The built-in node's reader goes first, so both nodes agree."""
+    with tempfile.NamedTemporaryFile(dir=setup.folder.images) as repacked:
+        names = await asyncio.to_thread(_repack, archive, name, Path(repacked.name))
+        try:
+            await _import(setup, Path(repacked.name))
+        except ClusterError as error:
+            raise ClusterError(f"cannot load {archive}: {error}") from None
+    return names
 
 
-async def ctr(setup: Setup, *arguments: str) -> str:
-    """Runs `ctr images ...` in the namespace that the kubelet uses."""
-    address = f"--address={containerd_socket(setup.folder)}"
-    return await _output(setup.programs["ctr"], address, "--namespace=k8s.io", "images", *arguments)
+def _repack(archive: Path, name: str | None, target: Path) -> list[str]:
+    """Writes the images for this machine under their final names, as `docker save` would."""
+    with read_archive(archive, name, target.parent) as images, tarfile.open(target, "w") as tar:
+        files = [(image.config, *(file for file, _ in image.layers)) for image in images]
+        for file in dict.fromkeys(itertools.chain(*files)):
+            tar.add(file, file.name)
+        manifest = [
+            {"Config": config.name, "Layers": [f.name for f in layers], "RepoTags": image.names}
+            for image, (config, *layers) in zip(images, files, strict=True)
+        ]
+        _add(tar, "manifest.json", json.dumps(manifest).encode())
+        return [each for image in images for each in image.names]
+
+
+async def _import(setup: Setup, archive: Path) -> None:
+    await _output(
+        setup.programs["ctr"],
+        f"--address={containerd_socket(setup.folder)}",
+        "--namespace=k8s.io",
+        *("images", "import", f"--snapshotter={snapshotter(setup)}", str(archive)),
+    )
+
+
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    tar.addfile(member, io.BytesIO(data))
 
 
 def write_archive(path: Path, name: str, root: Path, config: Mapping[str, Any]) -> str:
@@ -90,9 +121,7 @@ def write_archive(path: Path, name: str, root: Path, config: Mapping[str, Any]) 
     blobs["oci-layout"] = b'{"imageLayoutVersion": "1.0.0"}'
     with tarfile.open(path, "w") as tar:
         for member_name, data in blobs.items():
-            member = tarfile.TarInfo(member_name)
-            member.size = len(data)
-            tar.addfile(member, io.BytesIO(data))
+            _add(tar, member_name, data)
     return str(image["digest"])
 
 

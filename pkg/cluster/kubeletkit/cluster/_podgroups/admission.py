@@ -1,0 +1,174 @@
+"""The webhooks: what a newer API server and scheduler do for groups, done at admission.
+
+Each decision is a pure function that returns a JSON patch, or raises `Refusal`.
+"""
+
+import base64
+import json
+from collections.abc import Awaitable, Callable, Mapping
+
+from aiohttp import web
+
+from kubeletkit.cluster._podgroups.names import STORED_API
+from kubeletkit.core import KubeletKitError
+from kubeletkit.core._kube import Client, url
+from kubeletkit.core._model import Json, uid
+from kubeletkit.dra import _rules
+from kubeletkit.dra.controller import _claims
+
+Patch = list[Json]
+
+HOLD = {"name": "kubeletkit.dev/group-claims-disabled"}
+"""The scheduling gate of a member that was created while group claims were off."""
+
+
+class Refusal(KubeletKitError):
+    """The request is denied, with this message."""
+
+
+def admit_stored(obj: Json, old: Json | None, *, group_claims: bool) -> Patch:
+    """Protects a new PodGroup, and drops claims from a PodGroup or Workload if they are off."""
+    patch = []
+    finalizers = obj["metadata"].get("finalizers") or []
+    if obj["kind"] == "PodGroup" and old is None and _claims.GROUP_FINALIZER not in finalizers:
+        patch.append(_set("/metadata/finalizers", [*finalizers, _claims.GROUP_FINALIZER]))
+    if not group_claims and not (old and _claim_lists(old)):
+        patch += [{"op": "remove", "path": path} for path in _claim_lists(obj)]
+    return patch
+
+
+def _claim_lists(obj: Json) -> list[str]:
+    holders = {"/spec": obj.get("spec")}
+    match obj:
+        case {"spec": {"podGroupTemplates": list(templates)}}:
+            holders = {f"/spec/podGroupTemplates/{i}": each for i, each in enumerate(templates)}
+    return [
+        f"{path}/resourceClaims"
+        for path, holder in holders.items()
+        if isinstance(holder, dict) and "resourceClaims" in holder
+    ]
+
+
+def admit_member(pod: Json, group: Json | None, *, group_claims: bool) -> Patch:
+    """Makes a new member name its group's claims: an old scheduler accepts no group as owner."""
+    templated = {
+        index: entry
+        for index, entry in enumerate(_rules.entries(pod))
+        if entry.get("resourceClaimTemplateName")
+    }
+    if not templated or pod["spec"].get("nodeName"):  # No scheduler will see it.
+        return []
+    if group is None:
+        raise Refusal(
+            f'PodGroup "{_rules.group_name(pod)}" not found: create it before its members, '
+            "since this API server needs it to tell which claims they share"
+        )
+    patch = [
+        _set(f"/spec/resourceClaims/{index}", _claims.direct_entry(group, entry))
+        for index, entry in templated.items()
+        if _claims.shared_entry(group, entry)
+    ]
+    gates = pod["spec"].get("schedulingGates") or []
+    if patch and not group_claims and HOLD not in gates:
+        patch.append(_set("/spec/schedulingGates", [*gates, HOLD]))
+    return patch
+
+
+def admit_changed_pod(pod: Json, old: Json) -> Patch:
+    if _rules.group_name(pod) != _rules.group_name(old):
+        raise Refusal(
+            f"the label {_rules.GROUP_LABEL} stands for spec.schedulingGroup, which is immutable"
+        )
+    return []
+
+
+def newcomers(claim: Json, old: Json) -> list[Json]:
+    """The reservations for pods that an update adds."""
+    before = {consumer["uid"] for consumer in _rules.reservations(old)}
+    return [
+        consumer
+        for consumer in _rules.reservations(claim)
+        if consumer["uid"] not in before
+        and (consumer.get("apiGroup") or "", consumer["resource"]) == ("", "pods")
+    ]
+
+
+def shares(pod: Json, group: Json, claim_name: str) -> bool:
+    """Whether `pod` uses this claim as a member of `group`."""
+    return any(
+        _claims.shared_entry(group, entry) and entry.get("resourceClaimName") == claim_name
+        for entry in _rules.entries(pod)
+    )
+
+
+def fold(claim: Json, old: Json, groups: Mapping[str, Json]) -> Patch:
+    """Replaces the reservations of members by their group's. `groups` is by the member's UID."""
+    if not groups:
+        return []
+    folded = (
+        _claims.group_reservation(groups[consumer["uid"]])
+        if consumer["uid"] in groups
+        else consumer
+        for consumer in _rules.reservations(claim)
+    )
+    reserved = list({consumer["uid"]: consumer for consumer in folded}.values())
+    patch = [_set("/status/reservedFor", reserved)]
+    if {**claim["status"], "reservedFor": reserved} == old.get("status"):
+        # Or the update would still be stored, and make those of other members conflict.
+        patch.append(_set("/metadata/managedFields", old["metadata"].get("managedFields", [])))
+    return patch
+
+
+def _set(path: str, value: object) -> Json:
+    # In a list "add" would insert, and for a missing key "replace" would fail.
+    return {"op": "replace" if path[-1].isdigit() else "add", "path": path, "value": value}
+
+
+def routes(client: Client, *, group_claims: bool) -> list[web.RouteDef]:
+    """Objects are read afresh: a member may follow its group more closely than a watch does."""
+
+    async def group_of(pod: Json, namespace: str) -> Json | None:
+        name = _rules.group_name(pod)
+        return (
+            await client.find(url("podgroups", namespace, name, api=STORED_API)) if name else None
+        )
+
+    async def stored(request: Json) -> Patch:
+        return admit_stored(request["object"], request.get("oldObject"), group_claims=group_claims)
+
+    async def pods(request: Json) -> Patch:
+        pod = request["object"]
+        if old := request.get("oldObject"):
+            return admit_changed_pod(pod, old)
+        group = await group_of(pod, request["namespace"]) if _rules.entries(pod) else None
+        return admit_member(pod, group, group_claims=group_claims)
+
+    async def claims(request: Json) -> Patch:
+        claim, old, namespace = request["object"], request["oldObject"], request["namespace"]
+        groups = {}
+        for consumer in newcomers(claim, old):
+            pod = await client.find(url("pods", namespace, consumer["name"]))
+            if pod is None or uid(pod) != consumer["uid"]:
+                continue
+            if (group := await group_of(pod, namespace)) and shares(pod, group, request["name"]):
+                groups[uid(pod)] = group
+        return fold(claim, old, groups)
+
+    return [_webhook(decide) for decide in (stored, pods, claims)]
+
+
+def _webhook(decide: Callable[[Json], Awaitable[Patch]]) -> web.RouteDef:
+    async def handle(request: web.Request) -> web.Response:
+        review = await request.json()
+        asked = review.pop("request")
+        try:
+            patch = json.dumps(await decide(asked)).encode()
+        except KubeletKitError as error:
+            code = 403 if isinstance(error, Refusal) else 500
+            verdict = {"allowed": False, "status": {"code": code, "message": str(error)}}
+        else:
+            encoded = base64.b64encode(patch).decode()
+            verdict = {"allowed": True, "patchType": "JSONPatch", "patch": encoded}
+        return web.json_response({**review, "response": {"uid": asked["uid"], **verdict}})
+
+    return web.post(f"/admit/{decide.__name__}", handle)
