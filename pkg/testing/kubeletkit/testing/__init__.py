@@ -1,0 +1,16 @@
+"""Test a device plugin against an in-process kubelet or a local cluster.
+
+For the fixtures `kubelet`, `async_kubelet` and `local_cluster`, put this in conftest.py:
+
+    pytest_plugins = ["kubeletkit.testing"]
+
+PYTEST_DONT_REWRITE keeps pytest from warning when this module was imported before that.
+"""
+
+from kubeletkit.testing._blocking import Kubelet
+from kubeletkit.testing._kubelet import AsyncKubelet, Container
+
+__all__ = ["AsyncKubelet", "Container", "Kubelet"]
+
+# Not an entry point: pytest would load that for everyone who has kubeletkit installed.
+pytest_plugins = ["kubeletkit.testing._fixtures"]
