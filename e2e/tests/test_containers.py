@@ -152,7 +152,7 @@ async def test_namespaces(case):
     def same(first, second):
         return [one.partition(":")[0] for one in first if one in second]
 
-    pair = container("a", "echo hi > /dev/shm/note"), container("b")
+    pair = container("a"), container("b")
     plain = await case.start(pod("plain", *pair))
     shared = await case.start(pod("shared", *pair, shareProcessNamespace=True))
     host = await case.start(pod("host", *pair, hostNetwork=True, hostPID=True, hostIPC=True))
@@ -165,6 +165,7 @@ async def test_namespaces(case):
     assert same(seen["shared", "a"], seen["shared", "b"]) == ["net", "ipc", "uts", "pid"]
     assert same(seen["plain", "a"], seen["shared", "a"] + seen["host", "a"]) == []
     assert seen["host", "a"][0] == os.readlink("/proc/self/ns/net")
+    await case.exec(plain, "sh", "-c", "echo hi > /dev/shm/note", container="a")
     assert await case.exec(plain, "cat", "/dev/shm/note", container="b") == "hi\n"
 
 
@@ -258,3 +259,15 @@ async def test_unsupported(case):
     absent = await case.create(pod("absent", container(image="example.invalid/absent:1")))
     await case.event(absent, "ErrImageNeverPull", "kubeletkit cluster load")
     assert "example.invalid/absent:1" in await waiting(case, absent, "ErrImageNeverPull")
+
+
+@scenario("CT-11", "a device that is merely mounted opens only with privileges", parallel=True)
+async def test_mounted_device(case):
+    volumes = [{"name": "dev", "hostPath": {"path": "/dev"}}]
+    mounts = [mount("dev", "/host/dev", readOnly=True)]
+    plain = container("plain", volumeMounts=mounts)
+    privileged = container("privileged", volumeMounts=mounts, securityContext={"privileged": True})
+    subject = await case.start(pod("p", plain, privileged, volumes=volumes))
+    read = ("head", "-c", "1", "/host/dev/zero")
+    assert "Permission denied" in (await case.run(subject, *read, container="plain")).stderr
+    assert await case.exec(subject, *read, container="privileged") == "\0"

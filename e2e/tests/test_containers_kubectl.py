@@ -40,8 +40,11 @@ async def running(case, *words, **streams):
 
 
 async def kubectl(case, *words, stdin=b""):
-    async with running(case, *words) as process:
-        out, err = await process.communicate(stdin)
+    with tempfile.TemporaryFile() as file:
+        file.write(stdin)
+        file.seek(0)
+        async with running(case, *words, stdin=file) as process:
+            out, err = await process.communicate()
     return process.returncode, out, err
 
 

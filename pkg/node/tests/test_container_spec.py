@@ -250,7 +250,7 @@ def test_parents_are_mounted_first_and_nothing_of_ours_lands_in_a_host_path(asse
     paths = ("/a/b/../b/c/", "/a", "/dev")
     mounts = list(assemble(mounting(tmp_path, *({"mountPath": p} for p in paths)))["mounts"])
     assert mounts.index("/a") < mounts.index("/a/b/c")
-    assert "/dev/termination-log" not in mounts
+    assert not [path for path in mounts if path.startswith("/dev/")]
 
 
 def test_a_mount_point_inside_the_host_image_is_not_made_on_the_host(assemble, tmp_path):

@@ -15,7 +15,7 @@ from kubeletkit.node._runtime.images.host import DEFAULT_PATH
 from kubeletkit.node._runtime.pods import Pod
 from kubeletkit.node._runtime.records import Files
 from kubeletkit.node._runtime.security import Privileges, oom_score_adj, security
-from kubeletkit.node._runtime.spec import Plan, clean
+from kubeletkit.node._runtime.spec import Plan
 from kubeletkit.node._runtime.values import Extras, NodeFacts, StartFailure
 
 
@@ -65,13 +65,9 @@ class Assembler:
         own = self._own_mounts(request, home, files, cgroup)
         if rights.privileged:
             own += mounts.host_devices()
-        # Ours would leave mount points in a directory of the host's that the pod mounts above them.
-        taken = {Path(clean(mount.container_path)) for mount in asked}
-        own = [mount for mount in own if taken.isdisjoint(Path(mount.container_path).parents)]
-
         root = rootfs.create(image, files.rootfs, rootless=rootless)
-        others = [*own, *asked, *binds]
-        from_image = rootfs.image_mounts(image, root, others)
+        others = [*mounts.uncovered(own, asked), *asked, *binds]
+        from_image = mounts.uncovered(rootfs.image_mounts(image, root, others), asked)
         defaults = {"PATH": DEFAULT_PATH, "HOSTNAME": hostname(pod, self.node)}
         if container.get("tty"):
             defaults["TERM"] = "xterm"
@@ -88,10 +84,7 @@ class Assembler:
             terminal=bool(container.get("tty")),
             oom_score_adj=max(score, self.privileges.lowest_oom_score),
             namespaces=home.namespaces.for_spec(),
-            mounts=[
-                *(m for m in from_image if taken.isdisjoint(Path(m.container_path).parents)),
-                *others,
-            ],
+            mounts=[*from_image, *others],
             devices=nodes,
             hooks=edits.hooks,
             annotations={

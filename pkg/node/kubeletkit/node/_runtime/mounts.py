@@ -55,6 +55,12 @@ def create_sources(mounts: Sequence[Mount]) -> None:
             os.makedirs(mount.host_path, 0o755, exist_ok=True)
 
 
+def uncovered(ours: Sequence[Mount], asked: Sequence[Mount]) -> list[Mount]:
+    """Drop ours that lie below one of `asked`: each would leave a mount point in its source."""
+    taken = tuple(f"{clean(mount.container_path)}/" for mount in asked)
+    return [mount for mount in ours if not mount.container_path.startswith(taken)]
+
+
 def without_devices(mount: Mount, granted: Sequence[DeviceNode]) -> Mount:
     """Keep a mere mount from opening devices, as the device cgroup does on a real node."""
     source = mount.host_path

@@ -345,17 +345,17 @@ class Runtime:
     async def _in_turn(self, home: Pod, work: Coroutine[Any, Any, T]) -> T:
         """Do one thing at a time for a pod, and finish it even if the caller stops waiting."""
 
-        async def turn() -> T | KubeletKitError:
+        async def turn() -> T | Exception:
             try:
                 async with home.lock:
                     return await work
-            except KubeletKitError as error:  # The caller's to handle, not our tasks' owner's.
+            except Exception as error:  # It is the caller's to handle, and must not end the node.
                 return error
             finally:
                 work.close()
 
         result = await asyncio.shield(self._tasks.spawn(turn()))
-        if isinstance(result, KubeletKitError):
+        if isinstance(result, Exception):
             raise result
         return result
 

@@ -94,7 +94,9 @@ def _process(plan: Plan) -> Json:
 
 
 def _mounts(plan: Plan) -> list[Json]:
-    by_path = {clean(m.container_path): m for m in (*_kernel_mounts(plan), *plan.mounts)}
+    given = {clean(mount.container_path): mount for mount in plan.mounts}
+    kernel = {mount.container_path: mount for mount in _kernel_mounts(plan)}
+    by_path = {p: m for p, m in kernel.items() if posixpath.dirname(p) not in given} | given
     # Parents go first, or they would hide their children.
     return [
         {

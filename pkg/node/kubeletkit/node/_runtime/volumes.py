@@ -169,6 +169,6 @@ def check_host_path(path: Path, kind: str) -> None:
 def _mounting(volume: Json) -> Iterator[None]:
     try:
         yield
-    except (KubeletKitError, OSError) as error:
+    except (KubeletKitError, OSError, ValueError) as error:
         message = f'MountVolume.SetUp failed for volume "{volume["name"]}" : {error}'
         raise StartFailure("FailedMount", message) from error

@@ -74,6 +74,7 @@ async def _converse(
             while data := await execution.read(channel):
                 if wanted[channel]:
                     await socket.send_bytes(bytes([channel]) + data)
+                await asyncio.sleep(0)  # A flood of output must not hold up the node.
 
     async def finish() -> None:
         await asyncio.wait(outputs)
