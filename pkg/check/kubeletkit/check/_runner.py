@@ -192,5 +192,13 @@ async def _within(timeout: float, check: Check[B], bench: B) -> str | None:
     except TimeoutError:
         what = awaited[0] if awaited else "the program"
         raise Failure(f"gave up after {timeout:g} s of waiting for {what}") from None
+    except Failure as failure:
+        # A call fails a moment before the death that caused it is known.
+        await asyncio.sleep(0.1)
+        try:
+            bench.check_alive()
+        except Crash as crash:
+            raise Crash(f"{failure}; {crash}") from None
+        raise
     bench.check_alive()
     return note

@@ -23,6 +23,11 @@ class Instance:
     program: Program
     plugins: dict[str, Attempt] = field(default_factory=dict)
 
+    @property
+    def next_second(self) -> float:
+        """When a socket named after the time in seconds, as many are, gets another name."""
+        return max((plugin.made_at for plugin in self.plugins.values()), default=0) + 1
+
 
 @dataclass
 class Stop:
@@ -54,7 +59,9 @@ class Bench:
         return self.host.last_lines()
 
     def check_alive(self) -> None:
-        self.host.check_alive()
+        # Many plugins exit when refused. The check for that refusal is the one to fail.
+        if len(self.instances) > 1 or not any(a.refusal for a in self.kubelet.attempts):
+            self.host.check_alive()
 
     @property
     def program(self) -> Program:
@@ -180,12 +187,14 @@ class Bench:
         instance.plugins = self.current()
 
     async def second_instance(self) -> Instance:
-        """The newest instance to have come up after the first. One is started if there is none."""
+        """A running instance that is distinctly younger than the first."""
         await self.serving()
-        if not any(instance.plugins for instance in self.instances[1:]):
+        tick = self.instances[0].next_second
+        if self.program.started_at < tick or not self.instances[-1].plugins:
+            await asyncio.sleep(tick - time.monotonic())
             await self.program.kill()
             await self.serving()
-        return next(instance for instance in reversed(self.instances) if instance.plugins)
+        return self.instances[-1]
 
     async def _begin(self) -> None:
         if self._broken:

@@ -45,6 +45,7 @@ class Attempt:
     path: Path
     request: api_pb2.RegisterRequest | None
     """None for a plugin that the watcher found."""
+    made_at: float = field(default_factory=time.monotonic)
     step: Step = Step.WHIM
     refusal: str = ""
     options: api_pb2.DevicePluginOptions = field(default_factory=api_pb2.DevicePluginOptions)
@@ -133,6 +134,7 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
 
     def _watcher_failed(self, path: Path, cause: str) -> None:
         self.watcher_failure = f"{path.name}: {cause}"
+        self._host.changed.set()
 
     async def _admit(self, attempt: Attempt, versions: Sequence[str]) -> None:
         if len(self.attempts) >= _MAX_ATTEMPTS:

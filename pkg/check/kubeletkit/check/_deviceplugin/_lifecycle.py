@@ -1,5 +1,6 @@
 """How the plugin copes with restarts, rollouts and its own end."""
 
+import asyncio
 import signal
 import time
 
@@ -153,6 +154,7 @@ async def overlap(bench: Bench) -> None:
     if name := await _fixed_name(bench):
         raise Advice(f"not possible with the fixed socket name {name}; do not use maxSurge")
     old_plugins, old = await bench.serving(), bench.program
+    await asyncio.sleep(bench.instances[-1].next_second - time.monotonic())
     bench.mark()
     await bench.come_up(await bench.start(), "a second instance to register beside the first")
     with awaiting("the first instance to stop on SIGTERM"):

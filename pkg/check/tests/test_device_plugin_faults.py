@@ -1,0 +1,93 @@
+"""Every check fails the plugin that has its fault."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from kubeletkit.check._deviceplugin import CHECKS, _bench, _kubelet, open_bench
+from kubeletkit.check._host import Settings
+from kubeletkit.check._runner import run_checks, select
+
+PLUGIN = Path(__file__).with_name("faulty_plugin.py")
+
+FAULTS = [
+    ("registers", "silent", "FAIL", "nothing registered within"),
+    ("api-version", "old_version", "FAIL", "['v1alpha']"),
+    ("resource-name", "no_domain", "FAIL", "needs a domain"),
+    ("endpoint", "full_path", "FAIL", "is not a file name"),
+    ("serves-first", "registers_first", "FAIL", "nothing spoke gRPC"),
+    ("options", "no_options", "FAIL", "code = Unimplemented"),
+    ("registers-once", "registers_twice", "FAIL", "already connected"),
+    ("options-agree", "options_differ", "WARN", "only Register sets pre_start_required"),
+    ("first-list", "no_list", "FAIL", "waiting for the first device list"),
+    ("first-list", "no_list stream_ends", "FAIL", "sent no list: ListAndWatch returned"),
+    ("list-size", "huge_list", "FAIL", "larger than max"),
+    ("stream-stays-open", "stream_ends", "FAIL", "ListAndWatch returned"),
+    ("device-ids", "duplicate_id", "FAIL", "'a' more than once"),
+    ("id-length", "long_id", "WARN", "a" * 64),
+    ("health-values", "lower_case", "FAIL", "'healthy'"),
+    ("topology", "numa_minus_one", "WARN", "[-1]"),
+    ("second-stream", "one_stream", "WARN", "without a list"),
+    ("allocate", "no_response", "FAIL", "0 container responses"),
+    ("allocate", "stuck_allocate", "FAIL", "waiting for the answer to Allocate('a')"),
+    ("allocate-again", "allocates_once", "FAIL", "in use"),
+    ("same-reply", "counts", "WARN", "'N=0', 'N=1'"),
+    ("allocate-quickly", "slow_allocate", "WARN", "Allocate took"),
+    ("unknown-id", "takes_unknown", "FAIL", "succeeded"),
+    ("unknown-id", "dies_of_unknown", "FAIL", ""),
+    ("unhealthy-id", "takes_unhealthy", "WARN", "Allocate('broken')"),
+    ("paths", "missing_device", "FAIL", "/dev/no-such does not exist"),
+    ("paths", "plain_file", "FAIL", "is not a device file"),
+    ("paths", "relative", "FAIL", "'m' is not absolute"),
+    ("cdi-names", "wrong_cdi", "FAIL", "unresolvable CDI devices example.com/widget=x"),
+    ("preferred-allocation", "ignores_required", "FAIL", "including 'c', chose 'a', 'b'"),
+    ("pre-start", "pre_starts_once", "FAIL", "the second PreStartContainer"),
+    ("kubelet-restart", "ignores_restart", "FAIL", "register with the restarted kubelet"),
+    ("retries", "gives_up", "WARN", "exited with status 1 when Register failed"),
+    ("reconnects", "ignores_drop", "WARN", "after its stream ended"),
+    ("after-kill", "trips_on_leftover", "FAIL", "exited with status 1"),
+    ("stable-ids", "random_ids", "FAIL", "and now has"),
+    ("fresh-socket", "fixed_name", "WARN", "both used widget.sock"),
+    ("before-kubelet", "gives_up", "FAIL", "exited with status 1"),
+    ("overlap", "last_list", "FAIL", "last list withdrew the devices"),
+    ("overlap", "fixed_name", "WARN", "do not use maxSurge"),
+    ("stops", "ignores_term", "FAIL", "to end on SIGTERM"),
+    ("stops", "exits_with_1", "FAIL", "exited with status 1"),
+    ("removes-socket", "leaves_socket", "WARN", "it left 'widget"),
+    ("keeps-cdi-files", "removes_cdi", "WARN", "unresolvable"),
+]
+# These end only when their time is up.
+HANGS = {"no_list", "stuck_allocate", "ignores_restart", "ignores_term"}
+
+
+def test_every_check_has_a_fault():
+    assert {row[0] for row in FAULTS} == {check.id for check in CHECKS}
+
+
+@pytest.mark.parametrize(
+    ("check", "fault", "outcome", "seen"), FAULTS, ids=[f"{row[0]}-{row[1]}" for row in FAULTS]
+)
+async def test_a_fault_is_found(check, fault, outcome, seen, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setattr(
+        _bench, "_QUIET", 0.5 if check in ("registers-once", "stream-stays-open") else 0
+    )
+    if fault == "registers_first":
+        monkeypatch.setattr(_kubelet, "_DIAL_TIMEOUT", 0.2)
+    command = [sys.executable, str(PLUGIN), *fault.split()]
+    settings = Settings(command, 1 if fault == "silent" else 60, isolate=False)
+    async with open_bench(settings) as bench:
+        if fault in HANGS:
+            await asyncio.wait_for(bench.attempts() if fault == "no_list" else bench.serving(), 60)
+        if check == "before-kubelet":
+            await asyncio.wait_for(bench.serving(), 60)
+            bench.start_up = 60  # However busy the machine, it finds no kubelet.
+        timeout = 2 if fault in HANGS else 60
+        [result] = [r async for r in run_checks(select(CHECKS, [check]), bench, timeout)]
+    assert result.outcome == outcome, result
+    assert seen in result.seen
+    assert result.consequence
+    assert result.fix
