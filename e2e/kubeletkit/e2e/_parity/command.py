@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         return 128 + signal.SIGINT
     print("Intended differences:")
     for row in INTENDED:
-        print(f"  since {row.since}: {row.what}")
+        print(f"  {row.since or 'upstream bug'}: {row.what}")
     counts = ", ".join(f"{count} {name}" for name, count in sorted(parity.operations.items()))
     print(
         f"{parity.operations.total()} operations ({counts}) in {time.monotonic() - started:.0f} s "

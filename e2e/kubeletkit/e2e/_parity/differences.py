@@ -10,12 +10,13 @@ from kubeletkit.e2e._parity.subject import Observation
 
 @dataclass(frozen=True)
 class Intended:
-    """`keys` is a pattern of the observations that are not compared with a kubelet before `since`.
+    """A change that came with the release `since`, or with None an upstream bug that we left out.
 
-    With none, the subjects steer around the difference, as `what` says.
+    `keys` is a pattern of the observations that are therefore not compared. With none, the
+    subjects steer around the difference, as `what` says.
     """
 
-    since: str
+    since: str | None
     what: str
     keys: str = ""
 
@@ -23,12 +24,23 @@ class Intended:
 INTENDED = (
     Intended(
         "1.37",
-        "A resource outlives one of its two plugins. Here the survivor registers again.",
+        "A resource outlives one of its two plugins. Here both stop together.",
     ),
     Intended(
         "1.36",
         "Container statuses show the health of their devices.",
         keys="pod/*/allocatedResourcesStatus",
+    ),
+    Intended(
+        None,
+        "A restart spares a running pod whose finished init container had a device; the kubelet "
+        "kills it unless the plugin is back first (kubernetes/kubernetes#124345). Here such pods "
+        "are deleted after a restart.",
+    ),
+    Intended(
+        None,
+        "A restart leaves a rejected pod as it is; the kubelet invents states for its containers.",
+        keys="pod/*/rejected/*",
     ),
 )
 
@@ -37,7 +49,7 @@ def unexplained(
     ours: Observation, theirs: Observation, kubelet: Version
 ) -> Mapping[str, tuple[object, object]]:
     """The keys on which the two differ for no known reason, with both values."""
-    excused = [row.keys for row in INTENDED if kubelet < parse_version(row.since)]
+    excused = [row.keys for row in INTENDED if not row.since or kubelet < parse_version(row.since)]
     return {
         key: (ours.get(key), theirs.get(key))
         for key in sorted(ours.keys() | theirs.keys())

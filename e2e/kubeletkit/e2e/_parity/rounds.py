@@ -13,10 +13,11 @@ from kubeletkit.e2e._harness import Case, Node, container, pod, together
 from kubeletkit.e2e._harness.node import open_node
 from kubeletkit.e2e._parity import subjects
 from kubeletkit.e2e._parity.lane import Lane
-from kubeletkit.e2e._parity.subject import Subject
+from kubeletkit.e2e._parity.subject import Operation, Subject
 from kubeletkit.e2e._settings import Settings, Temporary
 
-_RESTART_CHANCE = 0.08
+_OPERATIONS_IN_A_ROUND = 4
+_RESTART_CHANCE = 0.3
 _MOST_DIFFERENCES = 10
 
 
@@ -73,16 +74,26 @@ class Run:
         await together(*(self._judge(lane, lane.open()) for lane in new))
 
     async def _round(self) -> None:
-        drawn = [(lane, lane.draw()) for lane in self._lanes]
-        for lane, (operation, _) in drawn:
-            self.operations[lane.kind.__name__] += 1
-            if self._verbose:
-                self._say(f"{lane.name}: {operation.text}")
-        shared = [(lane, pair) for lane, pair in drawn if not pair[0].alone]
-        await together(*(self._judge(lane, lane.perform(pair)) for lane, pair in shared))
-        for lane, pair in drawn:
-            if pair[0].alone:
-                await self._judge(lane, lane.perform(pair))
+        """Each lane goes at its own pace for a few operations. Those that compete come last."""
+        postponed: dict[Lane, Sequence[Operation]] = {}
+
+        async def advance(lane: Lane) -> None:
+            for _ in range(_OPERATIONS_IN_A_ROUND):
+                drawn = lane.draw()
+                if drawn[0].alone:
+                    postponed[lane] = drawn
+                    return
+                await self._perform(lane, drawn)
+
+        await together(*(self._judge(lane, advance(lane)) for lane in self._lanes))
+        for lane in [lane for lane in self._lanes if lane in postponed]:
+            await self._judge(lane, self._perform(lane, postponed[lane]))
+
+    async def _perform(self, lane: Lane, drawn: Sequence[Operation]) -> None:
+        self.operations[lane.kind.__name__] += 1
+        if self._verbose:
+            self._say(f"{lane.name}: {drawn[0].text}")
+        await lane.perform(drawn)
 
     async def _restart(self, *, kill: bool) -> None:
         self.operations["node restart"] += 1

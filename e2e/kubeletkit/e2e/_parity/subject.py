@@ -47,7 +47,7 @@ class Subject(abc.ABC):
         """Called when the node is back from a restart, and has admitted its pods again."""
 
     async def observe(self) -> Observation:
-        """Called after every round, and again until both nodes agree. Extend it."""
+        """Called after every operation, and again until both nodes agree. Extend it."""
         return {
             f"pod/{name}/{key}": value
             for name, pod in self.case.pods.objects.items()
@@ -60,8 +60,10 @@ def visible(pod: Json) -> Observation:
     status = pod.get("status", {})
     seen: Observation = {key: status.get(key) for key in ("phase", "reason", "message", "qosClass")}
     seen["ready"] = pods.is_ready(pod)
+    rejected = status.get("message", "").startswith("Pod was rejected")
     for member in pods.container_statuses(pod):
+        key = f"rejected/{member['name']}" if rejected else member["name"]
         for state, detail in member.get("state", {}).items():
-            seen[f"{member['name']}/state"] = state, detail.get("reason"), detail.get("exitCode")
-        seen[f"{member['name']}/restarts"] = member.get("restartCount")
+            seen[f"{key}/state"] = state, detail.get("reason"), detail.get("exitCode")
+        seen[f"{key}/restarts"] = member.get("restartCount")
     return seen

@@ -8,7 +8,7 @@ from functools import partial
 from random import Random
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._model import Json, all_containers, is_finished, name
+from kubeletkit.core._model import Json, all_containers, init_containers, is_finished, limits, name
 from kubeletkit.e2e._harness import container, is_ready, pod, pods, sidecar
 from kubeletkit.e2e._parity.subject import Observation, Operation, Subject
 from kubeletkit.e2e._programs.bare_plugin import BarePlugin
@@ -66,20 +66,10 @@ class Devices(Subject):
             await self._serving.aclose()
             await self.case.node.offers(self.resource, len(self._health), 0)
 
-        return Operation("the plugin stops", stop)
+        return Operation("the plugins stop", stop)
 
     def _draw_rollout(self, _: Random) -> Operation:
-        async def roll_out() -> None:
-            async with self._serving.pop_all():
-                await self._start_plugin()
-            # Through a stop, so that both nodes are seen to lose the resource and regain it.
-            await self._serving.aclose()
-            await self.case.node.offers(self.resource, len(self._health), 0)
-            await self._start_plugin()
-
-        return Operation(
-            "a second plugin starts, the first stops, the second starts anew", roll_out
-        )
+        return Operation("another plugin starts beside it", self._start_plugin)
 
     def _draw_flip(self, random: Random) -> Operation:
         by_role = sorted(self._health, key=self._role)
@@ -125,6 +115,12 @@ class Devices(Subject):
         self._plugin = None
         await self._serving.aclose()
         await self.case.node.offers(self.resource, 0)
+        at_risk = [
+            present
+            for present in self.case.pods.objects.values()
+            if any(c["name"] == "init" and limits(c) for c in init_containers(present))
+        ]
+        await self.case.delete(*at_risk)
 
     # Pods
 
