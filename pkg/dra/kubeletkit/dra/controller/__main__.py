@@ -1,0 +1,36 @@
+"""The controller's command line."""
+
+import argparse
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from kubeletkit.core._kube import connect
+from kubeletkit.core._service import run
+from kubeletkit.dra.controller import Gates, running_controller
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m kubeletkit.dra.controller",
+        description="Stands in for the resourceclaim-controller of kube-controller-manager.",
+    )
+    add = parser.add_argument
+    add("--kubeconfig", type=Path, required=True)
+    add("--groups", action="store_true", help="GenericWorkload is on")
+    add("--group-claims", action="store_true", help="DRAWorkloadResourceClaims is on")
+    add("--no-admin-access", action="store_true", help="DRAAdminAccess is off")
+    args = parser.parse_args()
+    if args.group_claims and not args.groups:
+        parser.error("--group-claims needs --groups")
+    run(_serve(args.kubeconfig, Gates(args.groups, args.group_claims, not args.no_admin_access)))
+
+
+@contextlib.asynccontextmanager
+async def _serve(kubeconfig: Path, gates: Gates) -> AsyncIterator[None]:
+    async with connect(kubeconfig) as client, running_controller(client, gates):
+        yield
+
+
+if __name__ == "__main__":
+    main()

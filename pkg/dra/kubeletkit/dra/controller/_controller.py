@@ -1,0 +1,153 @@
+"""The shell around the decisions: watches, a queue, and the requests that carry out a step."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator
+
+from kubeletkit.core._kube import ApiError, Client, Events, Informer
+from kubeletkit.core._model import Json, uid
+from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.dra import _rules
+from kubeletkit.dra.controller._claims import CLAIM_FINALIZER
+from kubeletkit.dra.controller._reconcile import Gates, next_step
+from kubeletkit.dra.controller._steps import (
+    Create,
+    Delete,
+    Record,
+    Release,
+    Report,
+    Reserve,
+    Step,
+    Unprotect,
+)
+from kubeletkit.dra.controller._world import Key, Kind, World
+
+_log = logging.getLogger(__name__)
+
+_CONCURRENT_STEPS = 16
+
+
+@contextlib.asynccontextmanager
+async def running_controller(client: Client, gates: Gates) -> AsyncIterator[None]:
+    """Run the controller. The block is entered once it has listed everything that it watches."""
+    async with Tasks() as tasks:
+        controller = _Controller(client, gates, tasks)
+        informers = [
+            Informer(client, kind.url(), functools.partial(controller.changed, kind))
+            for kind in Kind
+            if gates.groups or kind is not Kind.GROUP
+        ]
+        tasks.spawn(controller.events.run())
+        for informer in informers:
+            tasks.spawn(informer.run())
+        for informer in informers:
+            await informer.synced.wait()
+        controller.synced.set()
+        _log.info("reconciling claims with %s", gates)
+        yield
+
+
+class _Controller:
+    """Gives each object that may need a step one task, which ends when it needs none."""
+
+    def __init__(self, client: Client, gates: Gates, tasks: Tasks) -> None:
+        self.events = Events(client, "resource_claim")
+        self.synced = asyncio.Event()
+        self._client = client
+        self._gates = gates
+        self._tasks = tasks
+        self._world = World()
+        self._woken: dict[Key, asyncio.Event] = {}
+        self._turns = asyncio.Semaphore(_CONCURRENT_STEPS)
+
+    def changed(self, kind: Kind, old: Json | None, new: Json | None) -> None:
+        for key in self._world.update(kind, old, new):
+            if key not in self._woken:
+                self._woken[key] = asyncio.Event()
+                self._tasks.spawn(self._settle(key, self._woken[key]))
+            self._woken[key].set()
+
+    async def _settle(self, key: Key, woken: asyncio.Event) -> None:
+        await self.synced.wait()
+        backoff = Backoff(most=30.0)
+        while woken.is_set():
+            async with self._turns:
+                woken.clear()
+                succeeded = await self._step(key)
+            if not succeeded:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(backoff.next()):
+                        await woken.wait()
+                woken.set()
+        del self._woken[key]
+
+    async def _step(self, key: Key) -> bool:
+        """Take the next step, if there is one. Returns False if it is to be decided again."""
+        view = self._world.view(key)
+        step = next_step(view, self._gates)
+        if step is None or view.object is None:
+            return True
+        try:
+            for other, its_uid in step.absent if isinstance(step, Release | Delete) else ():
+                if (found := await self._client.find(other.url())) and uid(found) == its_uid:
+                    return False
+            await self._carry_out(step, key, view.object)
+        except ApiError as error:
+            if error.status in (404, 409):  # The view was stale.
+                _log.debug("%s: %s", key.url(), error)
+            elif isinstance(step, Create):
+                prefix = step.claim["metadata"]["generateName"]
+                self._report(
+                    key, view.object, step.entry, f"create ResourceClaim {prefix}: {error}"
+                )
+            else:
+                _log.warning("%s: %s", key.url(), error)
+            return False
+        return True
+
+    async def _carry_out(self, step: Step, key: Key, subject: Json) -> None:
+        client = self._client
+        match step:
+            case Create(_, claim):
+                await client.create(Kind.CLAIM.url(key.namespace), claim)
+            case Record(statuses):
+                # No version: others write this status all the time, but never this field.
+                status = {"resourceClaimStatuses": statuses}
+                patch = {"metadata": {"uid": uid(subject)}, "status": status}
+                await client.patch(key.url("status"), patch)
+            case Reserve(claim, consumer):
+                reserved = [*_rules.reservations(claim), consumer]
+                await self._set_status(claim, {"reservedFor": reserved})
+            case Release(kept, deallocate=False):
+                await self._set_status(subject, {"reservedFor": kept})
+            case Release():
+                freed = await self._set_status(subject, {"reservedFor": None, "allocation": None})
+                # Not a step of its own: a claim that the scheduler is allocating looks the same.
+                await self._unprotect(key, freed, CLAIM_FINALIZER)
+            case Unprotect(finalizer):
+                await self._unprotect(key, subject, finalizer)
+            case Delete():
+                await client.delete(key.url(), {"preconditions": _version(subject)})
+            case Report(entry, cause):
+                self._report(key, subject, entry, cause)
+
+    async def _set_status(self, claim: Json, status: Json) -> Json:
+        patch = {"metadata": _version(claim), "status": status}
+        return await self._client.patch(Kind.CLAIM.key(claim).url("status"), patch)
+
+    async def _unprotect(self, key: Key, obj: Json, finalizer: str) -> None:
+        others = [each for each in obj["metadata"]["finalizers"] if each != finalizer]
+        await self._client.patch(key.url(), {"metadata": {**_version(obj), "finalizers": others}})
+
+    def _report(self, key: Key, owner: Json, entry: str, cause: str) -> None:
+        kind = key.kind
+        message = f"{kind.title}ResourceClaim {entry}: {cause}"
+        self.events.emit(
+            owner, "Warning", "FailedResourceClaimCreation", message, kind=kind.title, api=kind.api
+        )
+
+
+def _version(obj: Json) -> Json:
+    return {"resourceVersion": obj["metadata"]["resourceVersion"]}
