@@ -6,7 +6,10 @@ from kubeletkit.core._model import Json, all_containers
 
 _VOLUME_KINDS = {"hostPath", "emptyDir", "configMap", "secret", "downwardAPI", "projected"}
 _PROJECTIONS = {"configMap", "secret", "downwardAPI", "serviceAccountToken"}
-_POD_FIELDS = ("dnsConfig", "runtimeClassName", "ephemeralContainers", "setHostnameAsFQDN")
+_POD_FIELDS = (
+    *("activeDeadlineSeconds", "dnsConfig", "ephemeralContainers", "readinessGates"),
+    *("runtimeClassName", "setHostnameAsFQDN"),
+)
 _CONTAINER_FIELDS = ("livenessProbe", "readinessProbe", "startupProbe", "volumeDevices")
 _PROFILES = ("seccompProfile", "appArmorProfile")
 
