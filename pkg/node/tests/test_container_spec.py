@@ -11,7 +11,7 @@ from kubeletkit.core._cdi import ContainerEdits, DeviceNode, Hook, Mount, Spec, 
 from kubeletkit.node._runtime import Extras, Image, ImageStore, NodeFacts, StartFailure, unsupported
 from kubeletkit.node._runtime.assembly import Assembler, Request
 from kubeletkit.node._runtime.environment import command_line, environment, expand
-from kubeletkit.node._runtime.images import HostImage
+from kubeletkit.node._runtime.images import HostImage, host_image
 from kubeletkit.node._runtime.pods import Pod
 from kubeletkit.node._runtime.security import Accounts, Privileges, oom_score_adj, security
 from kubeletkit.node._runtime.spec import oci_spec
@@ -183,7 +183,9 @@ def test_each_ignored_field_gets_a_sentence():
 @pytest.fixture
 def assemble(tmp_path):
     def assemble(subject, extras=None, env=None, privileges=None):
-        host = HostImage((str(tmp_path / "usr"),), {}, {}, {"WHO": "image"})
+        host = HostImage(
+            (str(tmp_path / "usr"), str(tmp_path / "deleted")), {}, {}, {"WHO": "image"}
+        )
         (tmp_path / "usr").mkdir()
         image = ImageStore(tmp_path / "images").add_host_image(host)
         home = Pod("u", tmp_path / "disk", tmp_path / "memory")
@@ -274,3 +276,10 @@ def test_the_oom_score_is_no_lower_than_the_node_may_set(assemble):
     subject = pod(priorityClassName="system-node-critical")
     spec = assemble(subject, privileges=Privileges(lowest_oom_score=100))
     assert spec["process"]["oomScoreAdj"] == 100
+
+
+def test_files_that_the_host_replaces_or_deletes_are_not_bound(assemble, tmp_path):
+    sources = {mount["source"] for mount in assemble(pod(hostNetwork=True))["mounts"].values()}
+    assert str(tmp_path / "usr") in sources
+    assert sources.isdisjoint({str(tmp_path / "deleted"), "/etc/resolv.conf"})
+    assert "/etc/ld.so.cache" not in host_image().binds

@@ -1,6 +1,7 @@
 """Gathers what a container needs from the node's files, and arrives at its OCI specification."""
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -109,5 +110,6 @@ class Assembler:
             mounts.bind(files.termination_log, message_path),
         ]
         if spec.get("hostNetwork") and os.path.exists("/etc/resolv.conf"):
-            own.append(mounts.bind("/etc/resolv.conf", "/etc/resolv.conf", writable=False))
+            copy = shutil.copy("/etc/resolv.conf", files.directory)
+            own.append(mounts.bind(copy, "/etc/resolv.conf"))
         return [*own, *(mounts.cgroup_mounts(cgroup) if cgroup else ())]

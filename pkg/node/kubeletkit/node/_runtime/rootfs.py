@@ -46,7 +46,8 @@ def remove(directory: Path) -> None:
 
 def image_mounts(image: Image, root: Path, others: Sequence[Mount]) -> list[Mount]:
     """The host image's binds. One that lacks a mount point for `others` gets it by an overlay."""
-    mounts = {path: Mount(path, path, ("rbind", "ro", "nodev")) for path in image.binds}
+    present = filter(os.path.exists, image.binds)  # One deleted folder must not stop every pod.
+    mounts = {path: Mount(path, path, ("rbind", "ro", "nodev")) for path in present}
     covered = [Path(other.container_path) for other in others if other.container_path != "/dev"]
     for other in others if image.binds else ():
         inside = "/" / resolve_within(root, other.container_path).relative_to(root)

@@ -8,6 +8,7 @@ files nor shuts out a container's user.
 import json
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,10 +19,9 @@ from urllib.parse import unquote, urlsplit
 HOST_IMAGE = "kubeletkit.invalid/host"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_SYSTEM = (
-    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store"),
-    *("/etc/alternatives", "/etc/ld.so.cache"),
-)
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/etc/alternatives")
+# Installing a package replaces this file, and a bind mount does not survive that.
+_COPIED = ("/etc/ld.so.cache",)
 _TOO_WIDE = ("/", "/dev", "/etc", "/home", "/proc", "/run", "/sys", "/tmp", "/var", "/var/tmp")
 _LAUNCHERS = "/.kubeletkit/bin"
 _MAX_LINK_HOPS = 40
@@ -62,6 +62,8 @@ class HostImage:
         for path, text in self.files.items():
             place(path).write_text(text)
             place(path).chmod(0o755 if text.startswith("#!") else 0o644)
+        for path in filter(os.path.isfile, _COPIED):
+            shutil.copy(path, place(path))
         for directory, _, _ in os.walk(root):
             os.chmod(directory, 0o755)
         for path, target in ({"/var/run": "../run"} | dict(self.links)).items():
