@@ -174,3 +174,25 @@ main(["cluster", "down", "--dir", sys.argv[2]])
     )
     assert (down.returncode, "something is mounted there" in down.stderr) == (1, True)
     assert (tmp_path / "data").read_text() == "precious"
+
+
+def test_a_kept_file_can_still_be_mounted_after_the_host_has_replaced_it(tmp_path):
+    (file := tmp_path / "etc/ld.so.cache").parent.mkdir()
+    file.write_text("old")
+    script = """
+import sys
+from pathlib import Path
+from kubeletkit.cluster._namespaces import Namespace, bind, make_private, unshare
+unshare(Namespace.MOUNT)
+make_private(Path("etc/cdi").absolute())
+print(flush=True)
+sys.stdin.read()
+bind("etc/ld.so.cache", Path("etc/cdi/container"))
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as node:
+        node.stdout.readline()
+        (tmp_path / "new").write_text("new")
+        (tmp_path / "new").replace(file)
+    assert node.returncode == 0
+    assert list(file.parent.iterdir()) == [file]

@@ -7,7 +7,7 @@ restarts exactly the components whose declaration differs.
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -96,7 +96,15 @@ class Exists:
     body: Mapping[str, Any]
 
 
-Condition = Listens | Answers | Exists
+@dataclass(frozen=True)
+class Undone:
+    """Holds once the object at `path`, if there is one, is deleted or else has this JSON patch."""
+
+    path: str
+    patch: Sequence[Mapping[str, Any]] | None = None
+
+
+Condition = Listens | Answers | Exists | Undone
 
 API_READY = Answers("/readyz")
 NODE_READY = Answers(f"/api/v1/nodes/{NODE_NAME}", condition="Ready")

@@ -8,11 +8,9 @@ import asyncio
 import functools
 import json
 import ssl
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from kubeletkit.cluster._component import Answers, Condition, Exists, Listens, Setup
+from kubeletkit.cluster._component import Answers, Condition, Exists, Listens, Setup, Undone
 
 _FIRST_INTERVAL = 0.005
 _LONGEST_INTERVAL = 0.04
@@ -44,6 +42,8 @@ def describe(condition: Condition) -> str:
             return f"{path} to be {kind}"
         case Exists(path, body):
             return f"{path}/{body['metadata']['name']} to be created"
+        case Undone(path):
+            return f"{path} to be withdrawn"
 
 
 async def _check(setup: Setup, condition: Condition) -> bool:
@@ -63,17 +63,21 @@ async def _check(setup: Setup, condition: Condition) -> bool:
             conditions = json.loads(text).get("status", {}).get("conditions", ())
             return any((each["type"], each["status"]) == (kind, "True") for each in conditions)
         case Exists(path, body):
-            status, _ = await _request(setup, path, body)
+            status, _ = await _request(setup, path, "POST", body)
             return status in (201, 409)
+        case Undone(path, patch):
+            status, _ = await _request(setup, path, "PATCH" if patch else "DELETE", patch)
+            return status in (200, 404)
 
 
 async def _request(
-    setup: Setup, path: str, body: Mapping[str, Any] | None = None
+    setup: Setup, path: str, method: str = "GET", body: object = None
 ) -> tuple[int, bytes]:
     content = b"" if body is None else json.dumps(body).encode()
+    kind = "json-patch+json" if method == "PATCH" else "json"
     head = (
-        f"{'POST' if content else 'GET'} {path} HTTP/1.0\r\nHost: 127.0.0.1\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
+        f"{method} {path} HTTP/1.0\r\nHost: 127.0.0.1\r\n"
+        f"Content-Type: application/{kind}\r\nContent-Length: {len(content)}\r\n\r\n"
     )
     reader, writer = await asyncio.open_connection(
         "127.0.0.1", setup.ports["apiserver"], ssl=_tls(setup.folder.pki)

@@ -2,6 +2,7 @@
 
 import json
 
+from kubeletkit.cluster import _podgroups
 from kubeletkit.cluster._component import (
     API_READY,
     SERVICE_RANGE,
@@ -11,6 +12,7 @@ from kubeletkit.cluster._component import (
     Exists,
     Listens,
     Setup,
+    python,
 )
 from kubeletkit.cluster._gates import gates_flag
 
@@ -73,6 +75,7 @@ def etcd(setup: Setup) -> Component:
 def api_server(setup: Setup) -> Component:
     pki, run = setup.folder.pki, setup.folder.path / "run"
     egress = setup.folder.config("egress.json")
+    admission = _podgroups.admission_files(setup)
     gates = setup.kubernetes_gates
     if setup.options.node == "builtin":
         # Exec then reaches the node as the client's WebSocket, and not as SPDY.
@@ -109,6 +112,7 @@ def api_server(setup: Setup) -> Component:
             "--requestheader-extra-headers-prefix=X-Remote-Extra-",
             f"--proxy-client-cert-file={pki / 'front-proxy-client.crt'}",
             f"--proxy-client-key-file={pki / 'front-proxy-client.key'}",
+            f"--admission-control-config-file={next(iter(admission))}",
             "--allow-privileged",
             # Only the node lifecycle controller would lift this plugin's taint.
             "--disable-admission-plugins=TaintNodesByCondition",
@@ -117,7 +121,7 @@ def api_server(setup: Setup) -> Component:
             *_runtime_config(setup),
             *gates_flag(gates),
         ),
-        files={egress: _egress_configuration(setup)},
+        files={egress: _egress_configuration(setup), **admission},
         directory=run,
         after=(Listens(run / _ETCD_CLIENTS),),
         ready=(API_READY, _API_SERVICE, *_service_accounts()),
@@ -152,7 +156,9 @@ def scheduler(setup: Setup) -> Component:
 
 
 def controller_manager(setup: Setup) -> Component:
-    controllers = [*_CONTROLLERS, "resourceclaim-controller"]
+    controllers = list(_CONTROLLERS)
+    if not has_our_claim_controller(setup):
+        controllers.append("resourceclaim-controller")
     if setup.kubernetes_gates.get("DRADeviceTaints"):
         controllers.append("device-taint-eviction-controller")
     return Component(
@@ -169,7 +175,31 @@ def controller_manager(setup: Setup) -> Component:
             "--secure-port=0",
             *gates_flag(setup.kubernetes_gates),
         ),
-        after=(API_READY,),
+        after=(*_podgroups.settled(setup), API_READY),
+        grace=1.0,
+    )
+
+
+def has_our_claim_controller(setup: Setup) -> bool:
+    """Beside the real kubelet upstream's runs, so that parity judges ours."""
+    return setup.options.node == "builtin" and setup.release >= (1, 34)
+
+
+def claim_controller(setup: Setup) -> Component:
+    groups = setup.gates.get("GenericWorkload", False)
+    flags = {
+        "--groups": groups,
+        "--group-claims": groups and setup.gates.get("DRAWorkloadResourceClaims", False),
+        "--no-admin-access": not setup.gates.get("DRAAdminAccess", True),
+    }
+    return Component(
+        name="claim-controller",
+        command=python(
+            "kubeletkit.dra.controller",
+            f"--kubeconfig={setup.folder.kubeconfig}",
+            *(flag for flag, on in flags.items() if on),
+        ),
+        after=(_podgroups.SERVED if groups else API_READY,),
         grace=1.0,
     )
 

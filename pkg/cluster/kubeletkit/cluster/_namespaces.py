@@ -8,6 +8,7 @@ import ctypes
 import enum
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -113,7 +114,7 @@ def cover(folder: Path, keep: Iterable[Path] = ()) -> None:
         mount(folder, "tmpfs", "tmpfs", options="mode=755")
         for path in sorted(below):
             if below.isdisjoint(path.parents):
-                bind(original / path.relative_to(folder), path)
+                _keep(original / path.relative_to(folder), path)
 
 
 def make_private(folder: Path) -> None:
@@ -176,6 +177,15 @@ def die_with_parent(parent: int) -> None:
 def adopt_orphans() -> None:
     """Makes this process the parent of every descendant whose own parent ends."""
     _call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+
+def _keep(source: Path, target: Path) -> None:
+    # A bound file dies when the host replaces it, as ldconfig does with /etc/ld.so.cache.
+    if source.is_file() and os.access(source, os.R_OK):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+    else:
+        bind(source, target)
 
 
 @contextlib.contextmanager
