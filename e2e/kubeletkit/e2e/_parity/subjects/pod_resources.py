@@ -19,7 +19,12 @@ class PodResources(devices.Devices):
         self._ever_seen: set[str] = set()
 
     async def observe(self) -> Observation:
-        seen = await super().observe()
+        # The devices subject compares the rest. These are what the next operation is drawn from.
+        seen = {
+            key: value
+            for key, value in (await super().observe()).items()
+            if key.rpartition("/")[2] in ("phase", "ready", "devices")
+        }
         for api in ("v1", "v1alpha1"):
             for pod in await self._api.list(api=api):
                 if pod.namespace == self.case.namespace:
