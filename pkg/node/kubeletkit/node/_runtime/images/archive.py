@@ -28,6 +28,7 @@ class Packed:
 
     id: str
     names: tuple[str, ...]
+    config: Path
     layers: tuple[tuple[Path, str], ...]
     """The file of each, and the digest of its uncompressed bytes."""
     defaults: Json
@@ -106,6 +107,7 @@ class Archive:
         return Packed(
             id=f"sha256:{hashlib.sha256(self._file(config_name).read_bytes()).hexdigest()}",
             names=names,
+            config=self._file(config_name),
             layers=tuple(zip(map(self._file, layers), digests, strict=True)),
             defaults={
                 "entrypoint": _texts(settings, "Entrypoint"),

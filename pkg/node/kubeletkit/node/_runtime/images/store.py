@@ -11,8 +11,9 @@ import shutil
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kubeletkit.core._store import Checkpoint
@@ -104,24 +105,19 @@ class ImageStore:
         The limits hold for the archive, and again for its layers together. Raises `ArchiveError`,
         and then no name has changed.
         """
-        try:
-            with self._scratch() as scratch, archive.open("rb") as file:
-                packed = Archive(Tar(file, Budget(max_bytes, max_entries)), Path(scratch)).images()
-                images = [
-                    Image(each, image.id, self._root(image.id), **image.defaults)
-                    for image in packed
-                    for each in _names(image, name, len({image.id for image in packed}))
-                ]
-                budget = Budget(max_bytes, max_entries)
+        self._roots.mkdir(0o700, parents=True, exist_ok=True)
+        with read_archive(archive, name, self._roots, Budget(max_bytes, max_entries)) as packed:
+            budget = Budget(max_bytes, max_entries)
+            with self._scratch() as scratch:
                 for image in packed:
                     self._unpack(image, Path(scratch, "root"), budget)
+            images = [
+                Image(each, image.id, self._root(image.id), **image.defaults)
+                for image in packed
+                for each in image.names
+            ]
             for loaded in images:
                 self._save(loaded)
-        except _DAMAGE as error:
-            cause = str(error)
-            if isinstance(error, tarfile.ReadError):
-                cause = f"it is not a whole tar file ({error})"
-            raise ArchiveError(f"cannot load {archive}: {cause}") from error
         return images
 
     def _unpack(self, image: Packed, draft: Path, budget: Budget) -> None:
@@ -159,7 +155,31 @@ class ImageStore:
         return Checkpoint(self._names / f"{key}.json", kind="Image", version=1)
 
 
-def _names(image: Packed, given: str | None, image_count: int) -> list[str]:
+@contextmanager
+def read_archive(
+    archive: Path, name: str | None, scratch_parent: Path, budget: Budget | None = None
+) -> Iterator[list[Packed]]:
+    """The archive's images under their final names. Their files last until the block ends.
+
+    Raises `ArchiveError`, also for damage that the block finds while it reads them.
+    """
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix=".partial-", dir=scratch_parent) as scratch,
+            archive.open("rb") as file,
+        ):
+            tar = Tar(file, budget or Budget(MAX_BYTES, MAX_ENTRIES))
+            packed = Archive(tar, Path(scratch)).images()
+            count = len({image.id for image in packed})
+            yield [replace(image, names=_names(image, name, count)) for image in packed]
+    except _DAMAGE as error:
+        cause = str(error)
+        if isinstance(error, tarfile.ReadError):
+            cause = f"it is not a whole tar file ({error})"
+        raise ArchiveError(f"cannot load {archive}: {cause}") from error
+
+
+def _names(image: Packed, given: str | None, image_count: int) -> tuple[str, ...]:
     if given is not None and image_count > 1:
         raise ArchiveError(f"it holds {image_count} images, so one name cannot be given")
     names = image.names if given is None else [given]
@@ -170,4 +190,4 @@ def _names(image: Packed, given: str | None, image_count: int) -> list[str]:
             raise ArchiveError(f"{name[:200]!r} is not an image name, such as example.com/app:v1")
         if canonical_name(name) == canonical_name(HOST_IMAGE):
             raise ArchiveError(f"the name {HOST_IMAGE} is reserved")
-    return [canonical_name(name) for name in names]
+    return tuple(map(canonical_name, names))
