@@ -30,7 +30,6 @@ _FIXED = {
     "InPlacePodVerticalScalingExclusiveCPUs": False,
     "InPlacePodVerticalScalingExclusiveMemory": False,
     "InPlacePodVerticalScalingInitContainers": True,
-    "KubeletCrashLoopBackOffMax": True,
     "MemoryQoS": False,
     "PodLevelResourceManagers": False,
     "SidecarContainers": True,
