@@ -1,0 +1,112 @@
+"""The soak's rounds, and its command line."""
+
+import argparse
+import asyncio
+import logging
+import os
+import random
+import secrets
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from kubeletkit.cluster import _namespaces
+from kubeletkit.core import UsageError
+from kubeletkit.e2e._harness import together
+from kubeletkit.e2e._runner.command import run_under_absl
+from kubeletkit.e2e._runner.results import printable
+from kubeletkit.e2e._soak.audit import Audit
+from kubeletkit.e2e._soak.faults import KILLS, MAY_REJECT_PODS, OUTAGES, Fault
+from kubeletkit.e2e._soak.operations import Operations
+from kubeletkit.e2e._soak.usage import Usage, growth, usage
+from kubeletkit.e2e._soak.world import World, running_world
+
+_ROUND = 40
+_LAPS = 3
+
+
+def main() -> None:
+    run_under_absl("soak", _add_arguments, _run)
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seed", type=int, help="repeat the choices of an earlier run, though not its timing")
+    add("--operations", type=int, default=10_000, help="at least this many (default: %(default)s)")
+
+
+def _run(args: argparse.Namespace) -> int:
+    if os.geteuid():
+        raise UsageError("the soak needs root, to read cgroups and to mount a small file system")
+    _namespaces.unshare(_namespaces.Namespace.MOUNT)
+    logging.getLogger("kubeletkit").setLevel(logging.ERROR)  # Outages are the point.
+    seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
+    print(f"seed {seed}", flush=True)
+    return asyncio.run(_soak(random.Random(seed), args.operations))
+
+
+async def _soak(chance: random.Random, count: int) -> int:
+    async with running_world() as world:
+        run = _Run(world, chance)
+        try:
+            await run.lap(count * 2 // 3, KILLS | OUTAGES)
+            laps = [await run.lap(count // 3 // _LAPS + 1, OUTAGES) for _ in range(_LAPS)]
+            problems = list(growth(laps[0], laps[-1]))
+        except AssertionError as error:
+            for name in ("node", "claim-controller", *world.programs):
+                lines = world.log(name).read_text(errors="replace").splitlines()[-30:]
+                print(f"--- {name}", *map(printable, lines), sep="\n", file=sys.stderr)
+            laps, problems = [], [f"{error} (last fault: {run.last_fault})"]
+    for process, measure in laps[0] if laps else ():
+        print(f"{process}, {measure}:", *(lap[process, measure] for lap in laps))
+    print("operations:", dict(run.operations.done))
+    print("faults:", dict(run.faults))
+    print(f"{run.progress()}; {run.audit.rejected} pods rejected during a fault")
+    print("\n".join(f"FAILED: {printable(problem)}" for problem in problems) or "PASSED")
+    return 1 if problems else 0
+
+
+class _Run:
+    def __init__(self, world: World, chance: random.Random) -> None:
+        self.operations = Operations(world, chance)
+        self.audit = Audit(world)
+        self.faults: Counter[str] = Counter()
+        self.last_fault = "none"
+        self._world = world
+        self._chance = chance
+        self._began = time.monotonic()
+
+    def progress(self) -> str:
+        done, faults = self.operations.done.total(), self.faults.total()
+        return f"{done} operations and {faults} faults in {time.monotonic() - self._began:.0f} s"
+
+    async def lap(self, count: int, faults: Mapping[str, Fault]) -> Usage:
+        """Run at least `count` operations, from an empty node to an empty node."""
+        await self.audit.empty()
+        deck = self._deal(list(faults))
+        for number in range(1, -(-count // _ROUND) + 1):
+            self.last_fault = next(deck)
+            before = self._chance.randrange(_ROUND // 2)
+            await self._operate(before)
+            await together(faults[self.last_fault](self._world), self._operate(_ROUND - before))
+            self.faults[self.last_fault] += 1
+            may_reject = self.last_fault in MAY_REJECT_PODS
+            await self.audit.settled(self.operations.wanted, may_reject=may_reject)
+            if number % 10 == 0:
+                print(self.progress(), file=sys.stderr)
+        for name in list(self.operations.wanted):
+            await self.operations.remove(name)
+        await self.audit.empty()
+        return await usage(self._world)
+
+    def _deal(self, faults: list[str]) -> Iterator[str]:
+        """In a random order, but each once before any comes again."""
+        while True:
+            yield from self._chance.sample(faults, len(faults))
+
+    async def _operate(self, count: int) -> None:
+        for _ in range(count):
+            await self.operations.one()
+            # Uneven pauses, so that a fault finds pods at every step of their lives.
+            await asyncio.sleep(self._chance.random() * 0.05)

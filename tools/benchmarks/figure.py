@@ -1,0 +1,78 @@
+"""One comparison, and how it is printed."""
+
+import statistics
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Kind = Literal["faster", "at most", "within"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Samples of ours and of a reference. `kind` says how their medians are held to `goal`."""
+
+    name: str
+    unit: str
+    ours: Sequence[float]
+    beside: str
+    theirs: Sequence[float]
+    kind: Kind
+    goal: float | None
+
+    @property
+    def result(self) -> float:
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        return {"faster": theirs / ours, "at most": ours / theirs, "within": ours - theirs}[
+            self.kind
+        ]
+
+    @property
+    def met(self) -> bool | None:
+        if self.goal is None:
+            return None
+        return self.result >= self.goal if self.kind == "faster" else self.result <= self.goal
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"result": self.result, "met": self.met}
+
+    def row(self) -> list[str]:
+        shape = {"faster": "{:.1f}x faster", "at most": "{:.2f}x", "within": "{:+.0f} ms"}[
+            self.kind
+        ]
+        goal = "" if self.goal is None else shape.format(self.goal)
+        return [
+            self.name,
+            _spread(self.ours, self.unit),
+            self.beside,
+            _spread(self.theirs, self.unit),
+            shape.format(self.result),
+            goal + {True: ", met", False: ", MISSED", None: ""}[self.met],
+        ]
+
+
+def table(figures: Sequence[Figure]) -> str:
+    """Markdown, aligned so that it reads in a terminal too."""
+    rows = [["Figure", "Ours", "Beside", "Theirs", "Result", "Goal"], *(f.row() for f in figures)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+async def alternate(count: int, *sides: Callable[[], Awaitable[float]]) -> list[list[float]]:
+    """Samples of each side, taken in turns so that both meet the same load, after a warm-up."""
+    rounds = [[await side() for side in sides] for _ in range(count + 1)]
+    return [list(samples) for samples in zip(*rounds[1:], strict=True)]
+
+
+def _spread(samples: Sequence[float], unit: str) -> str:
+    """The median, and the quartiles in brackets."""
+
+    def number(value: float) -> str:
+        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+    text = f"{number(statistics.median(samples))} {unit}"
+    if len(samples) > 1:
+        low, _, high = statistics.quantiles(samples, method="inclusive")
+        text += f" ({number(low)} to {number(high)})"
+    return text

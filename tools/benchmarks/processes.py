@@ -1,0 +1,41 @@
+"""Measurements of whole processes."""
+
+import asyncio
+import os
+import sys
+import time
+from pathlib import Path
+
+from kubeletkit.core import KubeletKitError
+
+KUBELETKIT = ("-m", "kubeletkit.cli")
+
+
+def memory(pid: int | None) -> float:
+    """Resident megabytes."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def cpu_time(pid: int | None) -> float:
+    """Seconds that the process itself has used, in all its threads."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+async def python_time(*arguments: object) -> float:
+    """The milliseconds that `python ARGUMENTS...` takes to succeed."""
+    began = time.perf_counter()
+    process = await asyncio.create_subprocess_exec(
+        sys.executable,
+        *map(str, arguments),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    output, _ = await process.communicate()
+    if process.returncode:
+        raise KubeletKitError(f"python {arguments} failed:\n{output.decode()[-4000:]}")
+    return since(began)
+
+
+def since(began: float) -> float:
+    return (time.perf_counter() - began) * 1000
