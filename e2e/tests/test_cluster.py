@@ -86,6 +86,7 @@ async def test_containers_survive_a_restart_but_not_a_reboot(node):
             before = cluster.pid("node")
             await cluster.restart_node(kill=kill)
             assert cluster.pid("node") not in (None, before)
+        await cluster.restart("etcd", kill=True)
         await cluster.restart("apiserver", kill=True)
         run_pod(cluster, "later")
         assert kubectl(cluster, "exec", "p", "--", "ls", "/tmp/mark") == "/tmp/mark\n"

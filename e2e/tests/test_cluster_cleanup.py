@@ -43,8 +43,9 @@ def unchanged_host():
 
 @pytest.fixture
 def folder(short_tmp):
-    yield short_tmp / "c"
-    subprocess.run(command("down", "--dir", short_tmp / "c"), check=True)
+    path = short_tmp / "it's a $folder é"
+    yield path
+    subprocess.run(command("down", "--dir", path), check=True)
 
 
 def traces(cluster, members):
@@ -123,6 +124,19 @@ async def test_a_failed_start_leaves_nothing_and_says_why(folder, tmp_path):
         assert "apiserver exited:\n  out of luck" in caller.communicate(timeout=PATIENCE)[1]
     assert caller.returncode == 1
     assert traces(cluster, members) == []
+
+
+def test_forbidden_user_namespaces_get_the_remedy_and_leave_nothing(folder):
+    # The limit belongs to the user namespace that `unshare` makes, so the host's stays as it is.
+    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
+    user = ["unshare", "--user", "--map-user=1000", "--map-group=1000", "--keep-caps"]
+    up = subprocess.run(
+        [*user, "sh", "-c", forbid, "sh", *command("up", "--dir", folder)],
+        capture_output=True,
+        text=True,
+    )
+    assert "`sudo sysctl -w user.max_user_namespaces=15000`" in up.stderr
+    assert (up.returncode, folder.exists()) == (1, False)
 
 
 async def test_a_temporary_cluster_goes_when_its_caller_is_killed():

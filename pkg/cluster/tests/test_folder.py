@@ -60,9 +60,12 @@ def test_a_killed_clusters_folder_is_reused_without_its_state(short_tmp):
     assert (short_tmp / "pod.yaml").read_text() == "mine"
 
 
-async def test_a_folder_too_long_for_sockets_is_refused_before_it_is_made(short_tmp):
-    with pytest.raises(UsageError, match="too long for the unix sockets"):
-        await Cluster.up(short_tmp / ("x" * 90), ClusterOptions(node=None))
+@pytest.mark.parametrize(
+    ("name", "cause"), [("x" * 90, "too long"), ("a,b", "has a ','"), ("a\nb", "cannot hold")]
+)
+async def test_a_path_unfit_for_sockets_is_refused_before_it_is_made(short_tmp, name, cause):
+    with pytest.raises(UsageError, match=cause):
+        await Cluster.up(short_tmp / name, ClusterOptions(node=None))
     assert not any(short_tmp.iterdir())
 
 

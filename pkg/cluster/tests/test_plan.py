@@ -78,6 +78,7 @@ def test_a_setup_survives_its_record():
         ({"config": {"maxPods": {1}}}, "not plain data"),
         ({"config": {"featureGates": {"A": "yes"}}}, "true or false"),
         ({"feature_gates": {"A=true,B": True}}, "not the name of a feature gate"),
+        ({"config": {"clusterDomain": "x" * 40_000}}, "exceed 32 KiB"),
         ({"timeout": 0}, "must be positive"),
     ],
 )

@@ -25,6 +25,7 @@ _VERSION = 1
 _RECORD = "cluster.json"
 _MAX_RECORD = 1 << 20
 _MAX_SOCKET_PATH = 107
+_SYNTAX = '"#%,:?\\'
 
 # All that a cluster puts in its folder. Anything else there is the user's, and is left alone.
 _FOLDERS = ("bin", "cdi", "config", "etcd", "images", "kubelet", "logs", "node", "pki", "run")
@@ -69,8 +70,13 @@ class Folder:
     def log(self, component: str) -> Path:
         return self.path / "logs" / f"{component}.log"
 
-    def check_length(self) -> None:
-        """Refuses a folder in which a plugin could not reach the kubelet's sockets."""
+    def check_path(self) -> None:
+        """Refuses a folder whose sockets and layers could not be named."""
+        if odd := [char for char in str(self.path) if char in _SYNTAX or not char.isprintable()]:
+            raise UsageError(
+                f"the path {str(self.path)!r} has a {odd[0]!r}, which socket addresses and mount "
+                "options cannot hold; choose another folder"
+            )
         excess = len(os.fsencode(self.paths.kubelet_socket)) - _MAX_SOCKET_PATH
         if excess > 0:
             raise UsageError(

@@ -47,9 +47,9 @@ def enter(setup: Setup) -> None:
 def furnish(setup: Setup) -> None:
     folder, real = setup.folder, setup.options.node == "kubelet"
     mount("/proc", "proc", "proc", _INERT)
-    needed = [sys.prefix, sys.base_prefix, *sys.path]
+    needed = [folder.path, *map(Path, (sys.prefix, sys.base_prefix, *sys.path))]
     needed += [Path(program).parent.parent for program in setup.programs.values()]
-    hide_kubelet(folder.paths.root, folder.paths.cdi, [folder.path, *map(Path, needed)])
+    hide_kubelet(folder.paths.root, folder.paths.cdi, needed)
     (logs := folder.path / "node/log").mkdir(exist_ok=True)
     if not folder.path.is_relative_to("/var/log"):
         bind(logs, Path("/var/log"))  # Pods' logs outlive a reboot, and take no memory.

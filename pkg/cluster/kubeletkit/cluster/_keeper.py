@@ -81,7 +81,7 @@ class Keeper:
             try:
                 for path, text in self.component.files.items():
                     path.parent.mkdir(exist_ok=True)
-                    path.write_text(text)
+                    path.write_text(text, encoding="utf-8")
                 self.process = await self._spawn(self.component)
                 _log.info("started %s", name)
                 self._launched.set()

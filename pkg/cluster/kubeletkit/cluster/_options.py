@@ -9,6 +9,8 @@ from typing import Any, Literal
 from kubeletkit.cluster._gates import check_gates
 from kubeletkit.core import UsageError
 
+_MAX_SETTINGS = 32 << 10
+
 # These keep the node on loopback, authenticated, and inside its own cgroups.
 _RESERVED_KEYS = (
     "address",
@@ -54,6 +56,8 @@ class ClusterOptions:
             raise UsageError(f"the timeout must be positive, not {self.timeout}")
         check_gates(self.feature_gates)
         _check_config(self.config)
+        if len(json.dumps([dict(self.config), dict(self.feature_gates)])) > _MAX_SETTINGS:
+            raise UsageError(f"the configuration and gates exceed {_MAX_SETTINGS >> 10} KiB")
         if self.kubernetes_bin is not None:
             object.__setattr__(self, "kubernetes_bin", Path(self.kubernetes_bin).resolve())
 
@@ -79,5 +83,5 @@ def _check_config(config: Mapping[str, Any]) -> None:
     check_gates(config.get("featureGates", {}))
     try:
         json.dumps(dict(config), allow_nan=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the kubelet configuration is not plain data: {error}") from None

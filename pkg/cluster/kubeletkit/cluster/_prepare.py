@@ -26,7 +26,7 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
     """Gathers the facts for a new cluster, and refuses one that could not run."""
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
-    folder.check_length()
+    folder.check_path()
     cgroups = _cgroups.choose() if options.node else {}
     if options.node == "kubelet" and os.geteuid() != 0:
         raise ClusterError("the real kubelet needs root; use sudo, or the built-in node")

@@ -36,7 +36,7 @@ def cache_directory() -> Path:
 
 async def find_programs(options: ClusterOptions) -> dict[str, str]:
     """Returns the path of each program by name, and installs those that are missing."""
-    found = {}
+    found: dict[str, Path] = {}
     kubernetes = [*_CONTROL_PLANE, *(["kubelet"] if options.node == "kubelet" else [])]
     if options.node == "kubelet":
         found |= {name: _from_system(name) for name in ("containerd", "ctr")}

@@ -1,5 +1,6 @@
 """Declares the real kubelet, containerd, and the proxy between the two."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -55,12 +56,13 @@ def containerd(setup: Setup) -> Component:
         "isDefaultGateway": True,
         "ipam": {"type": "host-local", "subnet": _POD_RANGE},
     }
+    # JSON's strings, lists and booleans are TOML's too.
+    toml = functools.partial(json.dumps, ensure_ascii=False)
     return Component(
         name="containerd",
         command=(setup.programs["containerd"], f"--config={path}"),
         files={
-            # JSON's strings, lists and booleans are TOML's too.
-            path: "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()),
+            path: "".join(f"{key} = {toml(value)}\n" for key, value in settings.items()),
             network: json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}),
         },
         ready=(Listens(containerd_socket(folder)),),
