@@ -7,6 +7,7 @@ spec:
   containers:
     - name: main
       image: kubeletkit.invalid/host # On a real cluster, any image with a shell.
+      imagePullPolicy: IfNotPresent
       command: [sh, -c, 'echo "I have $WIDGETS"']
       resources:
         limits:

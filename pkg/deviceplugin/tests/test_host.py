@@ -12,6 +12,11 @@ from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin, l
 from .fakes import WIDGET, admit, container, offers, pod, start
 
 
+@pytest.fixture(autouse=True)
+def _events_only(monkeypatch):
+    monkeypatch.setattr("kubeletkit.deviceplugin._host._plugin._RESCAN_PERIOD", None)
+
+
 @pytest.fixture
 def dev(short_tmp):
     (short_tmp / "dev").mkdir()

@@ -99,7 +99,10 @@ class Host:
             "PYTHONUNBUFFERED": "1",
         }
         executable = os.path.abspath(shutil.which(self.settings.command[0]) or ".")
-        self.programs.append(program := Program(self.changed.set))
+        try:
+            self.programs.append(program := Program(self.changed.set))
+        except OSError as error:
+            raise KubeletKitError(f"cannot start a process: {error}") from error
         listeners = await program.launch(
             {
                 "command": self.settings.command,

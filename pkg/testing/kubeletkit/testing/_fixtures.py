@@ -1,16 +1,25 @@
 """The pytest fixtures."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import pytest
-import pytest_asyncio
 
 from kubeletkit.testing import AsyncKubelet, Kubelet
 
 if TYPE_CHECKING:
     from kubeletkit.cluster import Cluster, ClusterOptions
+
+# Without pytest-asyncio, another plugin that runs coroutines, such as anyio's, takes it on.
+_async_fixture: Callable[..., Any]
+try:
+    import pytest_asyncio
+
+    _async_fixture = functools.partial(pytest_asyncio.fixture, loop_scope="function")
+except ImportError:
+    _async_fixture = pytest.fixture
 
 
 @pytest.fixture
@@ -20,11 +29,13 @@ def kubelet() -> Iterator[Kubelet]:
         yield running
 
 
-@pytest_asyncio.fixture(loop_scope="function")
-async def async_kubelet() -> AsyncIterator[AsyncKubelet]:
+async def _async_kubelet() -> AsyncIterator[AsyncKubelet]:
     """A fresh in-process kubelet, on the event loop of an async test."""
     async with AsyncKubelet() as running:
         yield running
+
+
+async_kubelet = _async_fixture(name="async_kubelet")(_async_kubelet)
 
 
 @pytest.fixture(scope="session")
