@@ -74,12 +74,20 @@ def admit_member(pod: Json, group: Json | None, *, group_claims: bool) -> Patch:
     return patch
 
 
-def admit_changed_pod(pod: Json, old: Json) -> Patch:
+def admit_changed_pod(pod: Json, old: Json, group: Json | None) -> Patch:
+    """Keeps a pod in its group, and rewrites its entries again when its manifest is reapplied."""
     if _rules.group_name(pod) != _rules.group_name(old):
         raise Refusal(
             f"the label {_rules.GROUP_LABEL} stands for spec.schedulingGroup, which is immutable"
         )
-    return []
+    patch = []
+    for index, (entry, was) in enumerate(
+        zip(_rules.entries(pod), _rules.entries(old), strict=False)
+    ):
+        shared = _claims.shared_entry(group, was) if group else None
+        if shared and entry != was and entry in (shared, shared | was):
+            patch.append(_set(f"/spec/resourceClaims/{index}", was))
+    return patch
 
 
 def newcomers(claim: Json, old: Json) -> list[Json]:
@@ -138,9 +146,9 @@ def routes(client: Client, *, group_claims: bool) -> list[web.RouteDef]:
 
     async def pods(request: Json) -> Patch:
         pod = request["object"]
-        if old := request.get("oldObject"):
-            return admit_changed_pod(pod, old)
         group = await group_of(pod, request["namespace"]) if _rules.entries(pod) else None
+        if old := request.get("oldObject"):
+            return admit_changed_pod(pod, old, group)
         return admit_member(pod, group, group_claims=group_claims)
 
     async def claims(request: Json) -> Patch:

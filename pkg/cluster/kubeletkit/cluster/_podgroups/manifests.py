@@ -58,9 +58,14 @@ def _webhooks(port: int, bundle: str, group_claims: bool) -> Json:
 
     label, old_label = _LABEL_OF.format("object"), _LABEL_OF.format("oldObject")
     joins_or_leaves = f"{label} != (oldObject == null ? '' : {old_label})"
+    edits_entries = (
+        f"{label} != '' && object.spec.?resourceClaims != oldObject.spec.?resourceClaims"
+    )
     webhooks = [
         webhook("stored", names.STORED_API, list(names.KINDS), "true", "CREATE", "UPDATE"),
-        webhook("pods", "v1", ["pods"], joins_or_leaves, "CREATE", "UPDATE"),
+        webhook(
+            "pods", "v1", ["pods"], f"{joins_or_leaves} || {edits_entries}", "CREATE", "UPDATE"
+        ),
     ]
     if group_claims:
         reserves = "object.?status.?reservedFor.orValue([]).exists(c, c.resource == 'pods')"

@@ -73,8 +73,11 @@ class _Relay:
         # Built anew from its parts, so that no spelling of a name leads to another path.
         path = url(**request.match_info, api=STORED_API)
         body = await _body(request)
-        if request.content_type != _STRATEGIC:
-            async with self._forward(request, path, body, request.content_type) as answer:
+        if request.method in ("POST", "PUT") and isinstance(body, dict):
+            # Only a custom resource has to say what it is.
+            body = {"apiVersion": API, "kind": KINDS[request.match_info["resource"]], **body}
+        if _content_type(request) != _STRATEGIC:
+            async with self._forward(request, path, body, _content_type(request)) as answer:
                 return await _respond(request, answer)
         for attempts_left in reversed(range(_MERGE_ATTEMPTS)):
             patch, pinned = await self._as_merge_patch(path, body)
@@ -132,10 +135,15 @@ class _Relay:
             raise ApiError(503, f"cannot reach the stored objects: {error}") from error
 
 
+def _content_type(request: web.Request) -> str:
+    """The Python client names none for a new object, and the API server then assumes JSON."""
+    return request.content_type if request.headers.get("Content-Type") else _JSON
+
+
 async def _body(request: web.Request) -> Any:
-    data = await request.read()
-    if data and not request.content_type.endswith(("json", "yaml")):
-        raise ApiError(415, f"{API} is served as JSON here, not as {request.content_type}")
+    data, content_type = await request.read(), _content_type(request)
+    if data and not content_type.endswith(("json", "yaml")):
+        raise ApiError(415, f"{API} is served as JSON here, not as {content_type}")
     documents = parse_documents(data, "the request")
     if len(documents) > 1:
         raise UsageError(f"expected one document in the request, found {len(documents)}")

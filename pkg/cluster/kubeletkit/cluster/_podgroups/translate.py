@@ -6,6 +6,9 @@ from kubeletkit.cluster._podgroups.names import API, GROUP, STORED_API, STORED_G
 from kubeletkit.core import UsageError
 from kubeletkit.core._model import Json
 
+# The store reads and writes this copy of the object during a server-side apply.
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
 # The lists that a strategic merge patch merges, and the key of their items.
 _MERGED_LISTS = {
     ("metadata", "finalizers"): None,
@@ -47,6 +50,12 @@ def _renamed(obj: Any, old: str, new: str) -> Any:
         case {"metadata": {"managedFields": list(managers)} as metadata}:
             managers = [_renamed(manager, old, new) for manager in managers]
             renamed["metadata"] = {**metadata, "managedFields": managers}
+    match renamed:
+        case {"metadata": {"annotations": dict(notes)} as metadata}:
+            before, after = (f'{{"apiVersion":"{api}"' for api in (old, new))
+            if isinstance(applied := notes.get(_LAST_APPLIED), str) and applied.startswith(before):
+                notes = {**notes, _LAST_APPLIED: after + applied.removeprefix(before)}
+                renamed["metadata"] = {**metadata, "annotations": notes}
     return renamed
 
 
