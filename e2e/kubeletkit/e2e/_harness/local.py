@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
+from kubeletkit.cluster._gates import with_defaults
 from kubeletkit.e2e._harness.target import Restart, Target, merged
 from kubeletkit.e2e._settings import Running, Temporary
 from kubeletkit.node._config import load_config
@@ -37,7 +38,8 @@ class LocalTarget(Target):
         if self.original.node != "builtin":
             return None
         options = self.cluster.options
-        chosen = {**options.config.get("featureGates", {}), **options.feature_gates}
+        given = {**options.config.get("featureGates", {}), **options.feature_gates}
+        chosen = with_defaults(given, "builtin")
         return {gate: chosen.get(gate, on) for gate, on in load_config(None).feature_gates.items()}
 
 

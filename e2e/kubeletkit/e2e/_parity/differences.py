@@ -27,15 +27,19 @@ INTENDED = (
         "A resource outlives one of its two plugins. Here both stop together.",
     ),
     Intended(
+        "1.37",
+        "A refused plugin does not hide the exit of a good one. Here a good one registers next.",
+    ),
+    Intended(
         "1.36",
         "Container statuses show the health of their devices.",
         keys="pod/*/allocatedResourcesStatus",
     ),
     Intended(
         None,
-        "A restart spares a running pod whose finished init container had a device; the kubelet "
-        "kills it unless the plugin is back first (kubernetes/kubernetes#124345). Here such pods "
-        "are deleted after a restart.",
+        "A restart spares every running pod. Unless the plugin is back first, the kubelet kills "
+        "one whose finished init container had a device (kubernetes/kubernetes#124345), or that "
+        "started before its resource existed. Here those are deleted before a restart.",
     ),
     Intended(
         None,

@@ -36,6 +36,9 @@ class Lane:
             raise AssertionError(_table({"the operation drawn": (ours.text, theirs.text)}))
         await self._on_both(ours.text, [ours.run, theirs.run])
 
+    async def restarting(self) -> None:
+        await self._on_both("a restart is due", [twin.restarting for twin in self._twins])
+
     async def restarted(self) -> None:
         await self._on_both("the node restarts", [twin.restarted for twin in self._twins])
 

@@ -99,8 +99,9 @@ class Run:
         self.operations["node restart"] += 1
         if self._verbose:
             self._say("the node is killed" if kill else "the node restarts")
+        await together(*(self._judge(lane, lane.restarting()) for lane in self._lanes))
         await together(*(_restart(node, kill=kill) for node in self._nodes))
-        await together(*(self._judge(lane, lane.restarted()) for lane in list(self._lanes)))
+        await together(*(self._judge(lane, lane.restarted()) for lane in self._lanes))
 
     async def _judge(self, lane: Lane, step: Awaitable[None]) -> None:
         try:

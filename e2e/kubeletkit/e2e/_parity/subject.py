@@ -43,6 +43,9 @@ class Subject(abc.ABC):
     def draw(self, random: Random) -> Operation:
         """The next operation. It may depend on `random` and on anything that `observe` covers."""
 
+    async def restarting(self) -> None:  # noqa: B027 - optional
+        """Called before the node restarts."""
+
     async def restarted(self) -> None:  # noqa: B027 - optional
         """Called when the node is back from a restart, and has admitted its pods again."""
 

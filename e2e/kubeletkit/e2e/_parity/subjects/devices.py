@@ -8,7 +8,7 @@ from functools import partial
 from random import Random
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._model import Json, all_containers, init_containers, is_finished, limits, name
+from kubeletkit.core._model import Json, all_containers, is_finished, name
 from kubeletkit.e2e._harness import container, is_ready, pod, pods, sidecar
 from kubeletkit.e2e._parity.subject import Observation, Operation, Subject
 from kubeletkit.e2e._programs.bare_plugin import BarePlugin
@@ -29,6 +29,7 @@ class Devices(Subject):
         self._health: dict[str, bool] = {}
         self._plugin: BarePlugin | None = None
         self._serving = await self.case.enter(contextlib.AsyncExitStack())
+        self._lost_in_a_restart: set[str] = set()
         self._numbers = itertools.count(1)
         self._received: dict[tuple[str, str], Sequence[str]] = {}
 
@@ -85,14 +86,16 @@ class Devices(Subject):
     def _draw_refusal(self, _: Random) -> Operation:
         async def register() -> str:
             faulty = BarePlugin(self.resource, {"x": True}, partial(_give, ""), options_error="no")
+            answer = "accepted"
             async with faulty.serving(self.case.node.paths.device_plugins) as socket:
                 try:
                     await faulty.register(socket)
                 except KubeletKitError as error:
-                    return str(error)
-            return "accepted"
+                    answer = str(error)
+            await self._start_plugin()
+            return answer
 
-        return Operation("a faulty plugin tries to register", register)
+        return Operation("a faulty plugin tries to register, and then a good one", register)
 
     async def _start_plugin(self) -> None:
         give = partial(_give, f"plugin-{next(self._numbers)}")
@@ -111,16 +114,13 @@ class Devices(Subject):
     async def _listed(self) -> None:
         await self.case.node.offers(self.resource, len(self._health), sum(self._health.values()))
 
+    async def restarting(self) -> None:
+        await self.case.delete(*self._lost_in_a_restart & self.case.pods.objects.keys())
+
     async def restarted(self) -> None:
         self._plugin = None
         await self._serving.aclose()
         await self.case.node.offers(self.resource, 0)
-        at_risk = [
-            present
-            for present in self.case.pods.objects.values()
-            if any(c["name"] == "init" and limits(c) for c in init_containers(present))
-        ]
-        await self.case.delete(*at_risk)
 
     # Pods
 
@@ -153,6 +153,8 @@ class Devices(Subject):
             await self.case.create(manifest)
             settled = await self.case.until(manifest, _is_settled, "Ready or at its end")
             await self._read_reports(settled)
+            if is_ready(settled) and (counts.get("init") or not self._health):
+                self._lost_in_a_restart.add(name(settled))
 
         remarks = [" (init fails)"] * init_fails + [" (Allocate fails)"] * refused
         return Operation(f"{name(manifest)} is created, wanting {counts}{''.join(remarks)}", create)
