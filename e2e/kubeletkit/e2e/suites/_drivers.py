@@ -94,7 +94,7 @@ class SampleDriver:
         old = {found["metadata"]["uid"] for found in (unlike or {}).values()}
 
         def check(slices: Objects) -> Objects:
-            offered = sum(len(found["spec"].get("devices", ())) for found in slices.values())
+            offered = sum(len(found["spec"].get("devices") or ()) for found in slices.values())
             assert offered == wanted, f"there are {offered}"
             assert old.isdisjoint(s["metadata"]["uid"] for s in slices.values()), "they are the old"
             return dict(slices)

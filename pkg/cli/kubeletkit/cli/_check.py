@@ -20,15 +20,32 @@ _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", metavar="KIND", required=True)
-    _add_kind(kinds.add_parser("device-plugin", help="play the kubelet to a device plugin"))
+    _add_kind(kinds.add_parser("device-plugin", help="play the kubelet to a device plugin"), 20)
+    driver = kinds.add_parser("dra-driver", help="play the kubelet to a DRA driver")
+    # Kubernetes' own driver library waits 30 s before it replaces a deleted slice.
+    _add_kind(driver, 60)
+    for flag, text in (
+        ("--claim", "use these claims or templates, not one for any device"),
+        ("--apply", "create these objects first, such as CRDs and DeviceClasses"),
+    ):
+        driver.add_argument(flag, metavar="FILE", type=Path, action="append", default=[], help=text)
+    driver.add_argument(
+        "--feature-gates", metavar="A=true,B=false", default="", help="for the control plane"
+    )
 
 
-def _add_kind(parser: argparse.ArgumentParser) -> None:
+def _add_kind(parser: argparse.ArgumentParser, timeout: float) -> None:
     add = parser.add_argument
     add("command", metavar="-- COMMAND", nargs="*", help="the program to test, and its arguments")
     add("--only", metavar="IDS", type=_ids, action="extend", default=[], help="run just these")
     add("--skip", metavar="IDS", type=_ids, action="extend", default=[], help="leave these out")
-    add("--timeout", metavar="T", type=_seconds, default=20.0, help="for each check (default: 20s)")
+    add(
+        "--timeout",
+        metavar="T",
+        type=_seconds,
+        default=timeout,
+        help=f"for each check (default: {timeout}s)",
+    )
     add("--junit", metavar="FILE", type=Path, help="also write the results as JUnit XML")
     add("--list", action="store_true", help="list the checks, and exit")
     add(
@@ -39,12 +56,22 @@ def _add_kind(parser: argparse.ArgumentParser) -> None:
 
 
 def _checks(args: argparse.Namespace) -> "Sequence[Check[Any]]":
+    if args.kind == "dra-driver":
+        from kubeletkit.check import _dra
+
+        return _dra.CHECKS
     from kubeletkit.check import _deviceplugin
 
     return _deviceplugin.CHECKS
 
 
 def _bench(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncContextManager[Any]:
+    if args.kind == "dra-driver":
+        from kubeletkit.check import _dra
+        from kubeletkit.cluster._gates import parse_gates
+
+        inputs = _dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
+        return _dra.open_bench(settings, inputs)
     from kubeletkit.check import _deviceplugin
 
     return _deviceplugin.open_bench(settings)

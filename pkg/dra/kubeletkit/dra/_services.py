@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 # A kubelet forgets a device's health unless it hears of it again in time.
 _HEALTH_TIMEOUT = 30
-_HEALTH_PERIOD = 10.0
+_HEALTH_PERIOD = 5.0
 _MAX_TEXT = 1024
 
 
