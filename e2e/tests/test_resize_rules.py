@@ -147,6 +147,10 @@ def random_pod(rng, name):
         spec["os"] = {"name": "windows"}
     elif oddity < 0.09:
         spec["resources"] = {"limits": {"cpu": "64", "memory": "64Gi"}}
+    elif oddity < 0.17:
+        spec["resourceClaims"] = [{"name": "gpu", "resourceClaimName": "gpu"}]
+        user = rng.choice(spec["containers"] + spec["initContainers"])
+        user["resources"]["claims"] = [{"name": "gpu"}]
     return {"metadata": metadata, "spec": spec}
 
 

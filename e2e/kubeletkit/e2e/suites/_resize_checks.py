@@ -7,6 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Self
 
 from kubeletkit.core._cgroups import Cgroup, curved_weight, linear_weight
@@ -18,6 +19,7 @@ from kubeletkit.resize._changes import strategic_patch
 
 NAME = "resized"
 PENDING, IN_PROGRESS = "PodResizePending", "PodResizeInProgress"
+_CAP_SYS_RESOURCE = 24
 
 
 def manifest(layout: Layout, script: str = "") -> Json:
@@ -147,17 +149,19 @@ class Subject:
         if now["status"]["qosClass"] == "Burstable":
             request = _expected(self.layout[name])[0]["memory"].value
             wanted = min(max(1000 - 1000 * request // self.case.node.capacity("memory"), 3), 999)
-        if wanted < 0 <= score and not may_lower_oom_scores():
-            self.case.note("oom_score_adj cannot go below 0 on this machine")
-        else:
-            assert score == wanted, f"oom_score_adj of {name} is {score}, not {wanted}"
+        if score != wanted and wanted < (lowest := _lowest_oom_score()):
+            wanted, remark = lowest, f"this machine allows no oom_score_adj below {lowest}"
+            if remark not in self.case.notes:
+                self.case.note(remark)
+        assert score == wanted, f"oom_score_adj of {name} is {score}, not {wanted}"
 
 
-def may_lower_oom_scores() -> bool:
-    """That takes CAP_SYS_RESOURCE, which a sandbox may withhold even from root."""
-    with open("/proc/self/status") as status:
-        effective = next(line for line in status if line.startswith("CapEff:"))
-    return bool(int(effective.split()[1], 16) >> 24 & 1)
+def _lowest_oom_score() -> int:
+    """Going below one's own takes CAP_SYS_RESOURCE, which a sandbox may withhold even from root."""
+    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    if int(capabilities, 16) >> _CAP_SYS_RESOURCE & 1:
+        return -1000
+    return int(Path("/proc/self/oom_score_adj").read_text())
 
 
 async def send_patch(case: Case, before: Layout, after: Layout) -> Json:

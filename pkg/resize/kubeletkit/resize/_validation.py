@@ -32,6 +32,7 @@ class Rules:
 
     lowers_memory_in_place: bool = True
     resizes_init_containers: bool = True
+    tolerates_claims: bool = True
     checks_node_size: bool = False
     pod_level_refusal: str | None = None
 
@@ -46,6 +47,7 @@ class Rules:
         return cls(
             lowers_memory_in_place=minor >= 34,
             resizes_init_containers=minor >= 36,
+            tolerates_claims=minor >= 35,
             checks_node_size=minor >= 36,
             pod_level_refusal=_POD_LEVEL_REFUSALS.get(max(minor, 34)),
         )
@@ -159,7 +161,7 @@ def _update_errors(old: Json, new: Json, rules: Rules) -> Iterator[str]:
         for index, (before, after) in pairs[key]:
             if key == "containers" or is_sidecar(before) or rules.resizes_init_containers:
                 yield from _container_errors(f"spec.{key}[{index}].resources", before, after, rules)
-    if any(_meddles(before, after) for _, (before, after) in pairs["containers"]):
+    if any(_meddles(before, after, rules) for _, (before, after) in pairs["containers"]):
         yield "spec: Forbidden: only cpu and memory resources are mutable"
     for index, (before, after) in pairs["initContainers"]:
         yield from _init_container_errors(f"spec.initContainers[{index}]", before, after, rules)
@@ -213,7 +215,7 @@ def _container_errors(path: str, before: Json, after: Json, rules: Rules) -> Ite
 
 def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -> Iterator[str]:
     old, new = before["resources"], after["resources"]
-    meddles = _meddles(before, after)
+    meddles = _meddles(before, after, rules)
     if rules.resizes_init_containers:
         if meddles:
             yield (
@@ -230,14 +232,19 @@ def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -
             yield (
                 "spec: Forbidden: only cpu and memory resources for sidecar containers are mutable"
             )
-    elif meddles or any(amounts(old, side) != amounts(new, side) for side in SIDES):
+    elif _meddles(before, after, Rules()) or any(amounts(old, s) != amounts(new, s) for s in SIDES):
         yield "spec: Forbidden: resources for non-sidecar init containers are immutable"
 
 
-def _meddles(before: Json, after: Json) -> bool:
+def _meddles(before: Json, after: Json, rules: Rules) -> bool:
     """Whether a container changes in more than its CPU and memory."""
-    return before["resizePolicy"] != after["resizePolicy"] or _others_change(
-        before["resources"], after["resources"]
+    old, new = before["resources"], after["resources"]
+    # Older servers drop the new claims before comparing, and so refuse any pod that uses some.
+    claims = new.get("claims") if rules.tolerates_claims else None
+    return (
+        before["resizePolicy"] != after["resizePolicy"]
+        or (old.get("claims") or []) != (claims or [])
+        or _others_change(old, new)
     )
 
 
@@ -246,9 +253,7 @@ def _others_change(before: Json, after: Json) -> bool:
         return {r: amount for r, amount in amounts(block, side).items() if r not in RESIZABLE}
 
     # The server overlooks whatever is added to a list that was empty.
-    return (before.get("claims") or []) != (after.get("claims") or []) or any(
-        others(before, side) != others(after, side) for side in SIDES if before.get(side)
-    )
+    return any(others(before, side) != others(after, side) for side in SIDES if before.get(side))
 
 
 def _restarts_on(container: Json) -> list[str]:

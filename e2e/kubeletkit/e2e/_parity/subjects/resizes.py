@@ -5,7 +5,7 @@ from random import Random
 
 from kubeletkit.core import Quantity
 from kubeletkit.core._kube import ApiError
-from kubeletkit.core._model import Json, all_containers
+from kubeletkit.core._model import Json, all_containers, limits
 from kubeletkit.e2e._harness import Case, container, pod, pods, sidecar
 from kubeletkit.e2e._parity.subject import Observation, Operation, Subject
 from kubeletkit.resize import Outcome, resized, verdict
@@ -38,6 +38,10 @@ class Resizes(Subject):
         guaranteed = (now["status"]["qosClass"] == "Guaranteed") == (random.random() < 0.9)
         amounts = _amounts(random, guaranteed)
         change = {r: amounts[r] for r in random.choice([["cpu"], ["memory"], ["cpu", "memory"]])}
+        # A kubelet can go minutes without the usage of a restarted container, and will not lower
+        # a memory limit until it has it.
+        if pods.restarts(now, member) and _lowers_memory(now, member, change):
+            change = {"cpu": amounts["cpu"]}
         return Operation(
             f"resize {name}/{member} to {change}", lambda: self._resize(name, member, change)
         )
@@ -115,6 +119,14 @@ def _amounts(random: Random, guaranteed: bool) -> dict[str, str]:
         return f"{high if guaranteed else low}/{high}"
 
     return {"cpu": one(_CPU), "memory": one(_MEMORY)}
+
+
+def _lowers_memory(now: Json, member: str, change: dict[str, str]) -> bool:
+    old, new = (
+        next(limits(c)["memory"] for c in all_containers(each) if c["name"] == member)
+        for each in (now, resized(now, member, **change))
+    )
+    return new < old
 
 
 def _by_value(value: object) -> object:
