@@ -1,6 +1,7 @@
 """What each pod holds: the one place where the four subsystems and the CPU manager meet."""
 
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,9 +13,11 @@ from kubeletkit.core._kube import Events
 from kubeletkit.core._model import (
     Json,
     Resources,
+    Shortage,
     all_containers,
     app_containers,
     pod_requests,
+    quantities,
     shortage,
     total,
     uid,
@@ -60,18 +63,10 @@ class Books:
         `release` the pod once those have stopped. After an `ApiError`, try again.
         """
         sized = self.resizer.allocated(pod)
-        # The device manager does its own counting, which holds while a plugin is away too.
-        counted = self.devices.capacity()
-        wanted = {key: n for key, n in pod_requests(sized).items() if key not in counted}
-        offered = await self.advertised() if any("/" in key for key in wanted) else {}
+        foreign = {key for key in pod_requests(sized) if "/" in key} - set(self.devices.capacity())
+        advertised = await self.advertised() if foreign else {}
         await self.topology.admit(sized, running)
-
-        used = total(pod_requests(self.resizer.allocated(other)) for other in self.active.values())
-        if short := shortage(
-            wanted | {"pods": Quantity(1)},
-            used | {"pods": Quantity(len(self.active))},
-            self.allocatable | offered,
-        ):
+        if short := self._shortage(sized, advertised, adopted=bool(running)):
             raise Rejection(short.reason, short.message)
         try:
             self.resizer.admit(pod)
@@ -136,6 +131,26 @@ class Books:
         if exclusive and self.config.feature_gates["DisableCPUQuotaWithExclusiveCPUs"]:
             return replace(limits, cpu_quota=None)
         return limits
+
+    def _shortage(self, pod: Json, advertised: Resources, *, adopted: bool) -> Shortage | None:
+        """The fit check, for a pod that has been given its devices."""
+        healthy = {key: counts.allocatable for key, counts in self.devices.capacity().items()}
+        wanted = {k: n for k, n in pod_requests(pod).items() if not (adopted and k in healthy)}
+        wanted["pods"] = Quantity(1)
+        used = total(pod_requests(self.resizer.allocated(other)) for other in self.active.values())
+        used["pods"] = Quantity(len(self.active))
+        room = self.allocatable | advertised | quantities(healthy)
+        if shortage(wanted, used, room) is None:
+            return None
+        # A device that is in use counts as allocatable, even if it has turned unhealthy since.
+        in_use = {
+            (device.resource, device.id)
+            for holder in (pod, *self.active.values())
+            for container in all_containers(holder)
+            for device in self.devices.assigned(uid(holder), container["name"])
+        }
+        held = Counter(resource for resource, _ in in_use)
+        return shortage(wanted, used, room | quantities(held | Counter(healthy)))
 
     def _pin(self) -> None:
         """Move the containers whose CPU set has changed, as the shared pool shrinks and grows."""
