@@ -14,6 +14,7 @@ from kubeletkit.core._model import name
 from kubeletkit.e2e._harness import container, eventually, pod, pods
 from kubeletkit.node._runtime import HOST_IMAGE
 
+IMAGE = "registry.invalid/theirs/kubeletkit:1"
 SCENARIOS = """
 import asyncio
 from kubeletkit.e2e._harness import *
@@ -29,8 +30,8 @@ async def test_passes(case):
 async def test_fails(case):
     await both_started.wait()
     with case.step("the pod starts"):
-        failing = container(script="echo last words; exit 7")
-        await case.start(pod("doomed", failing, restart="Never"))
+        failing = container("init", "echo last words; exit 7")
+        await case.start(pod("doomed", init=[failing], restart="Never"))
 
 @scenario("T-3", "is skipped", needs=[needs.kubelet("9.9")])
 async def test_skipped(case):
@@ -106,9 +107,10 @@ async def foreign():
             return pods.container_status(now)["containerID"]
 
         before = await eventually(their_container, "their pod to run")
+        await cluster.load(cluster.directory / "images/host.tar", IMAGE)
         flags = [
             *("--kubeconfig", cluster.kubeconfig, "--node-name", cluster.node_name),
-            *("--image", HOST_IMAGE, "--kubelet-root", cluster.paths.root),
+            *("--image", IMAGE, "--kubelet-root", cluster.paths.root),
         ]
         yield cluster, client, flags
 
