@@ -22,6 +22,7 @@ from kubeletkit.dra.controller._steps import (
     Step,
     Unprotect,
 )
+from kubeletkit.dra.controller._verbatim import remove_finalizer
 from kubeletkit.dra.controller._world import Key, Kind, World
 
 _log = logging.getLogger(__name__)
@@ -139,7 +140,14 @@ class _Controller:
 
     async def _unprotect(self, key: Key, obj: Json, finalizer: str) -> None:
         others = [each for each in obj["metadata"]["finalizers"] if each != finalizer]
-        await self._client.patch(key.url(), {"metadata": {**_version(obj), "finalizers": others}})
+        try:
+            patch = {"metadata": {**_version(obj), "finalizers": others}}
+            await self._client.patch(key.url(), patch)
+        except ApiError as error:
+            if error.status != 422 or key.kind is not Kind.CLAIM:
+                raise
+            version = obj["metadata"]["resourceVersion"]
+            await remove_finalizer(self._client.credentials, key.url(), version, finalizer)
 
     def _report(self, key: Key, owner: Json, entry: str, cause: str) -> None:
         kind = key.kind
