@@ -1,0 +1,97 @@
+"""A Workload, its PodGroup and their members, as a scenario sees them."""
+
+from typing import Any, Self
+
+from kubeletkit.core._model import Json, name, uid
+from kubeletkit.dra._rules import GROUP_LABEL, reservations
+from kubeletkit.e2e._harness import Case, eventually, pod
+from kubeletkit.e2e._harness.pods import placed
+from kubeletkit.e2e.suites._drivers import API as CLAIMS_API
+from kubeletkit.e2e.suites._drivers import using
+
+API = "scheduling.k8s.io/v1beta1"
+GATE = "DRAWorkloadResourceClaims"
+ENTRY = {"name": "my-inline-claim", "resourceClaimTemplateName": "template"}
+
+
+async def switch(case: Case, *, group_claims: bool) -> None:
+    await case.node.set_feature_gates({"GenericWorkload": True, GATE: group_claims})
+
+
+class Group:
+    """A PodGroup with one claim entry, which its members repeat.
+
+    It is polled: a watch would break each time the gates are switched.
+    """
+
+    def __init__(self, case: Case, created: Json, has_field: bool) -> None:
+        self.name = name(created)
+        self.reservation = {
+            "apiGroup": "scheduling.k8s.io",
+            "resource": "podgroups",
+            "name": self.name,
+            "uid": uid(created),
+        }
+        self._path = case.url("podgroups", self.name, api=API)
+        self._entries = created["spec"].get("resourceClaims", [])
+        self._case = case
+        self._has_field = has_field
+
+    @classmethod
+    async def create(cls, case: Case, entry: Json = ENTRY) -> Self:
+        template = {"schedulingPolicy": {"basic": {}}, "resourceClaims": [entry]}
+        workload = {"podGroupTemplates": [{"name": "group", **template}]}
+        reference = {"workloadName": "workload", "templateName": "group"}
+        await case.apply(_manifest("Workload", "workload", workload))
+        created = await case.apply(
+            _manifest("PodGroup", "group", {**template, "workloadRef": reference})
+        )
+        group = cls(case, created, await _has_field(case))
+        case.defer(group._clean_up)
+        return group
+
+    def member(self, name: str, **options: Any) -> Json:
+        """A pod of this group whose container uses the group's claim."""
+        if self._has_field:
+            options["schedulingGroup"] = {"podGroupName": self.name}
+        else:
+            options["labels"] = {GROUP_LABEL: self.name}
+        user = using(*(entry["name"] for entry in self._entries))
+        return pod(name, user, resourceClaims=self._entries, **options)
+
+    async def claim_statuses(self) -> list[Json]:
+        async def look() -> list[Json]:
+            return list(
+                (await self._case.client.get(self._path))["status"]["resourceClaimStatuses"]
+            )
+
+        return await eventually(look, "the group's status to name a claim")
+
+    async def delete(self) -> None:
+        async def gone() -> None:
+            assert not await self._case.client.find(self._path), "it is still there"
+
+        await self._case.client.delete(self._path)
+        await eventually(gone, "the group's removal")
+
+    async def _clean_up(self) -> None:
+        """With the gates off, nothing would free the group or its claim."""
+        await switch(self._case, group_claims=True)
+        await self.delete()
+        claims = await self._case.watch("resourceclaims", CLAIMS_API)
+        await claims.until(
+            lambda now: all(self.reservation not in reservations(each) for each in now.values()),
+            "the group's reservation to end",
+        )
+
+
+async def _has_field(case: Case) -> bool:
+    """Whether the API server keeps `spec.schedulingGroup`."""
+    probe = pod("probe", schedulingGroup={"podGroupName": "probe"})
+    body = placed(probe, node=case.node.name, image=case.node.target.image)
+    answer = await case.client.create(case.url("pods"), body, dryRun="All")
+    return "schedulingGroup" in answer["spec"]
+
+
+def _manifest(kind: str, name: str, spec: Json) -> Json:
+    return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, "spec": spec}
