@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -75,6 +76,10 @@ def _parse(text: str) -> list[Any]:
         # JSON first: YAML would refuse its tabs.
         return [json.loads(text, object_pairs_hook=_json_object)]
     except json.JSONDecodeError:
+        # Pasted from a web page, it looks like a space, and YAML makes it part of a key or value.
+        if pasted := re.search(r"^[ -]*\xa0|^[^#\n\"']*:\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, pasted.end()) + 1
+            raise ValueError(f"line {line} has a no-break space; use an ordinary one") from None
         return list(yaml.load_all(text, _Loader))
 
 
