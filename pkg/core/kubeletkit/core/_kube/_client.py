@@ -171,7 +171,7 @@ class Client:
             async with self._session.request(
                 method,
                 self._url(path, query or {}),
-                data=None if body is None else json.dumps(body).encode(),
+                data=None if body is None else _encode(body),
                 headers={"Content-Type": content_type, **await self._headers()},
                 timeout=limit or aiohttp.ClientTimeout(connect=30),
                 proxy=self.credentials.proxy,
@@ -250,6 +250,11 @@ class _Changes:
         if kind == "ERROR":
             raise ApiError(obj.get("code", 500), obj.get("message", "the watch failed"), obj)
         return kind, obj
+
+
+def _encode(body: object) -> bytes:
+    # The API server compares a claim's opaque parameters as bytes, with its own compact form.
+    return json.dumps(body, separators=(",", ":")).encode()
 
 
 def _decode(data: bytes | bytearray) -> Json:
