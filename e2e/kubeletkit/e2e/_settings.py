@@ -41,3 +41,5 @@ class Settings:
     hold: float | None = None
     """Seconds that a hold lasts; by default, three of the node's status periods."""
     parallel: int = 8
+    patience: float = 1.0
+    """Multiplies every time after which a wait gives up."""

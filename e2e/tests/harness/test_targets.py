@@ -53,6 +53,7 @@ def test_a_restart_command_is_words_and_not_a_script():
         (["--dir", "d", "--node", "kubelet"], "--node cannot go with --dir"),
         (["--hold", "nan"], "--hold must be a positive"),
         (["--hold", "0"], "--hold must be a positive"),
+        (["--patience", "-1"], "--patience must be a positive"),
         (["--parallel", "0"], "--parallel must be at least 1"),
         (["--only", ","], "--only needs at least one id"),
         (["../x"], "there is no suite '../x'; the suites are .*device_plugin_multiple"),

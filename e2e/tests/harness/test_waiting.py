@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kubeletkit.e2e._harness import Watched, eventually, together
-from kubeletkit.e2e._harness.waiting import Hopeless
+from kubeletkit.e2e._harness.waiting import Hopeless, patience_factor
 
 
 class Counter(Watched):
@@ -38,6 +38,12 @@ async def test_a_wait_sees_a_state_that_lasts_no_time():
 async def test_a_wait_that_runs_out_says_what_it_last_saw():
     with pytest.raises(AssertionError, match="for one: it is 0"):
         await Counter().until(equal_to(1), "one", within=0)
+
+
+async def test_patience_scales_a_wait():
+    patience_factor.set(1e-6)
+    with pytest.raises(AssertionError, match="waited 0.001 s"):
+        await Counter().until(equal_to(1), "one", within=1000)
 
 
 async def test_a_hopeless_wait_ends_at_once():

@@ -8,6 +8,7 @@ from typing import Any
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.cluster._gates import with_defaults
 from kubeletkit.e2e._harness.target import Restart, Target, merged
+from kubeletkit.e2e._harness.waiting import patience_factor
 from kubeletkit.e2e._settings import Running, Temporary
 from kubeletkit.node._config import load_config
 from kubeletkit.node._runtime import HOST_IMAGE
@@ -48,7 +49,11 @@ async def local_target(where: Temporary | Running) -> AsyncIterator[Target]:
     if isinstance(where, Running):
         yield _target(Cluster.open(where.directory), temporary=False)
         return
-    options = ClusterOptions(node=where.node, kubernetes_bin=where.kubernetes_bin)
+    options = ClusterOptions(
+        node=where.node,
+        kubernetes_bin=where.kubernetes_bin,
+        timeout=ClusterOptions.timeout * patience_factor.get(),
+    )
     async with local_cluster(options) as cluster:
         yield _target(cluster, temporary=True)
 

@@ -67,7 +67,7 @@ class Node:
         return await self._watched.until(lambda all: check(all[self.name]), what, within=within)
 
     async def hold(
-        self, check: Callable[[Json], object], what: str, *, seconds: float | None = None
+        self, check: Callable[[Json], Any], what: str, *, seconds: float | None = None
     ) -> None:
         """As `Watched.hold`, for the Node object and by default for `--hold` seconds."""
         seconds = self.hold_seconds if seconds is None else seconds
@@ -85,7 +85,7 @@ class Node:
         capacity: int,
         allocatable: int | None = None,
         *,
-        through: Awaitable[object] | None = None,
+        through: Awaitable[Any] | None = None,
     ) -> None:
         """Hold that the node is Ready with these counts, while `through` runs and afterwards."""
         check, what = self._offering(resource, capacity, allocatable)
@@ -121,7 +121,7 @@ class Node:
         *,
         kill: bool = False,
         reboot: bool = False,
-        while_stopped: Callable[[], object] | None = None,
+        while_stopped: Callable[[], Any] | None = None,
     ) -> None:
         """Restart the kubelet, and wait until it answers and the node is Ready.
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TypeVar
 
 from kubeletkit.core import KubeletKitError
@@ -15,6 +16,9 @@ Objects = Mapping[str, Json]
 
 PATIENCE = 120.0
 """Seconds to wait for something that should happen."""
+
+patience_factor = ContextVar("patience_factor", default=1.0)
+"""Multiplies each `within`. Holds keep their length."""
 
 # A check may assert, and may index into a status that is not there yet.
 _NOT_SO = (AssertionError, LookupError)
@@ -39,6 +43,7 @@ class Watched:
     ) -> T:
         """The first true value of `check(objects)`. A failed `assert` in it means "not yet"."""
         found: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        within *= patience_factor.get()
         last = ""
 
         def look() -> None:
@@ -124,6 +129,7 @@ async def eventually(
     Only a failed `assert`, a missing key or one of our own errors is tried again.
     """
     loop = asyncio.get_running_loop()
+    within *= patience_factor.get()
     deadline = loop.time() + within
     backoff = Backoff(first=0.05, most=0.5)
     while True:

@@ -40,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="independent cases to run at once (default: %(default)s)",
     )
+    add(
+        "--patience",
+        type=float,
+        default=Settings.patience,
+        metavar="FACTOR",
+        help="on a slow machine, wait this many times longer before giving up",
+    )
     add("--junit", type=Path, metavar="FILE", help="also write the results as JUnit XML")
 
     add = parser.add_argument_group("on a local cluster").add_argument
@@ -76,7 +83,9 @@ def settings(args: argparse.Namespace) -> Settings:
         raise UsageError(f"--hold must be a positive number of seconds, not {args.hold:g}")
     if args.parallel < 1:
         raise UsageError(f"--parallel must be at least 1, not {args.parallel}")
-    return Settings(_where(args), args.hold, args.parallel)
+    if not 0 < args.patience < math.inf:
+        raise UsageError(f"--patience must be a positive factor, not {args.patience:g}")
+    return Settings(_where(args), args.hold, args.parallel, args.patience)
 
 
 def _where(args: argparse.Namespace) -> Temporary | Running | Foreign:
@@ -139,15 +148,18 @@ def run_under_absl(
     act: Callable[[argparse.Namespace], int],
 ) -> None:
     """Run a command as a program of its own, and exit."""
-    from absl import app
+    from absl import app, flags, logging
     from absl.flags import argparse_flags
 
     def parse(argv: list[str]) -> argparse.Namespace:
-        parser = argparse_flags.ArgumentParser(prog=program)
+        parser = argparse_flags.ArgumentParser(prog=program)  # type: ignore[no-untyped-call]
         declare(parser)
         return parser.parse_args(argv[1:])
 
     def start(args: argparse.Namespace) -> int:
+        # Plugins in this process log the faults that we cause on purpose. `-v 0` shows them.
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.FATAL)  # type: ignore[no-untyped-call]
         try:
             return act(args)
         except KubeletKitError as error:

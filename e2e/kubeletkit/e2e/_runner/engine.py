@@ -17,6 +17,7 @@ from kubeletkit.e2e._harness import evidence
 from kubeletkit.e2e._harness.case import Case
 from kubeletkit.e2e._harness.node import Node, open_node
 from kubeletkit.e2e._harness.scenario import KnownFaultSeen, Scenario, Skip
+from kubeletkit.e2e._harness.waiting import patience_factor
 from kubeletkit.e2e._runner.results import Outcome, Result
 from kubeletkit.e2e._settings import Settings
 
@@ -78,6 +79,7 @@ class Engine:
             print("Interrupted: cleaning up.", file=sys.stderr)
 
     async def _run_all(self) -> None:
+        patience_factor.set(self._settings.patience)
         slots = asyncio.Semaphore(self._settings.parallel)
 
         async def run(scenario: Scenario, node: Node) -> None:
@@ -127,7 +129,7 @@ async def _uninterrupted(work: Awaitable[list[str]]) -> list[str]:
 
 
 async def _attempt(scenario: Scenario, case: Case) -> Result:
-    deadline = asyncio.timeout(scenario.timeout + 4 * case.hold_seconds)
+    deadline = asyncio.timeout(scenario.timeout * patience_factor.get() + 4 * case.hold_seconds)
     try:
         async with deadline:
             for need in scenario.needs:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
@@ -37,7 +37,7 @@ class Devices(Subject):
         present = sorted(self.case.pods.objects)
         running = [each for each in present if is_ready(self.case.pods.objects[each])]
         plugged = self._plugin is not None
-        weights = {
+        weights: dict[Callable[[Random], Operation], float] = {
             self._draw_start: 0 if plugged else 12,
             self._draw_rollout: plugged * 1,
             self._draw_stop: plugged * 1,
