@@ -41,6 +41,16 @@ async def test_health_reaches_the_pod_and_turns_unknown_when(node, ending):
         assert kubelet.health(pod(), container("c/a")) == status(health="Unknown")
 
 
+async def test_a_status_is_named_after_the_pods_entry_and_not_the_claim(node):
+    node.api.claim()
+    renamed = pod(resourceClaims=[{"name": "gpu", "resourceClaimName": "c"}])
+    async with BareDriver().serving(node.paths), node.kubelet() as kubelet:
+        await node.connected()
+        await kubelet.prepare(renamed)
+        (status,) = kubelet.health(renamed, container("gpu"))
+    assert (status["name"], len(status["resources"])) == ("claim:gpu", 2)
+
+
 async def test_there_is_no_health_with_the_gate_off(node):
     node.api.claim()
     gates = {"ResourceHealthStatus": False}

@@ -71,12 +71,7 @@ class Bench:
                 await self.delete_slices()
                 await self.kubelet.start()
                 await self.host.start()
-                if not await self.wait(lambda: self.kubelet.plugins, "it to register"):
-                    raise Failure(
-                        f"the plugin watcher could not use {self.kubelet.failure}"
-                        if self.kubelet.failure
-                        else "no socket appeared in plugins_registry"
-                    )
+                await self._first_contact()
         return self.kubelet.plugins[0]
 
     async def connected(self) -> Plugin:
@@ -137,7 +132,7 @@ class Bench:
                 # An earlier check has lost them.
                 await self.host.kill_all()
                 await self.connected()
-            if not await self.wait(
+            if not await self._wait(
                 lambda: self.pools() and all(pool.complete for pool in self.pools()), "its slices"
             ):
                 raise Failure(self._why_incomplete())
@@ -183,7 +178,7 @@ class Bench:
         return (await self.claims(1, spec))[0]
 
     async def claims(self, most: int, spec: int = 0) -> list[Held]:
-        """One claim, or two if `most` allows and the driver's devices suffice."""
+        """Up to `most` claims: two if the driver's devices suffice, and otherwise one."""
         wanted = self.specs()[spec]
         if spec not in self._allocations:
             with self._stage(f"allocation {spec}", f"{wanted.source} could not be allocated"):
@@ -195,9 +190,21 @@ class Bench:
     async def release_claims(self) -> None:
         await self.api.release([*self._requested, *(claim.name for claim in self._held)])
 
-    async def wait(self, condition: Callable[[], object], what: str) -> bool:
+    async def _wait(self, condition: Callable[[], object], what: str) -> bool:
         """Wait for most of a check's time, which leaves the caller a moment to say what it saw."""
         return await self.host.until(condition, what, seconds=self.host.settings.timeout * 0.9)
+
+    async def _first_contact(self) -> None:
+        kubelet, what = self.kubelet, "it to register"
+        if not await self._wait(lambda: kubelet.plugins or kubelet.failure, what):
+            raise Failure("no socket appeared in plugins_registry")
+        # The watcher tries again, and the program may have another socket.
+        if not await self.host.until(lambda: kubelet.plugins, what, seconds=self._dial_seconds):
+            raise Failure(f"the plugin watcher could not use {kubelet.failure}")
+
+    @property
+    def _dial_seconds(self) -> float:
+        return min(_DIAL_SECONDS, self.host.settings.timeout / 2)
 
     async def _allocate(self, wanted: Sourced, *, twice: bool) -> list[Json]:
         first = await self._schedule(wanted)
@@ -206,6 +213,9 @@ class Bench:
         spare = len(self.devices()) >= 2 * len(first["devices"].get("results", ()))
         second = await self._schedule(wanted) if twice and spare else ""
         await self.api.release(self._requested)
+        await self.host.until(
+            lambda: not any(map(self.api.has_claim, self._requested)), "its devices to be freed"
+        )
         self._requested.clear()
         return [first] if isinstance(second, str) else [first, second]
 
@@ -227,7 +237,7 @@ class Bench:
             raise Failure(f"the endpoint {plugin.endpoint!r} is not below the kubelet's root")
         try:
             with awaiting("its endpoint to accept a connection"):
-                async with asyncio.timeout(min(_DIAL_SECONDS, self.host.settings.timeout / 2)):
+                async with asyncio.timeout(self._dial_seconds):
                     await plugin.connection.channel_ready()
         except TimeoutError:
             self.check_alive()

@@ -253,6 +253,7 @@ def _brief(answer: Answer) -> str:
 
 
 async def _each_kind_of_claim(bench: Bench) -> AsyncIterator[tuple[Held, Answer]]:
+    await bench.registration()
     for position, spec in enumerate(bench.specs()):
         plugin, claim = await bench.working(), await bench.claim(position)
         answer = await plugin.prepare(claim, when=f"for {spec.source}")

@@ -113,15 +113,13 @@ class Api:
         return Held(name(claim), uid(claim), spec, allocation)
 
     async def release(self, names: Iterable[str]) -> None:
-        """Remove claims and their pods, whatever finalizers they have been given."""
+        """Delete claims and their pods. One that the scheduler allocated goes a moment later."""
         for each in names:
             await self._client.delete(url("pods", NAMESPACE, each), {"gracePeriodSeconds": 0})
-            try:
-                await self._client.patch(_claim_url(each), {"metadata": {"finalizers": None}})
-            except ApiError as error:
-                if error.status != 404:
-                    raise
             await self._client.delete(_claim_url(each))
+
+    def has_claim(self, claim: str) -> bool:
+        return any(name(found) == claim for found in self._claims.objects.values())
 
     async def _create(self, spec: Json, node: str | None) -> tuple[Json, Json]:
         body = {"metadata": {"generateName": "check-"}, "spec": spec}

@@ -1,0 +1,219 @@
+"""`kubeletkit check dra-driver`: good drivers pass, and each check fails the one with its fault."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from kubeletkit.check._dra import CHECKS, Inputs
+from kubeletkit.check._dra._bench import bench_on
+from kubeletkit.check._host import Settings
+from kubeletkit.check._runner import run_checks, select
+from kubeletkit.cluster import Cluster, ClusterOptions
+from kubeletkit.core import UsageError
+from kubeletkit.core._kube import connect
+
+FAULTY = [sys.executable, str(Path(__file__).with_name("faulty_driver.py"))]
+OURS = [sys.executable, "-m", "kubeletkit.e2e._programs.sample_driver", "sample.example.com", "200"]
+
+FAULTS = [
+    ("registers", "silent", "FAIL", "no socket appeared"),
+    ("registers", "wrong_type", "FAIL", "no handler registered for plugin type: CSIPlugin"),
+    ("driver-name", "bad_name", "FAIL", "must be a DNS subdomain"),
+    ("api-versions", "old_version", "FAIL", '["1.0.0"]'),
+    ("endpoint", "relative_endpoint", "FAIL", "is not below the kubelet's root"),
+    ("endpoint", "unserved_version", "FAIL", "in v1beta1.DRAPlugin"),
+    ("slices", "wrong_count", "FAIL", "has 1 slices, with resourceSliceCount '2'"),
+    ("slices", "other_name", "FAIL", "its slices name 'other.example.com'"),
+    ("unique-devices", "twice_listed", "FAIL", "'d0' more than once"),
+    ("slices-node", "host_name", "FAIL", "'my-laptop'"),
+    ("slices-owner", "no_owner", "WARN", "not owned by the Node"),
+    ("slices-return", "publishes_once", "FAIL", "its slices to come back"),
+    ("prepare", "keyed_by_name", "FAIL", "which is no claim's UID"),
+    ("prepare", "hangs", "FAIL", "waiting for the answer to NodePrepareResources"),
+    ("prepare", "no_devices", "SKIP", "it publishes no devices"),
+    ("devices", "no_pool", "FAIL", "it answered with '/d0'"),
+    ("devices", "wrong_request", "FAIL", "not 'device'"),
+    ("cdi-names", "old_cdi", "FAIL", "cdiVersion must be at least 0.5.0"),
+    ("paths", "missing_device", "FAIL", "/dev/no-such does not exist"),
+    ("prepare-again", "prepares_once", "FAIL", "already prepared"),
+    ("prepare-again", "fresh_names", "FAIL", "the second time, it answered"),
+    ("one-answer", "first_only", "FAIL", "answered for 1 of 2 claims"),
+    ("failure-apart", "all_or_nothing", "WARN", "code = Internal"),
+    ("stale-uid", "ignores_uid", "FAIL", "whose UID differs"),
+    ("stale-uid", "state_by_name", "FAIL", "after an earlier claim of the same name"),
+    ("unprepare", "reads_again", "FAIL", "not found"),
+    ("unprepare-again", "must_know", "FAIL", "the second time"),
+    ("unprepare-unknown", "must_know", "FAIL", "no such claim"),
+    ("prepare-anew", "keeps_record", "FAIL", "after unpreparing and preparing: unresolvable"),
+    ("removes-cdi-files", "leaves_cdi", "WARN", "it left"),
+    ("concurrent", "no_lock", "FAIL", "the device is busy"),
+    ("health", "health_pool", "FAIL", "lacks 'kubeletkit/d0'"),
+    ("health", "health_ends", "FAIL", "NodeWatchResources returned"),
+    ("health-repeats", "reports_once", "WARN", "stale after 5 s"),
+    ("kubelet-restart", "one_info", "FAIL", "register with the restarted kubelet"),
+    ("after-kill", "trips_on_leftover", "FAIL", "exited with status 1"),
+    ("restart", "state_in_memory", "FAIL", "after a restart, unpreparing left"),
+    ("reboot", "trusts_checkpoint", "FAIL", "after a reboot: unresolvable"),
+    ("stable-devices", "random_names", "FAIL", "and now has"),
+    ("overlap", "sweeps_sockets", "FAIL", "removed the second's socket"),
+    ("overlap", "fixed_socket", "WARN", "do not use maxSurge"),
+    ("keeps-claims", "sweeps_cdi", "FAIL", "after it stopped: unresolvable"),
+    ("stops", "exits_with_1", "FAIL", "exited with status 1"),
+    ("removes-socket", "leaves_socket", "WARN", "it left 'faulty-"),
+]
+# These end only when their time is up. So each first gets as far as it can, at leisure.
+WAITS = {
+    "silent": lambda bench: asyncio.sleep(0),
+    "wrong_count": lambda bench: with_slices(bench),
+    "other_name": lambda bench: with_slices(bench),
+    "publishes_once": lambda bench: bench.published(),
+    "hangs": lambda bench: with_allocation(bench),
+    "one_info": lambda bench: bench.idle(),
+}
+
+
+async def with_slices(bench):
+    await bench.registration()
+    await bench.host.until(bench.api.slices, "slices")
+
+
+async def with_allocation(bench):
+    await bench.idle()
+    await bench.claims(0)
+
+
+@pytest.fixture(scope="module")
+def kubeconfig():
+    directory = Path(f"/tmp/kk-check-{os.getpid()}")
+    cluster = asyncio.run(Cluster.up(directory, ClusterOptions(node=None)))
+    yield cluster.kubeconfig
+    asyncio.run(cluster.down())
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture
+def check(kubeconfig, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+
+    async def run(command, only=(), inputs=None, before=None):
+        async with connect(kubeconfig) as client:
+            await client.delete("/apis/resource.k8s.io/v1/resourceslices")
+        async with bench_on(kubeconfig, Settings(command, 120), inputs or Inputs()) as bench:
+            if before:
+                await asyncio.wait_for(before(bench), 120)
+                bench.host.settings = Settings(command, 5)
+            timeout = bench.host.settings.timeout
+            return [result async for result in run_checks(select(CHECKS, only), bench, timeout)]
+
+    return run
+
+
+def test_every_check_has_a_fault():
+    assert {row[0] for row in FAULTS if row[2] != "SKIP"} == {check.id for check in CHECKS}
+
+
+@pytest.mark.parametrize(
+    ("only", "fault", "outcome", "seen"), FAULTS, ids=[f"{row[0]}-{row[1]}" for row in FAULTS]
+)
+async def test_a_fault_is_found(check, only, fault, outcome, seen):
+    (result,) = await check([*FAULTY, fault], [only], before=WAITS.get(fault))
+    assert (result.outcome, seen in result.seen) == (outcome, True), result
+
+
+@pytest.mark.parametrize("command", [FAULTY, OURS], ids=["bare stubs", "the library"])
+async def test_a_good_driver_passes_every_check(check, command):
+    assert [result for result in await check(command) if result.outcome != "PASS"] == []
+
+
+async def test_a_driver_that_dies_fails_once_with_its_last_words(check):
+    results = await check([*FAULTY, "dies"], ["prepare", "devices", "reboot", "stops"])
+    assert [result.outcome for result in results] == ["FAIL", "SKIP", "SKIP", "PASS"], results
+    assert "panic: nil map" in results[0].output
+
+
+def manifests(path, *documents):
+    path.write_text("\n---\n".join(map(json.dumps, documents)))
+    return path
+
+
+def claim(**devices):
+    request = {"name": "all", "exactly": {"deviceClassName": "faulty", "allocationMode": "All"}}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"name": "mine"},
+        "spec": {"spec": {"devices": {"requests": [request], **devices}}},
+    }
+
+
+async def test_claims_and_custom_resources_reach_the_driver(check, tmp_path):
+    group = "faulty.example.com"
+    version = {"name": "v1", "served": True, "storage": True}
+    crd = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"profiles.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": "profiles", "kind": "Profile"},
+            "versions": [version | {"schema": {"openAPIV3Schema": {"type": "object"}}}],
+        },
+    }
+    profile = {"apiVersion": f"{group}/v1", "kind": "Profile", "metadata": {"name": "fast"}}
+    config = [{"opaque": {"driver": group, "parameters": {"profile": "fast"}}}]
+    inputs = Inputs.load(
+        [manifests(tmp_path / "claim.yaml", claim(config=config))],
+        [manifests(tmp_path / "setup.yaml", profile, crd)],
+    )
+    outcomes = [
+        (await check([*FAULTY, "needs_setup"], ["devices"], given))[0].outcome
+        for given in (None, inputs)
+    ]
+    assert outcomes == ["FAIL", "PASS"]
+
+
+async def test_a_claim_that_cannot_be_allocated_gives_the_schedulers_reason(check, tmp_path):
+    request = {"name": "many", "exactly": {"deviceClassName": "faulty", "count": 3}}
+    inputs = Inputs.load([manifests(tmp_path / "claim.yaml", claim(requests=[request]))])
+    (result,) = await check(FAULTY, ["prepare"], inputs)
+    assert (result.outcome, "cannot allocate all claims" in result.seen) == ("FAIL", True), result
+
+
+@pytest.mark.parametrize(
+    ("document", "complaint"),
+    [
+        (claim(request=[]), 'claim.yaml: mine: .*unknown field "spec.devices.request"'),
+        (claim() | {"kind": "Pod"}, "holds no ResourceClaim"),
+        (claim() | {"apiVersion": "resource.k8s.io/v1beta1"}, "apiVersion: expected one of"),
+        (["a list"], "expected keys and values"),
+    ],
+)
+async def test_a_bad_claim_file_is_refused_with_its_name(check, tmp_path, document, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        await check(FAULTY, inputs=Inputs.load([manifests(tmp_path / "claim.yaml", document)]))
+
+
+def test_the_command_fails_a_program_that_exits_and_writes_junit(tmp_path):
+    done = subprocess.run(
+        [
+            *(sys.executable, "-c", "from kubeletkit.cli import main; main()"),
+            *("check", "dra-driver", "--junit", tmp_path / "junit.xml"),
+            *("--", "sh", "-c", "echo no such flag >&2; exit 3"),
+        ],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "exited with status 3" in done.stdout
+    assert "no such flag" in done.stdout
+    report = ElementTree.parse(tmp_path / "junit.xml")
+    assert len(report.findall(".//testcase")) == len(CHECKS)
+    assert len(report.findall(".//failure")) == 1
