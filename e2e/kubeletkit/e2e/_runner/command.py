@@ -159,7 +159,7 @@ def run_under_absl(
     def start(args: argparse.Namespace) -> int:
         # Plugins in this process log the faults that we cause on purpose. `-v 0` shows them.
         if not flags.FLAGS["verbosity"].present:
-            logging.set_verbosity(logging.FATAL)  # type: ignore[no-untyped-call]
+            logging.set_verbosity(logging.FATAL)
         try:
             return act(args)
         except KubeletKitError as error:
