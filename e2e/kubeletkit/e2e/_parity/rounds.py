@@ -17,7 +17,7 @@ from kubeletkit.e2e._parity.subject import Operation, Subject
 from kubeletkit.e2e._settings import Settings, Temporary
 
 _OPERATIONS_IN_A_ROUND = 4
-_RESTART_CHANCE = 0.3
+_RESTART_CHANCE = 0.5
 _MOST_DIFFERENCES = 10
 
 
