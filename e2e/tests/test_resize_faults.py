@@ -4,7 +4,6 @@ import asyncio
 import re
 
 from kubeletkit.e2e._harness import (
-    KnownFault,
     condition,
     container,
     container_status,
@@ -78,8 +77,7 @@ async def test_raise_the_limit_of_a_crash_loop(case):
 
     await case.until(NAME, crash_looping, "crash-looping")
     await send_patch(case, small, large)
-    fault = KnownFault("leaves the pod's limit as it was", fixed_in="1.37")
-    with case.step("the limits rise and it starts", known_fault=fault):
+    with case.step("the limits rise and it starts"):
         await case.logged(NAME, "holding")
         now = await case.ready(NAME)
         assert [case.cgroup(now, c).read().memory for c in (None, "c1")] == [256 * MI] * 2

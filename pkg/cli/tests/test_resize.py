@@ -63,9 +63,9 @@ def cluster(monkeypatch):
 
 @pytest.fixture
 def call(cluster, capsys):
-    def run(*arguments):
+    def run(*arguments, pod="pod/web"):
         with pytest.raises(SystemExit) as ended:
-            main(["resize", "pod/web", *arguments])
+            main(["resize", pod, *arguments])
         return ended.value.code, *capsys.readouterr()
 
     return run
@@ -105,6 +105,12 @@ def test_a_refusal_is_a_sentence_or_a_document(cluster, call):
 def test_a_kubelets_message_cannot_steer_the_terminal(cluster, call):
     cluster.outcome = Verdict(Outcome.ERROR, "\x1b[2J")
     assert "\x1b" not in call("--cpu", "1")[1]
+
+
+def test_a_deployment_is_not_mistaken_for_a_pod(call):
+    status, _, err = call("--cpu", "1", pod="deploy/web")
+    assert status == 2
+    assert "only pods are resized in place" in err
 
 
 def test_with_no_amounts_it_shows_the_views(call):

@@ -49,9 +49,12 @@ def run(args: argparse.Namespace) -> int:
         parse_amounts(resource, text)  # A typing mistake should not have to wait for a cluster.
     if not asked and (args.dry_run or args.keep_waiting):
         raise UsageError("there is nothing to change: give --cpu or --memory")
+    name = re.sub(r"^(pods?|po)/", "", args.pod)
+    if "/" in name:
+        raise UsageError(f"{args.pod!r} is not a pod's name: only pods are resized in place")
 
     with Client(kubeconfig=args.kubeconfig, context=args.context) as client:
-        pod = client.get(re.sub(r"^(pods?|po)/", "", args.pod), args.namespace)
+        pod = client.get(name, args.namespace)
         if asked:
             return _resize(client, pod, args)
         only = None if args.container is None else find_container(pod, args.container)["name"]
