@@ -77,17 +77,16 @@ async def test_a_pod_has_logs_exec_and_the_api_with_its_accounts_rights(node):
 
 
 @pytest.mark.parametrize("node", NODES)
-async def test_containers_survive_a_restart_but_not_a_reboot(node):
+async def test_containers_survive_any_restart_but_not_a_reboot(node):
     async with local_cluster(ClusterOptions(node=node)) as cluster:
         run_pod(cluster)
         kubectl(cluster, "exec", "p", "--", "touch", "/tmp/mark")
         (spec := cluster.paths.cdi / "left-over").touch()
-        for kill in (False, True):
-            before = cluster.pid("node")
-            await cluster.restart_node(kill=kill)
-            assert cluster.pid("node") not in (None, before)
-        await cluster.restart("etcd", kill=True)
-        await cluster.restart("apiserver", kill=True)
+        before = cluster.pid("node")
+        await cluster.restart_node()
+        assert cluster.pid("node") not in (None, before)
+        for component in (await cluster.status()).components:
+            await cluster.restart(component.name, kill=True)
         run_pod(cluster, "later")
         assert kubectl(cluster, "exec", "p", "--", "ls", "/tmp/mark") == "/tmp/mark\n"
         assert spec.exists()

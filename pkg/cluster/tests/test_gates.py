@@ -61,7 +61,7 @@ def test_badly_written_gates_are_refused(text):
         parse_gates(text)
 
 
-@given(st.dictionaries(st.from_regex(r"[A-Z][A-Za-z0-9]{0,20}", fullmatch=True), st.booleans()))
+@given(st.dictionaries(st.text("ABab", min_size=1), st.booleans()))
 def test_the_flag_reads_back_as_the_same_gates(gates):
     assert parse_gates("".join(gates_flag(gates)).removeprefix("--feature-gates=")) == gates
 

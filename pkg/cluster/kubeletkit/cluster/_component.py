@@ -119,6 +119,9 @@ class Component:
     files: Mapping[Path, str] = field(default_factory=dict)
     """Written before each start."""
 
+    leftovers: tuple[Path, ...] = ()
+    """Deleted before each start, since a run that was killed leaves them in the way."""
+
     after: tuple[Condition, ...] = ()
     """Awaited in order before each start."""
 

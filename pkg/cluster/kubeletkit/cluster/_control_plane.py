@@ -67,6 +67,7 @@ def etcd(setup: Setup) -> Component:
             "--unsafe-no-fsync",
         ),
         directory=run,
+        leftovers=(run / _ETCD_CLIENTS, run / _ETCD_PEERS),
         ready=(Listens(run / _ETCD_CLIENTS),),
         grace=1.0,
     )

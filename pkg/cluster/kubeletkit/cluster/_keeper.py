@@ -82,6 +82,8 @@ class Keeper:
                 for path, text in self.component.files.items():
                     path.parent.mkdir(exist_ok=True)
                     path.write_text(text, encoding="utf-8")
+                for path in self.component.leftovers:
+                    path.unlink(missing_ok=True)
                 self.process = await self._spawn(self.component)
                 _log.info("started %s", name)
                 self._launched.set()
