@@ -314,7 +314,9 @@ async def test_a_member_protects_its_group_whose_end_frees_a_named_claim(space):
     )
 
 
-async def test_a_pod_that_names_its_node_is_reserved_for_and_released(space):
+async def test_a_pod_that_names_its_node_is_reserved_for_and_released(cluster, space):
+    # Without the claims webhook, the allocation keeps its parameters as they were sent.
+    await cluster.set_feature_gates({"GenericWorkload": True})
     entry = {"name": "gpu", "resourceClaimName": "named"}
     await space.create("resourceclaims", "named", space.wish, DRA)
     await space.pod("scheduled", group=None, entry=entry)
@@ -330,6 +332,18 @@ async def test_a_pod_that_names_its_node_is_reserved_for_and_released(space):
     await space.reserved(first, second)
     await space.client.delete(space.url("pods", "scheduled"))
     await space.reserved(second)
+
+
+async def test_a_group_joins_a_claim_that_another_pod_got_first(space):
+    entry = {"name": "gpu", "resourceClaimName": "named"}
+    await space.create("resourceclaims", "named", space.wish, DRA)
+    group = await space.group(entries=[entry])
+    first = await space.pod("first", group=None, entry=entry)
+    await space.bound(1)
+    await space.pod("member", entry=entry)
+    await space.reserved(
+        {"resource": "pods", "name": "first", "uid": first["metadata"]["uid"]}, group
+    )
 
 
 async def test_a_member_made_with_the_gate_off_is_bound_once_it_is_on(cluster, space):

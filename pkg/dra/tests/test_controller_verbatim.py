@@ -1,4 +1,4 @@
-from kubeletkit.dra.controller._verbatim import without_finalizer
+from kubeletkit.dra.controller._verbatim import patched
 
 
 def field(number, *parts):
@@ -14,4 +14,15 @@ def encoded(version, *finalizers):
 
 
 def test_only_the_finalizer_and_the_precondition_change():
-    assert without_finalizer(encoded(b"9", b"x", b"y"), "7", "x") == encoded(b"7", b"y")
+    patch = {"metadata": {"resourceVersion": "7", "finalizers": ["y"]}}
+    assert patched(encoded(b"9", b"x", b"y"), patch) == encoded(b"7", b"y")
+
+
+def test_new_reservations_leave_the_allocation_as_it_is():
+    def claim(uid):
+        status = field(3, field(2, field(3, b"pods"), field(5, uid)), field(1, b'{"a": 1}'))
+        return b"k8s\0" + field(2, field(1, field(6, b"7")), status)
+
+    status = {"reservedFor": [{"resource": "pods", "uid": "new"}]}
+    patch = {"metadata": {"resourceVersion": "7"}, "status": status}
+    assert patched(claim(b"old"), patch) == claim(b"new")

@@ -111,7 +111,9 @@ def shares(pod: Json, group: Json, claim_name: str) -> bool:
 
 def fold(claim: Json, old: Json, groups: Mapping[str, Json]) -> Patch:
     """Replaces the reservations of members by their group's. `groups` is by the member's UID."""
-    if not groups:
+    # Any patch respaces the opaque parameters in the allocation, which is immutable once stored.
+    # So a new allocation is always patched, and a later patch finds nothing to respace.
+    if not groups and _rules.allocation(old) is not None:
         return []
     folded = (
         _claims.group_reservation(groups[consumer["uid"]])

@@ -10,6 +10,7 @@ from kubeletkit.core._kube import ApiError, Client, Events, Informer
 from kubeletkit.core._model import Json, uid
 from kubeletkit.core._tasks import Backoff, Tasks
 from kubeletkit.dra import _rules
+from kubeletkit.dra.controller import _verbatim
 from kubeletkit.dra.controller._claims import CLAIM_FINALIZER
 from kubeletkit.dra.controller._reconcile import Gates, next_step
 from kubeletkit.dra.controller._steps import (
@@ -22,7 +23,6 @@ from kubeletkit.dra.controller._steps import (
     Step,
     Unprotect,
 )
-from kubeletkit.dra.controller._verbatim import remove_finalizer
 from kubeletkit.dra.controller._world import Key, Kind, World
 
 _log = logging.getLogger(__name__)
@@ -119,12 +119,15 @@ class _Controller:
                 patch = {"metadata": {"uid": uid(subject)}, "status": status}
                 await client.patch(key.url("status"), patch)
             case Reserve(claim, consumer):
-                reserved = [*_rules.reservations(claim), consumer]
-                await self._set_status(claim, {"reservedFor": reserved})
+                await self._reserve(claim, [*_rules.reservations(claim), consumer])
             case Release(kept, deallocate=False):
-                await self._set_status(subject, {"reservedFor": kept})
+                await self._reserve(subject, kept)
             case Release():
-                freed = await self._set_status(subject, {"reservedFor": None, "allocation": None})
+                patch = {
+                    "metadata": _version(subject),
+                    "status": {"reservedFor": None, "allocation": None},
+                }
+                freed = await client.patch(key.url("status"), patch)
                 # Not a step of its own: a claim that the scheduler is allocating looks the same.
                 await self._unprotect(key, freed, CLAIM_FINALIZER)
             case Unprotect(finalizer):
@@ -134,20 +137,21 @@ class _Controller:
             case Report(entry, cause):
                 self._report(key, subject, entry, cause)
 
-    async def _set_status(self, claim: Json, status: Json) -> Json:
-        patch = {"metadata": _version(claim), "status": status}
-        return await self._client.patch(Kind.CLAIM.key(claim).url("status"), patch)
+    async def _reserve(self, claim: Json, consumers: list[Json]) -> None:
+        patch = {"metadata": _version(claim), "status": {"reservedFor": consumers}}
+        await self._update(Kind.CLAIM.key(claim), patch, "status")
 
     async def _unprotect(self, key: Key, obj: Json, finalizer: str) -> None:
         others = [each for each in obj["metadata"]["finalizers"] if each != finalizer]
+        await self._update(key, {"metadata": {**_version(obj), "finalizers": others}})
+
+    async def _update(self, key: Key, patch: Json, subresource: str | None = None) -> None:
         try:
-            patch = {"metadata": {**_version(obj), "finalizers": others}}
-            await self._client.patch(key.url(), patch)
+            await self._client.patch(key.url(subresource), patch)
         except ApiError as error:
             if error.status != 422 or key.kind is not Kind.CLAIM:
                 raise
-            version = obj["metadata"]["resourceVersion"]
-            await remove_finalizer(self._client.credentials, key.url(), version, finalizer)
+            await _verbatim.apply(self._client.credentials, key.url(subresource), patch)
 
     def _report(self, key: Key, owner: Json, entry: str, cause: str) -> None:
         kind = key.kind
