@@ -52,6 +52,37 @@ async def test_only_a_plain_hook_runs_in_a_thread():
     assert await call_hook(lambda: here()) == threading.get_ident()
 
 
+async def test_a_hook_that_raises_stop_iteration_fails_and_does_not_hang():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await call_hook(next, iter(()))
+
+
+async def test_a_second_cancellation_abandons_no_task():
+    started, cleaning, ended = asyncio.Event(), asyncio.Event(), []
+
+    async def slow_to_end():
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            cleaning.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                ended.append(True)
+
+    async def block():
+        async with Tasks() as tasks:
+            tasks.spawn(slow_to_end())
+            await started.wait()
+
+    owner = asyncio.create_task(block())
+    await cleaning.wait()
+    owner.cancel()
+    await asyncio.wait([owner])
+    assert (owner.cancelled(), ended) == (True, [True])
+
+
 async def test_the_signal_that_came_is_returned():
     asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGUSR1)
     assert await until_signalled(signal.SIGUSR1) is signal.SIGUSR1

@@ -37,14 +37,20 @@ class Tasks:
         traceback: TracebackType | None,
     ) -> None:
         owner, self._owner = self._owner, None
+        cancelled = None
         while self._running:
             for task in self._running:
                 task.cancel()
-            await asyncio.wait(self._running)
+            try:
+                await asyncio.wait(self._running)
+            except asyncio.CancelledError as interruption:  # No task may outlive the block.
+                cancelled = interruption
         if self._failure is not None:
             if self._interrupted and owner is not None:
                 owner.uncancel()
             raise self._failure
+        if cancelled:
+            raise cancelled
 
     def spawn(self, work: Coroutine[Any, Any, T], name: str | None = None) -> asyncio.Task[T]:
         """Start `work`. The caller may cancel the task early, and need not keep it."""
@@ -104,7 +110,14 @@ async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
     """Call an author's hook. A plain `def` may block, so it runs in a thread."""
     if inspect.iscoroutinefunction(hook):
         return await hook(*args)
-    result = await asyncio.to_thread(hook, *args)
+
+    def call() -> Any:
+        try:
+            return hook(*args)
+        except StopIteration as error:  # A future cannot carry it, and would never finish.
+            raise RuntimeError("the hook raised StopIteration") from error
+
+    result = await asyncio.to_thread(call)
     # A decorator written as a plain function can hide a coroutine.
     return await result if inspect.isawaitable(result) else result
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kubeletkit.core import KubeletKitError, Quantity
+from kubeletkit.core import KubeletKitError, Quantity, UsageError
 from kubeletkit.core._cgroups import Limits
 from kubeletkit.core._errors import Rejection
 from kubeletkit.core._kube import Events
@@ -16,6 +16,7 @@ from kubeletkit.core._model import (
     Shortage,
     all_containers,
     app_containers,
+    pod_limits,
     pod_requests,
     quantities,
     shortage,
@@ -78,6 +79,11 @@ class Books:
     def update(self, pod: Json) -> None:
         """Take note of a newer version of a pod, which may ask for a resize."""
         if uid(pod) in self.active:
+            try:
+                pod_requests(pod), pod_limits(pod)
+            except UsageError as error:  # an amount so large that only the API server takes it
+                self.events.emit(pod, "Warning", "ResizeInfeasible", str(error))
+                return
             self.active[uid(pod)] = pod
             self.resizer.review(pod)
 

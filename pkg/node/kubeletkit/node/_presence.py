@@ -170,7 +170,8 @@ class Presence:
         self._changed.set()
 
     async def _push(self, *, always: bool) -> None:
-        published = self._node.get("status", {}) if self._node else {}
+        node = self._node
+        published = node.get("status", {}) if node else {}
         status = node_status(self._identity, self._devices(), published, reset=self._reset)
         if covers(published, status) and not always:
             return
@@ -179,14 +180,16 @@ class Presence:
             if not covers(published.get("conditions"), [condition]):
                 condition["lastTransitionTime"] = now
             condition["lastHeartbeatTime"] = now
-        if self._node is None:
-            self._node = await self._client.create(url("nodes"), self._new_node(status))
+        if node is None:
+            written = await self._client.create(url("nodes"), self._new_node(status))
         else:
             # The version makes sure that what we copied from others is still what they wrote.
-            metadata = {"resourceVersion": self._node["metadata"]["resourceVersion"]}
+            metadata = {"resourceVersion": node["metadata"]["resourceVersion"]}
             status["addresses"].append({"$patch": "replace"})
             patch = {"metadata": metadata, "status": status}
-            self._node = await self._client.patch(f"{self._path}/status", patch, "strategic")
+            written = await self._client.patch(f"{self._path}/status", patch, "strategic")
+        if self._node is node:  # Otherwise the watch has brought a version that may be newer.
+            self._node = written
         self._reset = False
 
     def _new_node(self, status: Json) -> Json:

@@ -1,7 +1,7 @@
 """Starts, restarts and stops the containers of one admitted pod."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 from kubeletkit.core import KubeletKitError
@@ -35,17 +35,21 @@ class Containers:
         runs = {name: self._runtime.containers(uid(pod), name) for name in names}
         return History(runs, self._services.boot.began, self._services.boot.replaced)
 
-    async def sync(self, pod: Json) -> float | None:
-        """Do what is due. Returns the seconds after which to call again even without news."""
+    async def sync(self, pod: Json, deleted: Callable[[], bool]) -> float | None:
+        """Do what is due. Returns the seconds after which to call again even without news.
+
+        Nothing more is started once `deleted()`, since the pod's devices may be another's by then.
+        """
         if not await self._prepare(pod):
             return self._retries.next()
         await self._stop_outdated(pod)
         healthy = await self._books.resizer.actuate(pod, self.history(pod).running)
         delays = []
         tried: set[str] = set()
-        while due := [
-            c for c in _lifecycle.to_start(pod, self.history(pod)) if c["name"] not in tried
-        ]:
+        while not deleted():
+            due = [c for c in _lifecycle.to_start(pod, self.history(pod)) if c["name"] not in tried]
+            if not due:
+                break
             tried.add(due[0]["name"])
             if delay := self._back_off(pod, due[0]):
                 delays.append(delay)

@@ -28,6 +28,12 @@ class Reporter:
     def soon(self) -> None:
         self._due.set()
 
+    def observe(self, pod: Json) -> None:
+        """Repair the status if another writer, such as the node controller, changed readiness."""
+        if self._sent and _ready(pod.get("status") or {}) != _ready(self._sent):
+            self._published, self._sent = {}, None
+            self.soon()
+
     async def run(self) -> None:
         """Runs until cancelled."""
         while True:
@@ -63,3 +69,8 @@ class Reporter:
             pod = await self._client.patch(f"{self._path}/status", body, "strategic")
             published = pod["status"]
         self._published, self._sent = published, status
+
+
+def _ready(status: Json) -> str | None:
+    conditions = status.get("conditions") or ()
+    return next((each["status"] for each in conditions if each["type"] == "Ready"), None)

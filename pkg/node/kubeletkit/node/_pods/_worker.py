@@ -51,6 +51,7 @@ class Worker:
         self.pod = pod
         if hurried and self._stopping and not self._stopping.expired():
             self._stopping.reschedule(0)
+        self._reporter.observe(pod)
         self._news.set()
 
     def forget(self) -> None:
@@ -69,7 +70,11 @@ class Worker:
         try:
             # An init container that has ended keeps its devices for as long as the pod runs.
             await self._books.admit(self.pod, history.runs.keys() if history.running else ())
-        except Rejection as rejection:
+        except ApiError:
+            raise
+        # Even for a pod that the API server accepts and we cannot read, the node must go on.
+        except Exception as error:
+            rejection = error if isinstance(error, Rejection) else Rejection.unexpected(error)
             self._rejection = rejection
             self._services.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
             if not history.running:
@@ -109,7 +114,7 @@ class Worker:
         while not self._is_over():
             slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._reporter.soon)
             try:
-                delay = await self._containers.sync(self.pod)
+                delay = await self._containers.sync(self.pod, self._is_deleted)
             finally:
                 slow.cancel()
             self._reporter.soon()
@@ -159,6 +164,8 @@ class Worker:
             await self._news.wait(backoff.next())
 
     def _status(self) -> Json:
+        # The version that the books have weighed, so that no resize is observed before its time.
+        pod = self._books.active.get(self._uid, self.pod)
         progress = Progress(
             host_ip=self._services.host_ip,
             start_time=self._start_time,
@@ -167,6 +174,6 @@ class Worker:
             rejection=self._rejection,
             waiting=self._containers.waiting,
             conditions=self._books.resizer.conditions(self._uid),
-            resources=functools.partial(self._books.container_status, self.pod),
+            resources=functools.partial(self._books.container_status, pod),
         )
-        return pod_status(self.pod, self._containers.history(self.pod), progress)
+        return pod_status(pod, self._containers.history(pod), progress)

@@ -1,0 +1,37 @@
+"""The built-in node goes on, and tells the truth, whatever others write to the API."""
+
+from kubeletkit.e2e._harness import container, is_ready, phase, pod, scenario
+
+ABSURD = "1e2000"
+
+
+@scenario("NR-1", "a pod with an amount beyond our limit is rejected")
+async def test_absurd_pod(case):
+    await case.create(pod("absurd", container(memory=ABSURD), nodeName=case.node.name))
+    await case.until("absurd", lambda now: phase(now) == "Failed", "rejected")
+    assert "is not a quantity" in (await case.get("absurd"))["status"]["message"]
+    await case.start(pod("next"))
+
+
+@scenario("NR-2", "a resize to such an amount is refused with an event, and never observed")
+async def test_absurd_resize(case):
+    await case.start(pod("p", container(memory="20Mi/30Mi")))
+    larger = {"name": "main", "resources": {"limits": {"memory": ABSURD}}}
+    patch = {"spec": {"containers": [larger]}}
+    await case.client.patch(case.url("pods", "p") + "/resize", patch, "strategic")
+    await case.event("p", "ResizeInfeasible")
+    await case.start(pod("next"))
+    assert (await case.get("p"))["status"]["observedGeneration"] == 1
+
+
+@scenario("NR-3", "readiness that another writer withdrew comes back")
+async def test_readiness_is_repaired(case):
+    await case.start(pod("p"))
+    patch = {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}
+    unready = await case.client.patch(case.url("pods", "p") + "/status", patch, "strategic")
+    version = int(unready["metadata"]["resourceVersion"])
+    await case.until(
+        "p",
+        lambda now: int(now["metadata"]["resourceVersion"]) > version and is_ready(now),
+        "ready again",
+    )
