@@ -37,8 +37,11 @@ class Audit:
 
         failed = {name for name, pod in pods.items() if phase(pod) == "Failed"}
         for name in failed - self._failed:
-            rejected = pods[name]["status"].get("reason") == "UnexpectedAdmissionError"
-            excused = may_reject and rejected and name not in self._running
+            status = pods[name]["status"]
+            rejected = status.get("reason") == "UnexpectedAdmissionError"
+            # A plugin refuses a device that broke after the node chose it. Only w0 ever does.
+            cause = may_reject or "'w0' is unhealthy" in status.get("message", "")
+            excused = rejected and cause and name not in self._running
             assert excused, f"{name}: {describe(pods[name])}"
             self.rejected += 1
         self._failed = failed

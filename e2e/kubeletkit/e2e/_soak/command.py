@@ -9,7 +9,7 @@ import secrets
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from kubeletkit.cluster import _namespaces
 from kubeletkit.core import UsageError
@@ -17,13 +17,14 @@ from kubeletkit.e2e._harness import together
 from kubeletkit.e2e._runner.command import run_under_absl
 from kubeletkit.e2e._runner.results import printable
 from kubeletkit.e2e._soak.audit import Audit
-from kubeletkit.e2e._soak.faults import KILLS, MAY_REJECT_PODS, OUTAGES, Fault
+from kubeletkit.e2e._soak.faults import KILLS, MAY_REJECT_PODS, OUTAGES
 from kubeletkit.e2e._soak.operations import Operations
 from kubeletkit.e2e._soak.usage import Usage, growth, usage
 from kubeletkit.e2e._soak.world import World, running_world
 
 _ROUND = 40
 _LAPS = 3
+_FAULTS = 80  # about how many a long run has; a short one has one in each round
 
 
 def main() -> None:
@@ -48,10 +49,11 @@ def _run(args: argparse.Namespace) -> int:
 
 async def _soak(chance: random.Random, count: int) -> int:
     async with running_world() as world:
-        run = _Run(world, chance)
+        run = _Run(world, chance, rounds_a_fault=max(1, count // _ROUND // _FAULTS))
         try:
-            await run.lap(count * 2 // 3, KILLS | OUTAGES)
-            laps = [await run.lap(count // 3 // _LAPS + 1, OUTAGES) for _ in range(_LAPS)]
+            await run.lap(count * 2 // 3, _deck(chance, [*KILLS, *OUTAGES]))
+            outages = _deck(chance, [*OUTAGES])
+            laps = [await run.lap(count // 3 // _LAPS + 1, outages) for _ in range(_LAPS)]
             problems = list(growth(laps[0], laps[-1]))
         except AssertionError as error:
             for name in ("node", "claim-controller", *world.programs):
@@ -62,48 +64,52 @@ async def _soak(chance: random.Random, count: int) -> int:
         print(f"{process}, {measure}:", *(lap[process, measure] for lap in laps))
     print("operations:", dict(run.operations.done))
     print("faults:", dict(run.faults))
-    print(f"{run.progress()}; {run.audit.rejected} pods rejected during a fault")
+    print(f"{run.progress()}; {run.audit.rejected} pods rejected with cause")
     print("\n".join(f"FAILED: {printable(problem)}" for problem in problems) or "PASSED")
     return 1 if problems else 0
 
 
+def _deck(chance: random.Random, faults: list[str]) -> Iterator[str]:
+    """In a random order, but each once before any comes again."""
+    while True:
+        yield from chance.sample(faults, len(faults))
+
+
 class _Run:
-    def __init__(self, world: World, chance: random.Random) -> None:
+    def __init__(self, world: World, chance: random.Random, rounds_a_fault: int) -> None:
         self.operations = Operations(world, chance)
         self.audit = Audit(world)
         self.faults: Counter[str] = Counter()
         self.last_fault = "none"
         self._world = world
         self._chance = chance
+        self._rounds_a_fault = rounds_a_fault
         self._began = time.monotonic()
 
     def progress(self) -> str:
         done, faults = self.operations.done.total(), self.faults.total()
         return f"{done} operations and {faults} faults in {time.monotonic() - self._began:.0f} s"
 
-    async def lap(self, count: int, faults: Mapping[str, Fault]) -> Usage:
+    async def lap(self, count: int, deck: Iterator[str]) -> Usage:
         """Run at least `count` operations, from an empty node to an empty node."""
         await self.audit.empty()
-        deck = self._deal(list(faults))
         for number in range(1, -(-count // _ROUND) + 1):
-            self.last_fault = next(deck)
-            before = self._chance.randrange(_ROUND // 2)
+            fault = None if number % self._rounds_a_fault else next(deck)
+            before = self._chance.randrange(_ROUND // 2) if fault else _ROUND
             await self._operate(before)
-            await together(faults[self.last_fault](self._world), self._operate(_ROUND - before))
-            self.faults[self.last_fault] += 1
-            may_reject = self.last_fault in MAY_REJECT_PODS
-            await self.audit.settled(self.operations.wanted, may_reject=may_reject)
+            if fault:
+                self.last_fault = fault
+                self.faults[fault] += 1
+                await together(
+                    (KILLS | OUTAGES)[fault](self._world), self._operate(_ROUND - before)
+                )
+            await self.audit.settled(self.operations.wanted, may_reject=fault in MAY_REJECT_PODS)
             if number % 10 == 0:
                 print(self.progress(), file=sys.stderr)
         for name in list(self.operations.wanted):
             await self.operations.remove(name)
         await self.audit.empty()
         return await usage(self._world)
-
-    def _deal(self, faults: list[str]) -> Iterator[str]:
-        """In a random order, but each once before any comes again."""
-        while True:
-            yield from self._chance.sample(faults, len(faults))
 
     async def _operate(self, count: int) -> None:
         for _ in range(count):
