@@ -212,6 +212,32 @@ async def test_every_start_calls_pre_start_and_replays_the_reply(manager, paths)
             await start(manager, holder)
 
 
+async def test_a_start_that_needs_pre_start_waits_for_the_plugin_to_return(manager, paths):
+    holder = pod()
+    async with Bare("a", pre_start=True).registered(paths):
+        await offers(manager, 1, 1)
+        await admit(manager, holder)
+    await offers(manager, 1, 0)
+    with pytest.raises(KubeletKitError, match=r"PreStartContainer rpc failed .* has been stopped"):
+        await start(manager, holder)
+    async with Bare("a", name="next", pre_start=True).registered(paths) as successor:
+        await start(manager, holder)
+        assert successor.requests("PreStartContainer") == [{"a"}]
+
+
+async def test_other_starts_need_no_plugin_until_the_resource_is_forgotten(manager, paths):
+    holder = pod()
+    async with Bare("a").registered(paths):
+        await offers(manager, 1, 1)
+        await admit(manager, holder)
+    await offers(manager, 1, 0)
+    assert (await start(manager, holder)).env == {"SERVED_BY": "bare"}
+    manager._timers[WIDGET].cancel()
+    manager._forget(WIDGET)
+    with pytest.raises(KubeletKitError, match="endpoint not found in cache"):
+        await start(manager, holder)
+
+
 async def test_replies_are_merged_and_the_first_of_a_duplicate_is_kept(manager, paths, caplog):
     def reply(tag):
         return {

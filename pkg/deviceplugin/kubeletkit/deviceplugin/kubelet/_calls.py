@@ -43,10 +43,13 @@ async def allocate(endpoint: Endpoint, ids: Iterable[str]) -> api_pb2.ContainerA
 
 
 async def pre_start(endpoint: Endpoint, ids: Iterable[str]) -> None:
-    if endpoint.options.pre_start_required:
-        request = api_pb2.PreStartContainerRequest(devices_ids=ids)
-        call = endpoint.stub.PreStartContainer(request, timeout=_PRE_START_TIMEOUT)
-        await _reply(call, "device plugin PreStartContainer rpc failed with err: ")
+    if not endpoint.options.pre_start_required:
+        return
+    failed = "device plugin PreStartContainer rpc failed with err: "
+    if endpoint.stopped:
+        raise KubeletKitError(f"{failed}endpoint {endpoint.path} has been stopped")
+    request = api_pb2.PreStartContainerRequest(devices_ids=ids)
+    await _reply(endpoint.stub.PreStartContainer(request, timeout=_PRE_START_TIMEOUT), failed)
 
 
 async def _reply(call: Awaitable[T], prefix: str = "") -> T:

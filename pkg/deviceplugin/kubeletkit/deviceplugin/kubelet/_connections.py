@@ -23,14 +23,14 @@ DIAL_TIMEOUT = 10.0
 
 
 class Connections(api_pb2_grpc.RegistrationServicer):
-    """`on_list` gets every list from every plugin. `on_gone`: a resource's last plugin left."""
+    """`on_list` gets every list from every plugin. `on_gone` gets a resource's last to leave."""
 
     def __init__(
         self,
         paths: KubeletPaths,
         *,
         on_list: Callable[[str, Sequence[api_pb2.Device]], None],
-        on_gone: Callable[[str], None],
+        on_gone: Callable[[Endpoint], None],
     ) -> None:
         self.endpoints = Endpoints()
         self._paths = paths
@@ -116,11 +116,12 @@ class Connections(api_pb2_grpc.RegistrationServicer):
             except grpc.aio.AioRpcError as error:
                 cause = describe(error)
             finally:
+                endpoint.stopped = True
                 self.endpoints.remove(endpoint)
                 if self._open:
                     _log.info("device plugin for %s left %s: %s", resource, endpoint.path, cause)
                     if self.endpoints.active(resource) is None:
-                        self._on_gone(resource)
+                        self._on_gone(endpoint)
 
 
 def check_resource_name(resource: str) -> None:

@@ -17,6 +17,7 @@ class Endpoint:
     stub: "api_pb2_grpc.DevicePluginAsyncStub"
     options: api_pb2.DevicePluginOptions
     stream: "asyncio.Task[None]" = field(init=False)
+    stopped: bool = False
 
     def disconnect(self) -> None:
         self.stream.cancel()

@@ -51,6 +51,7 @@ class DeviceManager:
         self._connections = Connections(paths, on_list=self._listed, on_gone=self._gone)
         self._ledger = Ledger(paths.device_plugins / "kubelet_internal_checkpoint")
         self._inventories: dict[str, Inventory] = {}
+        self._departed: dict[str, Endpoint] = {}
         self._forgotten: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._turn = asyncio.Lock()
@@ -190,9 +191,7 @@ class DeviceManager:
                 await self._grant(pod, name, resource, count, None)
         grants = self._ledger.of_container(uid(pod), name).values()
         for grant in grants:
-            # A plugin that is away cannot be asked, and must not keep a container from restarting.
-            if endpoint := self._connections.endpoints.active(grant.resource):
-                await _calls.pre_start(endpoint, grant.devices)
+            await self._pre_start(grant)
         return merge([grant.reply for grant in grants])
 
     def release(self, pod_uid: str) -> None:
@@ -301,6 +300,16 @@ class DeviceManager:
             self._inventories.get(resource, inventory).take(ids)
             self._save()
 
+    async def _pre_start(self, grant: Grant) -> None:
+        resource = grant.resource
+        # After a restart there is no plugin's word on whether it needs the call, until it is back.
+        if endpoint := self._connections.endpoints.active(resource) or self._departed.get(resource):
+            await _calls.pre_start(endpoint, grant.devices)
+        elif resource not in self._inventories:
+            raise KubeletKitError(
+                f"endpoint not found in cache for a registered resource: {resource}"
+            )
+
     def _free(self, pod_uid: str) -> bool:
         if self._allocating == pod_uid:
             self._allocating = None
@@ -329,8 +338,10 @@ class DeviceManager:
             self._on_health(pod_uid)
         self._on_list(resource)
 
-    def _gone(self, resource: str) -> None:
+    def _gone(self, last: Endpoint) -> None:
+        resource = last.resource
         if inventory := self._inventories.get(resource):
+            self._departed[resource] = last
             inventory.withdraw()
             self._forget_later(resource)
             self._on_capacity()
@@ -343,6 +354,7 @@ class DeviceManager:
 
     def _forget(self, resource: str) -> None:
         del self._timers[resource]
+        self._departed.pop(resource, None)
         if not self.connected(resource):
             del self._inventories[resource]
             self._forgotten.add(resource)
