@@ -148,7 +148,7 @@ class Steered(DevicePlugin):
         self.runs += 1
         while True:
             item = await self.lists.get()
-            if isinstance(item, Exception):
+            if isinstance(item, BaseException):
                 raise item
             yield item
 

@@ -154,12 +154,13 @@ async def test_devices_runs_once_and_every_stream_starts_with_the_whole_list(man
     assert plugin.runs == 1
 
 
-async def test_when_devices_raises_they_turn_unhealthy_and_it_is_started_again(manager, paths):
-    plugin = Steered(RuntimeError("not ready"))
+@pytest.mark.parametrize("error", [OSError, asyncio.CancelledError])
+async def test_when_devices_raises_they_turn_unhealthy_and_it_restarts(manager, paths, error):
+    plugin = Steered(error("not ready"))
     async with plugin.serve(paths=paths):
         await until(lambda: plugin.runs == 2)
         assert manager.capacity() == {}
-        for item, allocatable in [([Device("a")], 1), (OSError("lost"), 0), ([Device("a")], 1)]:
+        for item, allocatable in [([Device("a")], 1), (error("lost"), 0), ([Device("a")], 1)]:
             plugin.lists.put_nowait(item)
             await offers(manager, 1, allocatable)
     assert plugin.runs == 3
@@ -171,6 +172,7 @@ async def test_when_devices_raises_they_turn_unhealthy_and_it_is_started_again(m
         (RuntimeError("jammed"), "RuntimeError: jammed"),
         (RuntimeError("é\udcff" * 50_000), "RuntimeError: é"),
         (SystemExit(3), "SystemExit: 3"),
+        (asyncio.CancelledError(), "CancelledError"),
         ({"env": {}}, "must return an Allocation"),
     ],
 )

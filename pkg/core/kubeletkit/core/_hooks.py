@@ -14,12 +14,32 @@ from kubeletkit.core._tasks import call_hook
 _END = object()
 
 
+@contextlib.contextmanager
+def stray_cancellation_fails() -> Iterator[None]:
+    """Make an error of a CancelledError that nobody asked this task for.
+
+    A hook gets one by awaiting a task of its own that was cancelled. Let through, it would end
+    our task in silence, and gRPC would never answer the call.
+    """
+    try:
+        yield
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise RuntimeError("the hook raised CancelledError") from error
+
+
 async def follow_hook(hook: Callable[[], Any]) -> AsyncGenerator[Any, None]:
     """Each value that `hook` yields, or the one that it returns. Use `contextlib.aclosing`."""
     result = await _begin(hook)
     if inspect.isasyncgen(result):
         async with contextlib.aclosing(result):
-            async for value in result:
+            while True:
+                with stray_cancellation_fails():
+                    value = await anext(result, _END)
+                if value is _END:
+                    return
                 yield value
     elif inspect.isgenerator(result):
         with _own_thread() as call:
@@ -64,7 +84,8 @@ async def around_hook(hook: Callable[[], Any]) -> AsyncIterator[None]:
 
 async def _begin(hook: Callable[[], Any]) -> Any:
     lazy = inspect.isasyncgenfunction(hook) or inspect.isgeneratorfunction(hook)
-    return hook() if lazy else await call_hook(hook)
+    with stray_cancellation_fails():
+        return hook() if lazy else await call_hook(hook)
 
 
 @contextlib.contextmanager

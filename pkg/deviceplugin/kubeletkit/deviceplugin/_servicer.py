@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from kubeletkit.core._hooks import stray_cancellation_fails
 from kubeletkit.core._rpc import Context
 from kubeletkit.core._tasks import Signal, call_hook
 from kubeletkit.deviceplugin import _wire
@@ -65,7 +66,8 @@ class Handlers:
         began = time.monotonic()
         self._in_flight += 1
         try:
-            return await work
+            with stray_cancellation_fails():
+                return await work
         except _BadRequestError as error:
             code, text = grpc.StatusCode.INVALID_ARGUMENT, str(error)
             _log.warning("%s: %s refused: %s", self.hooks.resource, method, text)
