@@ -35,6 +35,7 @@ def test_a_dry_run_shows_what_would_be_offered(tmp_path, capsys):
         ("--resource a.com/b --usb 12", "four hexadecimal digits"),
         ("--resource a.com/b --path /dev/null --count 0", "from 1 to"),
         ("--resource a.com/b --path /dev/null --count 1000000", "4 MiB"),
+        ("--resource a.com/b --path /dev/null /dev/zero --count 100000 --dry-run", "4 MiB"),
         ("--config x.yaml --count 2", "--count goes with --resource"),
     ],
 )

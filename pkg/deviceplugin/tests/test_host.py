@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
-from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin, load_config, scan
+from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin, load_config
+from kubeletkit.deviceplugin._host._scan import scan
 
 from .fakes import WIDGET, admit, container, offers, pod, start
 

@@ -72,11 +72,11 @@ def _resources(args: argparse.Namespace) -> "list[HostResource]":
 
 
 def _show(resources: "list[HostResource]") -> None:
-    from kubeletkit.deviceplugin._host import scan
+    from kubeletkit.deviceplugin._host import preview
 
     rows: list[tuple[object, ...]] = []
     for resource in resources:
-        found = [(u.name, ",".join(u.device_files + u.other_files)) for u in scan(resource)]
+        found = [(u.name, ",".join(u.device_files + u.other_files)) for u in preview(resource)]
         rows += [
             (resource.name, name, resource.count, resource.permissions, files)
             for name, files in found or [("<none>", "<none>")]

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
+from kubeletkit.core import UsageError
 from kubeletkit.core._rpc import DirectoryWatch
 from kubeletkit.core._tasks import Signal, Tasks
-from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, Mount
+from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, Mount, _wire
 from kubeletkit.deviceplugin._host._config import HostResource
 from kubeletkit.deviceplugin._host._scan import Unit, directories, is_glob, scan
 
@@ -24,6 +25,24 @@ def host_plugin(resource: HostResource, root: Path = Path("/")) -> DevicePlugin:
     several = len(resource.paths) > 1 or resource.usb or any(map(is_glob, resource.paths))
     spread = resource.count > 1 and several and not resource.together
     return (_SpreadingPlugin if spread else _HostPlugin)(resource, root)
+
+
+def preview(resource: HostResource) -> list[Unit]:
+    """What the plugin would offer now. Raises UsageError if it would refuse to start."""
+    units = scan(resource)
+    try:
+        _wire.listing(_wire.index(_shares(units, resource.count)).values())
+    except UsageError as error:
+        raise UsageError(f"{resource.name}: {error}") from error
+    return units
+
+
+def _shares(units: Sequence[Unit], count: int) -> Iterator[Device]:
+    # The first share has no suffix, so that raising the count keeps the IDs in use.
+    for n in range(count if units else 0):
+        for unit in units:
+            id_ = f"{unit.name}::{n}" if n else unit.name
+            yield Device(id_, numa_nodes=unit.numa_nodes, data=unit)
 
 
 class _HostPlugin(DevicePlugin):
@@ -53,12 +72,7 @@ class _HostPlugin(DevicePlugin):
                 if not units:
                     _log.warning("%s: nothing matches at the moment", self.resource)
                 known = units
-                # The first share has no suffix, so that raising the count keeps the IDs in use.
-                yield (
-                    Device(f"{u.name}::{n}" if n else u.name, numa_nodes=u.numa_nodes, data=u)
-                    for n in range(self._config.count if units else 0)
-                    for u in units
-                )
+                yield _shares(units, self._config.count)
             await self._changed.wait(_RESCAN_PERIOD)
 
     async def allocate(self, devices: Sequence[Device]) -> Allocation:
