@@ -23,7 +23,8 @@ topologyManagerPolicy: single-numa-node
 maxPods: 250
 kubeReserved: {cpu: "0.5", memory: 1Gi}
 evictionHard: {memory.available: 5%}
-nodeStatusUpdateFrequency: 1m30s
+nodeStatusUpdateFrequency: 1s
+crashLoopBackOff: {maxContainerRestartPeriod: 1m30s}
 featureGates: {KubeletAllocatedPodsEndpoint: true}
 clusterDNS: [10.96.0.10]
 cgroupDriver: cgroupfs
@@ -38,7 +39,7 @@ EXPECTED = KubeletConfig(
     max_pods=250,
     kube_reserved={"cpu": Quantity("500m"), "memory": Quantity("1Gi")},
     eviction_memory=Fraction(1, 20),
-    node_status_update_frequency=90,
+    max_container_restart_period=90,
     feature_gates={**KubeletConfig().feature_gates, "KubeletAllocatedPodsEndpoint": True},
 )
 

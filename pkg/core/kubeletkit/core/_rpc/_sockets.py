@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -92,7 +92,6 @@ async def serve(
     *,
     max_message: int = MAX_MESSAGE,
     grace: float | None = None,
-    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> AsyncIterator[Listener]:
     """Serve on `path`, creating its directory and replacing any socket already there.
 
@@ -104,9 +103,7 @@ async def serve(
     # So it binds a throwaway name, which plugin watchers skip for its dot.
     room = MAX_SOCKET_PATH - len(os.fsencode(path.parent)) - len("/.")
     scratch = path.with_name("." + os.urandom(6).hex()[: max(room, 1)])
-    server = grpc.aio.server(
-        interceptors=interceptors, options=[("grpc.max_receive_message_length", max_message)]
-    )
+    server = grpc.aio.server(options=[("grpc.max_receive_message_length", max_message)])
     add_services(server)
     listener = Listener(path, None)
     try:

@@ -15,7 +15,7 @@ from kubeletkit.node._config._values import amount, duration, not_implemented, t
 
 _USED_KEYS = """
     apiVersion kind featureGates address port tlsCertFile tlsPrivateKeyFile authentication
-    cgroupRoot nodeStatusUpdateFrequency crashLoopBackOff maxPods podsPerCore kubeReserved
+    cgroupRoot crashLoopBackOff maxPods podsPerCore kubeReserved
     systemReserved evictionHard cpuManagerPolicy cpuManagerPolicyOptions reservedSystemCPUs
     topologyManagerPolicy topologyManagerScope topologyManagerPolicyOptions
 """
@@ -81,8 +81,6 @@ def parse_config(
         tls_private_key_file=file(fields, "tlsPrivateKeyFile"),
         client_ca_file=file(x509, "clientCAFile"),
         cgroup_root=fields.parsed("cgroupRoot", _cgroup_path, "") or None,
-        node_status_update_frequency=fields.parsed("nodeStatusUpdateFrequency", duration, 0.0)
-        or _DEFAULT.node_status_update_frequency,
         max_container_restart_period=_restart_period(fields.section("crashLoopBackOff")),
         max_pods=_count(fields, "maxPods") or _DEFAULT.max_pods,
         pods_per_core=_count(fields, "podsPerCore"),

@@ -23,7 +23,6 @@ class KubeletConfig:
     client_ca_file: Path | None = None
 
     cgroup_root: str | None = None
-    node_status_update_frequency: float = 10.0
     max_container_restart_period: float = 300.0
 
     max_pods: int = 110

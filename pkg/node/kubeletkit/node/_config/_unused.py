@@ -26,6 +26,7 @@ _IGNORED: dict[Callable[[Fields, str], object], str] = {
         nodeStatusReportFrequency imageMinimumGCAge imageMaximumGCAge volumeStatsAggPeriod
         cpuManagerReconcilePeriod runtimeRequestTimeout evictionPressureTransitionPeriod
         containerLogMonitorInterval shutdownGracePeriod shutdownGracePeriodCriticalPods
+        nodeStatusUpdateFrequency
     """,
     Fields.text: """
         podLogsDir tlsMinVersion imagePullCredentialsVerificationPolicy healthzBindAddress
