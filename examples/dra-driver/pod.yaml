@@ -30,6 +30,7 @@ spec:
   containers:
     - name: main
       image: kubeletkit.invalid/host # On a real cluster, any image with a shell.
+      imagePullPolicy: IfNotPresent
       command: [sh, -c, 'echo "I have" /dev/widget* "in mode $WIDGET_2_MODE" | tee /tmp/widget-2/log']
       resources:
         claims:

@@ -162,6 +162,19 @@ async def test_one_claims_failure_is_not_the_others(node):
     assert {name for _, name in driver.calls} == {"good", "raises", "state"}
 
 
+async def test_a_hook_that_leaks_a_cancellation_fails_only_its_own_claim(node):
+    class Leaky(Widgets):
+        async def before(self, hook, claim):
+            if claim.name == "leaks":
+                raise asyncio.CancelledError
+
+    node.api.claim("leaks")
+    node.api.claim("good")
+    async with node.calling(Leaky()) as call:
+        results = await call.prepare("leaks", "good")
+    assert [bool(result.error) for result in results.values()] == [True, False]
+
+
 async def test_a_failed_prepare_is_undone_before_the_next_and_a_failed_unprepare_repeats(node):
     class Flaky(Widgets):
         async def before(self, hook, claim):

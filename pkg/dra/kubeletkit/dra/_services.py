@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._hooks import stray_cancellation_fails
 from kubeletkit.core._rpc import Context
 from kubeletkit.core._tasks import Tasks
 from kubeletkit.dra._inventory import Inventory
@@ -110,7 +111,8 @@ class Services:
 
         async def attempt(claim: api_pb2.Claim) -> tuple[T | None, str]:
             try:
-                result = await work(claim)
+                with stray_cancellation_fails():
+                    result = await work(claim)
             except Exception as error:
                 expected = isinstance(error, KubeletKitError)
                 text = _text(str(error) if expected else f"{type(error).__name__}: {error}")
