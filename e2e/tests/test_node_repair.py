@@ -35,3 +35,11 @@ async def test_readiness_is_repaired(case):
         lambda now: int(now["metadata"]["resourceVersion"]) > version and is_ready(now),
         "ready again",
     )
+
+
+@scenario("NR-4", "an ephemeral container, which never starts, gets an event")
+async def test_ephemeral_container(case):
+    await case.start(pod("p"))
+    patch = {"spec": {"ephemeralContainers": [{"name": "debug", "image": "any"}]}}
+    await case.client.patch(case.url("pods", "p") + "/ephemeralcontainers", patch, "strategic")
+    await case.event("p", "Unsupported")

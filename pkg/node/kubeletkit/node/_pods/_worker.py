@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.core._errors import Rejection
@@ -48,6 +48,8 @@ class Worker:
 
     def update(self, pod: Json) -> None:
         hurried = _lifecycle.grace_period(pod) < _lifecycle.grace_period(self.pod)
+        if pod["spec"] != self.pod["spec"]:  # An ephemeral container is added to a running pod.
+            self._warn(set(unsupported(pod)).difference(unsupported(self.pod)))
         self.pod = pod
         if hurried and self._stopping and not self._stopping.expired():
             self._stopping.reschedule(0)
@@ -81,8 +83,7 @@ class Worker:
                 self._books.release(self._uid)
             return
         if not any(history.runs.values()):
-            for sentence in unsupported(self.pod):
-                self._services.events.emit(self.pod, "Warning", "Unsupported", sentence)
+            self._warn(unsupported(self.pod))
 
     async def run(self) -> None:
         """Returns when no trace of the pod is left, here or in the API server."""
@@ -98,6 +99,10 @@ class Worker:
         while not self._is_deleted():
             await self._news.wait()
         await self._persist(self._remove)
+
+    def _warn(self, sentences: Iterable[str]) -> None:
+        for sentence in sentences:
+            self._services.events.emit(self.pod, "Warning", "Unsupported", sentence)
 
     def _is_deleted(self) -> bool:
         return self._gone or "deletionTimestamp" in self.pod["metadata"]
