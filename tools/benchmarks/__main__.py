@@ -42,6 +42,8 @@ def _run(args: argparse.Namespace) -> int:
     report = args.json and Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), args.json)
     if report and not report.parent.is_dir():
         raise UsageError(f"--json: there is no folder {report.parent}")
+    # An installed package has its bytecode, so a checkout is measured with it too.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     logging.getLogger("kubeletkit").setLevel(logging.ERROR)
     figures = asyncio.run(_measure(args.groups or list(_GROUPS), args.samples))
     setting = {
