@@ -5,6 +5,7 @@ Beside the real kubelet runs upstream's claim controller, so this judges ours as
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from functools import partial
 from random import Random
 
@@ -52,7 +53,7 @@ class Claims(Subject):
             for source in (_TEMPLATE, _TEMPLATE, "left", "left", "right", _MISCONFIGURED)
             if source in taken or len(taken) < _DEVICES
         ]
-        weights = {
+        weights: dict[Callable[[Random], Operation], float] = {
             partial(self._draw_pod, sources): (len(pods) < _MOST_PODS and bool(sources)) * 8,
             partial(self._draw_finish, running): len(running),
             partial(self._draw_delete, sorted(pods)): len(pods) * 1.5,
