@@ -34,7 +34,7 @@ def web(**options):
     return pod("web", container("app", cpu="100m", memory="64Mi", **options), grace=1)
 
 
-@scenario("RC-1", "the command resizes and shows four views", needs=[needs.cgroups], parallel=True)
+@scenario("RZ-1", "the command resizes and shows four views", needs=[needs.cgroups], parallel=True)
 async def test_resize_and_show(case):
     await case.start(web(resizePolicy=RESTART_ON_MEMORY))
     status, report = await call(case, "--cpu", "0.2", "--memory", "96Mi")
@@ -47,7 +47,7 @@ async def test_resize_and_show(case):
     assert (cpu["cgroup"].split(",")[1], memory["cgroup"]) == ("quota=20000", "max=96Mi")
 
 
-@scenario("RC-2", "a dry run foretells the node's very words", needs=[needs.whole_node])
+@scenario("RZ-2", "a dry run foretells the node's very words", needs=[needs.whole_node])
 async def test_dry_run_and_deferral(case):
     await case.start(web())
     await case.start(pod("neighbour", container(cpu="100m/-"), grace=1))
@@ -67,7 +67,7 @@ async def test_dry_run_and_deferral(case):
     assert (waiting.returncode, out) == (0, b"pod/web done\n")
 
 
-@scenario("RC-3", "preconditions hold, and a wait ends with its pod", parallel=True)
+@scenario("RZ-3", "preconditions hold, and a wait ends with its pod", parallel=True)
 async def test_preconditions_and_endings(case):
     first = await case.start(web())
     desired = resize.resized(first, cpu="50m")

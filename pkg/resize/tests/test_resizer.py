@@ -196,6 +196,36 @@ async def test_a_resize_that_arrives_during_another_is_not_lost(node):
     assert (node.conditions(), node.cgroups["p"]["c1"].cpu_quota) == ({}, 4000)
 
 
+async def test_a_failed_write_is_not_blamed_on_the_resize_that_overtook_it(node):
+    def overtake_and_fail():
+        if node.writes:
+            node.after_step = lambda: None
+            node.update(sized("40m", generation=3))
+            raise OSError(16, "Device or resource busy")
+
+    await node.add(sized("20m"))
+    node.after_step = overtake_and_fail
+    assert not await node.resize(sized("30m", generation=2))
+    assert node.conditions() == {"PodResizeInProgress": ""}
+    assert await node.sync()
+    assert (node.conditions(), node.cgroups["p"]["c1"].cpu_quota) == ({}, 4000)
+
+
+async def test_a_container_starts_within_a_pod_that_could_not_grow_and_catches_up_later(node):
+    def two(cpu, memory, **fields):
+        restarting = container("a", cpu, "20Mi", restart_on=["cpu"])
+        return pod(restarting, container("b", "100m", memory), **fields)
+
+    await node.add(two("100m", "20Mi"))
+    node.usage = {"b": 15 * MI}
+    assert not await node.resize(two("1", "10Mi", generation=2))
+    assert node.cgroups["p"]["a"].cpu_quota == node.cgroups["p"][None].cpu_quota == 20_000
+    node.usage = {}
+    assert await node.sync()
+    assert node.cgroups["p"]["a"].cpu_quota == 100_000
+    assert (node.conditions(), node.restarts) == ({}, ["a"])
+
+
 async def test_a_full_disk_defers_the_resize(node, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -206,8 +236,9 @@ async def test_a_full_disk_defers_the_resize(node, monkeypatch):
         await node.resize(sized("30m", generation=2))
         assert (node.conditions(), node.writes) == ({"PodResizePending": "Deferred"}, [])
         assert "No space left" in node.message()
-    await node.resize(sized("30m", generation=2))
-    assert node.conditions() == {}
+    node.resizer.retry_deferred()
+    await node.sync()
+    assert (node.conditions(), node.cgroups["p"]["c1"].cpu_quota) == ({}, 3000)
 
 
 async def test_a_damaged_record_is_set_aside_and_costs_no_other_pod_its_own(node):

@@ -12,6 +12,13 @@ OLD, NEW = pod(container(cpu="20m")), pod(container(cpu="25m"), generation=2)
 DEFERRED, FAILED = condition("Pending", "Deferred"), condition("InProgress", "Error")
 UNMEASURED = "cannot decrease memory limits: missing pod memory usage"
 
+
+def down(state, how):
+    (status,) = state["status"]["containerStatuses"]
+    status["state"] = {how: {}}
+    return state
+
+
 CASES = {
     "a cache that lags": (reported(OLD), "waiting"),
     "not observed": (reported(NEW, OLD, observed=1), "waiting"),
@@ -21,6 +28,9 @@ CASES = {
     "quota rounded by systemd": (reported(NEW, pod(container(cpu="25m/30m"))), "done"),
     "no generations, old values": (reported(NEW, OLD, observed=0), "waiting"),
     "no generations, new values": (reported(NEW, observed=0), "done"),
+    "crash-looping at the old size": (down(reported(NEW, OLD), "waiting"), "waiting"),
+    "crash-looping at the new size": (down(reported(NEW), "waiting"), "done"),
+    "ended at the old size": (down(reported(NEW, OLD), "terminated"), "done"),
     "not scheduled": (NEW, "done"),
     "deferred": (reported(NEW, OLD, DEFERRED), "deferred"),
     "infeasible": (reported(NEW, OLD, condition("Pending", "Infeasible")), "infeasible"),

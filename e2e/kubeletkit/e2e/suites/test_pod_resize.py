@@ -4,7 +4,15 @@ import re
 
 from kubeletkit.core._kube import ApiError
 from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import Case, condition, eventually, scenario, scenarios
+from kubeletkit.e2e._harness import (
+    Case,
+    condition,
+    container_status,
+    eventually,
+    scenario,
+    scenarios,
+)
+from kubeletkit.e2e._harness.waiting import Hopeless
 from kubeletkit.e2e.suites._resize_cases import DUMMY, REFUSALS, RESIZES, Refusal, Resize, Size
 from kubeletkit.e2e.suites._resize_checks import (
     IN_PROGRESS,
@@ -29,22 +37,21 @@ async def test_memory_limit_below_usage(case: Case) -> None:
         return  # Without a cgroup there is no usage to be below.
 
     with case.step("resize to 10Ki"):
-        generation = (await subject.ask(too_low))["metadata"]["generation"]
-
-        def unfinished(now: Json) -> bool:
-            return now["metadata"]["generation"] < generation or not is_complete(now)
+        await subject.ask(too_low)
 
         def failed(now: Json) -> object:
+            # Its conditions alone would not do: a kubelet may set them a moment late.
+            if container_status(now)["resources"]["limits"]["memory"] == "10Ki":
+                raise Hopeless("it reports that limit as applied")
             progress = condition(now, IN_PROGRESS) or {}
             below = re.search(r"memory limit \(\d+\) below current usage", progress["message"])
             return below and progress["reason"] == "Error" and not condition(now, PENDING)
 
-        now = await case.until(NAME, failed, "refused a limit below its usage")
-        assert unfinished(now)
+        await case.until(NAME, failed, "refused a limit below its usage")
 
     with case.step("allocated, but not actuated"):
         now = await case.get(NAME)
-        assert unfinished(now)
+        assert not is_complete(now)
         check_status(now, allocated=too_low, actual=lower)
         subject.check_cgroups(now, lower)
         subject.check_restarts(now)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kubeletkit.core._cgroups import container_limits
 from kubeletkit.core._model import Json, all_containers, is_finished
 from kubeletkit.resize._decisions import ERROR, IN_PROGRESS, INFEASIBLE, PENDING
-from kubeletkit.resize._sizes import amounts, as_pod, is_running, statuses
+from kubeletkit.resize._sizes import amounts, as_pod, statuses
 
 
 class Outcome(enum.StrEnum):
@@ -105,7 +105,8 @@ def _status_matches_spec(pod: Json) -> bool:
     reported = statuses(pod)
     for container in all_containers(pod):
         status = reported.get(container["name"], {})
-        if not is_running(status) or status.get("resources") is None:
+        # One that waits to restart shows its allocation. One that has ended may show anything.
+        if "terminated" in (status.get("state") or {}) or status.get("resources") is None:
             continue
         asked, got = (amounts(c.get("resources"), "requests") for c in (container, status))
         goal, actual = container_limits(pod, container), container_limits(pod, status)

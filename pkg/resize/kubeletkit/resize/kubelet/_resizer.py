@@ -104,7 +104,7 @@ class Resizer:
         self._pending.pop(pod_uid, None)
         self._progress.pop(pod_uid, None)
         self._unsure.discard(pod_uid)
-        self._retry_deferred()
+        self.retry_deferred()
 
     def retain(self, pod_uids: Iterable[str]) -> None:
         """Releases every pod but these."""
@@ -130,9 +130,11 @@ class Resizer:
         elif _generation(pod) != waiting.condition.generation:
             waiting = replace(waiting, condition=replace(waiting.condition, reason=DEFERRED))
         self._pending[uid(pod)] = replace(waiting, pod=pod)
-        self._retry_deferred()
+        self.retry_deferred()
 
-    def _retry_deferred(self) -> None:
+    def retry_deferred(self) -> None:
+        """Call it now and then. Room is noticed at once, but not a disk that is no longer full."""
+
         def turn(waiting: _Pending) -> tuple[object, ...]:
             return *retry_rank(self.allocated(waiting.pod), waiting.pod), waiting.ticket
 
@@ -204,7 +206,12 @@ class Resizer:
         record = self._record(pod)
         actuated = {**record.actuated, name: record.allocated[name]}
         self._ledger.put(uid(pod), replace(record, actuated=actuated))
-        return _cgroups(self.allocated(pod), [name])[name]
+        limits, ceiling = _cgroups(self.allocated(pod), [name])[name], record.pod_cgroup.cpu_quota
+        if record.in_progress and ceiling and (limits.cpu_quota or 0) > ceiling:
+            # The pod has yet to grow, and cgroup v1 refuses a quota above the parent's.
+            self._unsure.add(uid(pod))
+            return replace(limits, cpu_quota=ceiling)
+        return limits
 
     async def actuate(self, pod: Json, running: Collection[str]) -> bool:
         """Brings the cgroups of the pod and its running containers to the allocation.
@@ -230,7 +237,9 @@ class Resizer:
             unfinished = differ(actuated, latest.allocated)
             self._ledger.put(key, Record(latest.allocated, actuated, goal[POD], unfinished))
         except (KubeletKitError, OSError) as error:
-            self._fail(pod, str(error))
+            # A resize that came in meanwhile has not been tried yet.
+            if (latest := self._ledger.get(key)) and latest.allocated == record.allocated:
+                self._fail(pod, str(error))
             return False
         self._unsure.discard(key)
         if not unfinished and (finished := self._progress.pop(key, None)):
