@@ -301,6 +301,7 @@ def test_a_groups_claim_comes_back_under_the_name_that_its_members_carry():
 def test_a_long_name_is_cut_in_proportion():
     assert name_prefix("p" * 50, "e" * 5) == "p" * 50 + "-eeeee-"
     assert name_prefix("p" * 80, "e" * 32) == "p" * 40 + "-" + "e" * 16
+    assert name_prefix("p", "e" * 63) == "p-" + "e" * 54
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=9), min_size=1, max_size=25), st.integers(1, 63))

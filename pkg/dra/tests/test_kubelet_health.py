@@ -1,7 +1,12 @@
 """Device health, from a driver's stream to a pod's status."""
 
+import asyncio
+
+import grpc
 import pytest
 
+from kubeletkit.core._rpc import channel, serve
+from kubeletkit.core._tasks import Tasks
 from kubeletkit.dra.kubelet._health import MAX_DEVICES, Health, HealthBook
 from kubeletkit.proto.dra_health.v1.api_pb2 import HEALTHY, UNHEALTHY, NodeWatchResourcesResponse
 
@@ -39,6 +44,24 @@ async def test_health_reaches_the_pod_and_turns_unknown_when(node, ending):
             driver.report("a", UNHEALTHY, message="hot", health_check_timeout_seconds=1)
         await until(lambda: len(node.health_changes) == 2)
         assert kubelet.health(pod(), container("c/a")) == status(health="Unknown")
+
+
+async def test_a_report_that_cannot_be_decoded_ends_the_stream_and_nothing_else(short_tmp):
+    async def watch(request, context):
+        yield message("a").SerializeToString()
+        yield b"\xff"
+        await asyncio.Event().wait()
+
+    def add(server):
+        methods = {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(watch)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Health", methods)])
+
+    seen = []
+    book = HealthBook(short_tmp / "state", lambda *_: seen.append(book.of("d", ("p", "a")).state))
+    socket = short_tmp / "dra.sock"
+    async with serve(socket, add), channel(socket) as connection, Tasks() as tasks:
+        tasks.spawn(book.follow("d", connection, "Health"))
+        await until(lambda: seen[:2] == ["Healthy", "Unknown"])
 
 
 async def test_a_status_is_named_after_the_pods_entry_and_not_the_claim(node):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 # Within the kubelet's deadline for a call, so that the pod's event says what is wrong.
 _FIRST_LIST_SECONDS = 30.0
+_MAX_DELAY = 30.0
 
 
 class Inventory:
@@ -31,8 +33,9 @@ class Inventory:
         self._listeners: set[Signal] = set()
 
     async def run(self) -> None:
-        backoff = Backoff(0.1, 30.0)
+        backoff = Backoff(0.1, _MAX_DELAY)
         while True:
+            began = time.monotonic()
             try:
                 async with contextlib.aclosing(follow_hook(self._hook)) as lists:
                     async for devices in lists:
@@ -43,6 +46,8 @@ class Inventory:
                 problem = f"devices() failed: {type(error).__name__}: {error}"
                 failed = (replace(d, healthy=False, message=problem) for d in self.devices.values())
                 self._update(index(failed), problem)
+            if time.monotonic() - began > _MAX_DELAY:
+                backoff.reset()
             await backoff.sleep()
         if not self._tried.is_set():
             self._update({}, None)

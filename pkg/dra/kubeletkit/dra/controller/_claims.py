@@ -19,7 +19,7 @@ def name_prefix(owner_name: str, entry_name: str) -> str:
     if total <= _LONGEST_PREFIX:
         return f"{owner_name}-{entry_name}-"
     first, second = (
-        part[: len(part) * _LONGEST_PREFIX // total] for part in (owner_name, entry_name)
+        part[: len(part) * _LONGEST_PREFIX // total or 1] for part in (owner_name, entry_name)
     )
     # No name may have a dash after a dot.
     return f"{first.rstrip('.')}-{second}"

@@ -84,8 +84,13 @@ class HealthBook:
             api_pb2.NodeWatchResourcesResponse.FromString,
         )
         while True:
+            stream = watch(api_pb2.NodeWatchResourcesRequest())
             try:
-                async for message in watch(api_pb2.NodeWatchResourcesRequest()):
+                async for message in stream:
+                    if message is None:  # How gRPC hands over what it cannot decode.
+                        _log.warning("the health stream of %s sent a malformed report", driver)
+                        stream.cancel()
+                        break
                     self.record(driver, message)
             except grpc.aio.AioRpcError as error:
                 _log.info("the health stream of %s ended: %s", driver, describe(error))

@@ -1,0 +1,22 @@
+from types import SimpleNamespace
+
+from kubeletkit.core._tasks import Backoff
+from kubeletkit.dra import _inventory
+
+
+async def test_a_hook_that_fails_after_a_long_good_run_is_started_again_promptly(monkeypatch):
+    clock, delays, lifetimes = SimpleNamespace(now=0), [], [0, 0, 3600]
+
+    async def hook():
+        if lifetimes:
+            clock.now += lifetimes.pop(0)
+            raise OSError("bus error")
+        return []
+
+    async def sleep(backoff):
+        delays.append(backoff.next())
+
+    monkeypatch.setattr(_inventory, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Backoff, "sleep", sleep)
+    await _inventory.Inventory(hook, lambda devices: None).run()
+    assert delays == [0.1, 0.2, 0.1]
