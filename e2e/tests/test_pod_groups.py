@@ -121,6 +121,10 @@ def reservations(claim):
     return claim["status"].get("reservedFor", [])
 
 
+def for_pod(pod):
+    return {"resource": "pods", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}
+
+
 @pytest.fixture
 async def space(cluster):
     await cluster.set_feature_gates(ON)
@@ -321,14 +325,8 @@ async def test_a_pod_that_names_its_node_is_reserved_for_and_released(cluster, s
     await space.create("resourceclaims", "named", space.wish, DRA)
     await space.pod("scheduled", group=None, entry=entry)
     await space.bound(1)
-    pods = [
-        space.pods.objects["scheduled"],
-        await space.pod("placed", None, entry, nodeName=space.name),
-    ]
-    first, second = (
-        {"resource": "pods", "name": pod["metadata"]["name"], "uid": pod["metadata"]["uid"]}
-        for pod in pods
-    )
+    first = for_pod(space.pods.objects["scheduled"])
+    second = for_pod(await space.pod("placed", None, entry, nodeName=space.name))
     await space.reserved(first, second)
     await space.client.delete(space.url("pods", "scheduled"))
     await space.reserved(second)
@@ -341,9 +339,20 @@ async def test_a_group_joins_a_claim_that_another_pod_got_first(space):
     first = await space.pod("first", group=None, entry=entry)
     await space.bound(1)
     await space.pod("member", entry=entry)
-    await space.reserved(
-        {"resource": "pods", "name": "first", "uid": first["metadata"]["uid"]}, group
-    )
+    await space.reserved(for_pod(first), group)
+
+
+async def test_a_member_joins_a_claim_that_was_allocated_with_the_gate_off(cluster, space):
+    await cluster.set_feature_gates({"GenericWorkload": True})
+    entry = {"name": "gpu", "resourceClaimName": "named"}
+    await space.create("resourceclaims", "named", space.wish, DRA)
+    first = await space.pod("first", group=None, entry=entry)
+    await space.bound(1)
+    await cluster.set_feature_gates(ON)
+    await space.group(entries=[entry])
+    member = await space.pod("member", entry=entry)
+    await space.bound(2)
+    await space.reserved(for_pod(first), for_pod(member))
 
 
 async def test_a_member_made_with_the_gate_off_is_bound_once_it_is_on(cluster, space):

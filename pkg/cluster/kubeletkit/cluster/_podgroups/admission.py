@@ -11,9 +11,10 @@ from aiohttp import web
 
 from kubeletkit.cluster._podgroups.names import STORED_API
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._kube import Client, url
+from kubeletkit.core._kube import ApiError, Client, url
 from kubeletkit.core._model import Json, uid
 from kubeletkit.dra import _rules
+from kubeletkit.dra._protocol import RESOURCE_API
 from kubeletkit.dra.controller import _claims
 
 Patch = list[Json]
@@ -162,7 +163,22 @@ def routes(client: Client, *, group_claims: bool) -> list[web.RouteDef]:
                 continue
             if (group := await group_of(pod, namespace)) and shares(pod, group, request["name"]):
                 groups[uid(pod)] = group
+        reserved = {consumer["uid"] for consumer in _rules.reservations(old)}
+        joining = any(uid(group) not in reserved for group in groups.values())
+        if joining and _rules.allocation(old) and not await patchable(namespace, request["name"]):
+            return []  # The members keep reservations of their own, rather than never be bound.
         return fold(claim, old, groups)
+
+    async def patchable(namespace: str, claim_name: str) -> bool:
+        """An allocation that `fold` never saw may not survive respacing. Only a trial tells."""
+        path = url("resourceclaims", namespace, claim_name, "status", api=RESOURCE_API)
+        try:
+            await client.patch(path, [], "json", dryRun="All")
+        except ApiError as error:
+            if error.status != 422:
+                raise
+            return False
+        return True
 
     return [_webhook(decide) for decide in (stored, pods, claims)]
 
