@@ -8,6 +8,7 @@ import asyncio
 import functools
 import json
 import ssl
+import time
 from pathlib import Path
 
 from kubeletkit.cluster._component import Answers, Condition, Exists, Listens, Setup, Undone
@@ -18,10 +19,12 @@ _REQUEST_TIMEOUT = 10.0
 
 
 async def until(setup: Setup, condition: Condition) -> None:
-    interval = _FIRST_INTERVAL
+    interval, started = _FIRST_INTERVAL, time.monotonic()
     while not await holds(setup, condition):
         await asyncio.sleep(interval)
-        interval = min(interval * 1.5, _LONGEST_INTERVAL)
+        # On a slow machine, so many TLS handshakes would starve what is waited for.
+        longest = max(_LONGEST_INTERVAL, (time.monotonic() - started) / 25)
+        interval = min(interval * 1.5, longest)
 
 
 async def holds(setup: Setup, condition: Condition) -> bool:
