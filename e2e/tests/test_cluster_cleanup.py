@@ -14,10 +14,12 @@ from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
 from .clusters import (
     NODES,
     PATIENCE,
+    ROOT_ONLY,
     alive,
     command,
     family,
     host_state,
+    kubectl,
     run_pod,
     supervisor_pid,
     until,
@@ -210,3 +212,33 @@ bind("etc/ld.so.cache", Path("etc/cdi/container"))
         (tmp_path / "new").replace(file)
     assert node.returncode == 0
     assert list(file.parent.iterdir()) == [file]
+
+
+@ROOT_ONLY
+async def test_a_pod_can_neither_write_through_the_host_image_nor_leave_too_deep_a_tree(
+    folder, tmp_path
+):
+    (disk := tmp_path / "project/disk").mkdir(parents=True)
+    script = """
+import sys
+from pathlib import Path
+from kubeletkit.cli import main
+from kubeletkit.cluster._namespaces import Namespace, bind, unshare
+unshare(Namespace.MOUNT)
+bind(sys.argv[1], Path(sys.argv[1]))
+sys.path.append(str(Path(sys.argv[1]).parent))
+main(["cluster", "up", "--dir", sys.argv[2]])
+"""
+    subprocess.run([sys.executable, "-c", script, disk, folder], check=True)
+    cluster = Cluster.open(folder)
+    run_pod(cluster)
+    write = f"touch {disk}/file 2>&1 || true"
+    assert "Read-only file system" in kubectl(cluster, "exec", "p", "--", "sh", "-c", write)
+
+    dig = "import os\nfor _ in range(2500): os.mkdir('d'); os.chdir('d')"
+    kubectl(cluster, "exec", "p", "--", "python", "-c", dig)
+    (cluster.paths.cdi / "spec.json").touch()
+    await cluster.restart_node(reboot=True)
+    assert not any(cluster.paths.cdi.iterdir())
+    kubectl(cluster, "delete", "pod", "p")
+    await until(lambda: not any((cluster.paths.root / "pods").iterdir()))

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
+from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._namespaces import remedy
 from kubeletkit.cluster._prepare import occupy
 from kubeletkit.core import UsageError
@@ -153,3 +154,20 @@ def test_forbidden_user_namespaces_get_the_remedy_for_this_machine(tmp_path, fil
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(f"{value}\n")
     assert command in remedy(1000, tmp_path)
+
+
+@pytest.mark.parametrize("path", ["/var/lib/kubelet/c", "/run/kubeletkit", "/etc/cdi/c"])
+def test_a_folder_that_the_node_could_not_see_is_refused(path):
+    with pytest.raises(UsageError, match="of its own"):
+        Folder(Path(path).resolve()).check_path()
+
+
+def test_the_longest_path_is_the_documented_one():
+    Folder(Path("/" + "x" * 70)).check_path()
+    with pytest.raises(UsageError, match="1 bytes too long"):
+        Folder(Path("/" + "x" * 71)).check_path()
+
+
+def test_the_kubelet_cannot_be_given_a_folder_of_the_machines_to_empty():
+    with pytest.raises(UsageError, match="podLogsDir"):
+        ClusterOptions(node="kubelet", config={"podLogsDir": "/data/logs"})

@@ -171,8 +171,12 @@ def test_each_ignored_field_gets_a_sentence():
         {"readinessProbe": {"exec": {}}, "lifecycle": {"preStop": {}}},
         securityContext={"seccompProfile": {"type": "RuntimeDefault"}},
         volumes=[{"name": "v", "csi": {}}],
+        hostnameOverride="other",
+        subdomain="peers",
     )
     assert unsupported(subject) == [
+        "The built-in node ignores spec.hostnameOverride",
+        "The built-in node ignores spec.subdomain",
         "The built-in node ignores spec.securityContext.seccompProfile",
         'The built-in node ignores readinessProbe of container "c"',
         'The built-in node ignores lifecycle.preStop of container "c"',

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.node._runtime import HOST_IMAGE, ImageStore, host_image
-from kubeletkit.node._runtime.images.store import canonical_name
+from kubeletkit.node._runtime.images.store import canonical_name, check_layers, read_archive
 from kubeletkit.node._runtime.images.tar import ArchiveError
 
 DIRECTORY = (tarfile.DIRTYPE, "")
@@ -311,3 +311,28 @@ def test_an_interpreter_with_only_a_versioned_name_gets_launchers(home):
     image = host_image(str(executable), [str(home / "python-3.11")], ["/"])
     first = image.env["PATH"].split(":")[0]
     assert all(str(executable) in image.files[f"{first}/{n}"] for n in ("python", "python3"))
+
+
+def test_a_mount_inside_the_host_image_gets_a_read_only_bind_of_its_own(home, tmp_path):
+    (inner := home / "venv/a disk").mkdir()
+    (beside := home / "other disk").mkdir()
+    points = [str(path).replace(" ", "\\040") for path in (inner, beside, home / "venv/gone")]
+    (table := tmp_path / "mounts").write_text("".join(f"d {p} ext4 rw 0 0\n" for p in points))
+    image = host_image(str(home / "venv/bin/python"), [str(home / "venv")], ["/"], table)
+    ours = [path for path in image.binds if "venv" in path or "disk" in path]
+    assert ours == [str(home / "venv"), str(inner)]
+
+
+@pytest.mark.parametrize(
+    ("archive", "limits", "cause"),
+    [
+        (oci(tar(("zeros", bytes(1 << 20)))), {"max_bytes": 1 << 19}, "unpacks to more than"),
+        (oci(tar(("a", b""), ("b", b""))), {"max_entries": 1}, "more than 1 files"),
+        (docker(tar(("a", b"1")), config=configuration([b"other"])), {}, "layer 1 is damaged"),
+    ],
+    ids=["bytes", "files", "digest"],
+)
+def test_layers_for_another_runtime_have_the_same_limits(tmp_path, archive, limits, cause):
+    (path := tmp_path / "image.tar").write_bytes(archive)
+    with pytest.raises(ArchiveError, match=cause), read_archive(path, None, tmp_path) as images:
+        check_layers(images, **limits)

@@ -6,12 +6,9 @@ processes holds the folder's lock, so a free lock means that none is left.
 """
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
-import stat
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +16,7 @@ from typing import Any
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.core import KubeletPaths, UsageError
 from kubeletkit.core._store import write_atomic
+from kubeletkit.core._trees import remove_tree
 
 _KIND = "kubeletkit.cluster"
 _VERSION = 1
@@ -26,6 +24,8 @@ _RECORD = "cluster.json"
 _MAX_RECORD = 1 << 20
 _MAX_SOCKET_PATH = 107
 _SYNTAX = '"#%,:?\\'
+# The node has folders of its own at these paths.
+_COVERED = ("/etc/cdi", "/run/cdi", "/run/kubeletkit", "/var/lib/kubelet")
 
 # All that a cluster puts in its folder. Anything else there is the user's, and is left alone.
 _FOLDERS = ("bin", "cdi", "config", "etcd", "images", "kubelet", "logs", "node", "pki", "run")
@@ -71,7 +71,13 @@ class Folder:
         return self.path / "logs" / f"{component}.log"
 
     def check_path(self) -> None:
-        """Refuses a folder whose sockets and layers could not be named."""
+        """Refuses a folder whose sockets and layers could not be named, or the node not see."""
+        for covered in _COVERED:
+            if self.path.is_relative_to(os.path.realpath(covered)):
+                raise UsageError(
+                    f"the node has a {covered} of its own, so a cluster cannot be kept there; "
+                    "choose another folder"
+                )
         if odd := [char for char in str(self.path) if char in _SYNTAX or not char.isprintable()]:
             raise UsageError(
                 f"the path {str(self.path)!r} has a {odd[0]!r}, which socket addresses and mount "
@@ -145,52 +151,21 @@ class Folder:
             )
         return record
 
+    def empty_cdi(self) -> None:
+        _remove(self.paths.cdi)
+        self.paths.cdi.mkdir(mode=0o700, exist_ok=True)
+
     def remove(self, *, keep_empty: bool) -> None:
         """Deletes what the cluster made. The record goes last, so a failure can be retried."""
-        with _opened(self.path) as descriptor:
-            for name in (*_FOLDERS, *_FILES, _RECORD):
-                _remove(descriptor, self.path / name)
+        for name in (*_FOLDERS, *_FILES, _RECORD):
+            _remove(self.path / name)
         if not keep_empty:
             with contextlib.suppress(OSError):  # The user has put files of their own there.
                 self.path.rmdir()
 
 
-def clear(path: Path) -> None:
-    """Empties a folder, following no link and crossing no mount."""
-    with _opened(path) as descriptor:
-        for name in os.listdir(descriptor):
-            _remove(descriptor, path / name)
-
-
-@contextlib.contextmanager
-def _opened(path: Path | str, parent: int | None = None, mode: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, mode | os.O_NOFOLLOW, dir_fd=parent)
+def _remove(path: Path) -> None:
     try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _remove(parent: int, path: Path) -> None:
-    try:
-        with _opened(path.name, parent, os.O_PATH) as entry:
-            # The device number would miss a bind mount from the same file system.
-            if _mount_id(entry) != _mount_id(parent):
-                raise OSError(errno.EBUSY, "something is mounted there; unmount it and try again")
-            if not stat.S_ISDIR(os.fstat(entry).st_mode):
-                os.unlink(path.name, dir_fd=parent)
-                return
-            os.chmod(f"/proc/self/fd/{entry}", 0o700)  # Containers leave read-only folders.
-            with _opened(".", entry) as folder:
-                for name in os.listdir(folder):
-                    _remove(folder, path / name)
-        os.rmdir(path.name, dir_fd=parent)
-    except FileNotFoundError:
-        pass
+        remove_tree(path)
     except OSError as error:
-        raise ClusterError(f"cannot delete {path}: {error.strerror}") from None
-
-
-def _mount_id(descriptor: int) -> str:
-    with open(f"/proc/self/fdinfo/{descriptor}") as info:
-        return next(line for line in info if line.startswith("mnt_id:"))
+        raise ClusterError(f"cannot delete {error.filename}: {error.strerror}") from None

@@ -11,7 +11,8 @@ from kubeletkit.core import UsageError
 
 _MAX_SETTINGS = 32 << 10
 
-# These keep the node on loopback, authenticated, and inside its own cgroups.
+# These keep the node on loopback, authenticated, and inside its own cgroups and folders: the
+# kubelet deletes whatever it does not know in podLogsDir.
 _RESERVED_KEYS = (
     "address",
     "authentication",
@@ -20,6 +21,7 @@ _RESERVED_KEYS = (
     "cgroupRoot",
     "containerRuntimeEndpoint",
     "healthzPort",
+    "podLogsDir",
     "port",
     "readOnlyPort",
     "tlsCertFile",

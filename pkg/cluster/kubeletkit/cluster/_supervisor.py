@@ -16,7 +16,6 @@ from kubeletkit.cluster._component import (
     Setup,
 )
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._folder import clear
 from kubeletkit.cluster._keeper import Keeper
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._plan import plan
@@ -93,7 +92,7 @@ class Supervisor:
             [n for n, kept in self._keepers.items() if kept.component.on_node], kill=True
         )
         await self._boot.aclose()
-        clear(self.setup.folder.paths.cdi)
+        self.setup.folder.empty_cdi()
 
     def pids(self) -> dict[str, int]:
         processes = {name: keeper.process for name, keeper in self._keepers.items()}

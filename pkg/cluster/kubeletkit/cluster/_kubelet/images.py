@@ -18,7 +18,7 @@ from typing import Any
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._kubelet import PAUSE_IMAGE, containerd_socket, snapshotter
-from kubeletkit.node._runtime.images import HOST_IMAGE, host_image, read_archive
+from kubeletkit.node._runtime.images import HOST_IMAGE, check_layers, host_image, read_archive
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OCI = "application/vnd.oci.image"
@@ -54,6 +54,7 @@ async def load(setup: Setup, archive: Path, name: str | None) -> list[str]:
 def _repack(archive: Path, name: str | None, target: Path) -> list[str]:
     """Writes the images for this machine under their final names, as `docker save` would."""
     with read_archive(archive, name, target.parent) as images, tarfile.open(target, "w") as tar:
+        check_layers(images)
         files = [(image.config, *(file for file, _ in image.layers)) for image in images]
         for file in dict.fromkeys(itertools.chain(*files)):
             tar.add(file, file.name)

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import shutil
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubeletkit.core._cgroups import Cgroup
 from kubeletkit.core._store import CorruptCheckpoint
+from kubeletkit.core._trees import remove_tree
 from kubeletkit.node._runtime import rootfs
 from kubeletkit.node._runtime.bundles import Live
 from kubeletkit.node._runtime.namespaces import Namespaces
@@ -81,7 +82,7 @@ class Pod:
     def remove_files(self) -> None:
         for directory in self.on_disk.glob("containers/*/*"):
             discard(Files(directory))
-        shutil.rmtree(self.on_disk)
+        remove_tree(self.on_disk)
 
     def release(self) -> None:
         """Close what only this process holds, once the services have ended."""
@@ -96,4 +97,5 @@ class Pod:
 
 def discard(files: Files) -> None:
     rootfs.remove(files.rootfs)
-    shutil.rmtree(files.directory, ignore_errors=True)
+    with suppress(OSError):
+        remove_tree(files.directory)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kubeletkit.core._cdi import Mount
+from kubeletkit.core._trees import remove_tree
 from kubeletkit.node._runtime import linux
 from kubeletkit.node._runtime.confined import resolve_within
 from kubeletkit.node._runtime.images import Image
@@ -40,8 +41,7 @@ def create(image: Image, directory: Path, *, rootless: bool) -> Path:
 def remove(directory: Path) -> None:
     if os.path.ismount(directory / "root"):
         linux.unmount(directory / "root")
-    with suppress(FileNotFoundError):
-        shutil.rmtree(directory)
+    remove_tree(directory)
 
 
 def image_mounts(image: Image, root: Path, others: Sequence[Mount]) -> list[Mount]:

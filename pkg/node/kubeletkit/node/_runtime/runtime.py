@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import resource
-import shutil
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from kubeletkit.core._errors import KubeletKitError, UsageError
 from kubeletkit.core._kube import Client, url
 from kubeletkit.core._model import Json
 from kubeletkit.core._tasks import Tasks
+from kubeletkit.core._trees import remove_tree
 from kubeletkit.node._runtime import environment, hierarchy, linux, rootfs
 from kubeletkit.node._runtime.assembly import Assembler, Request
 from kubeletkit.node._runtime.execution import Execution, execute
@@ -306,7 +306,7 @@ class Runtime:
         if cgroup := home.cgroup:
             home.cgroup = None
             await self._tidy(hierarchy.destroy, cgroup)
-        await self._tidy(shutil.rmtree, home.in_memory)
+        await self._tidy(remove_tree, home.in_memory)
 
     async def _remove(self, home: Pod) -> None:
         await self._stop(home)
@@ -368,5 +368,5 @@ class Runtime:
             await self._blocking(work, *args)
         except FileNotFoundError:
             pass
-        except (OSError, KubeletKitError, RecursionError) as error:
+        except (OSError, KubeletKitError) as error:
             log.warning("cannot clean up: %s", error)

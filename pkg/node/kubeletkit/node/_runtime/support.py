@@ -7,8 +7,8 @@ from kubeletkit.core._model import Json, all_containers
 _VOLUME_KINDS = {"hostPath", "emptyDir", "configMap", "secret", "downwardAPI", "projected"}
 _PROJECTIONS = {"configMap", "secret", "downwardAPI", "serviceAccountToken"}
 _POD_FIELDS = (
-    *("activeDeadlineSeconds", "dnsConfig", "ephemeralContainers", "readinessGates"),
-    *("runtimeClassName", "setHostnameAsFQDN"),
+    *("activeDeadlineSeconds", "dnsConfig", "ephemeralContainers", "hostnameOverride"),
+    *("readinessGates", "runtimeClassName", "setHostnameAsFQDN", "subdomain"),
 )
 _CONTAINER_FIELDS = ("livenessProbe", "readinessProbe", "startupProbe", "volumeDevices")
 _PROFILES = ("seccompProfile", "appArmorProfile")

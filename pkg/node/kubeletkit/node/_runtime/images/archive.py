@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kubeletkit.core._model import Json
-from kubeletkit.node._runtime.images.tar import ArchiveError, Tar
+from kubeletkit.node._runtime.images.tar import ArchiveError, Budget, Tar
 
 T = TypeVar("T")
 
@@ -33,6 +33,14 @@ class Packed:
     """The file of each, and the digest of its uncompressed bytes."""
     defaults: Json
     """Fields of an `Image`."""
+
+    def read_layers(self, budget: Budget) -> Iterator[Tar]:
+        """Each layer in order. Its digest is checked when the caller asks for the next."""
+        for number, (path, digest) in enumerate(self.layers, 1):
+            with path.open("rb") as file:
+                yield (layer := Tar(file, budget))
+                if layer.digest() != digest:
+                    raise ArchiveError(f"layer {number} is damaged: its digest does not match")
 
 
 class Archive:

@@ -7,6 +7,7 @@ files nor shuts out a container's user.
 
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -38,7 +39,10 @@ class HostImage:
     """A nearly empty root, and what to mount on it. All paths are absolute."""
 
     binds: tuple[str, ...]
-    """Directories and files to bind read-only at their own paths. None lies within another."""
+    """Directories and files to bind read-only at their own paths, parents first.
+
+    One lies within another only if it is a mount, which would stay writable in its parent's bind.
+    """
     links: Mapping[str, str]
     files: Mapping[str, str]
     """Generated text files. Those that start with `#!` are programs."""
@@ -79,6 +83,7 @@ def host_image(
     executable: str | None = None,
     prefixes: Sequence[str] | None = None,
     search_path: Sequence[str] | None = None,
+    mount_table: Path = Path("/proc/self/mounts"),
 ) -> HostImage:
     """Describe the image for a Python environment, by default the running one.
 
@@ -116,7 +121,9 @@ def host_image(
     }
     if extra := [entry for entry in entries if not _within(entry, prefixes)]:
         env["PYTHONPATH"] = ":".join(extra)
-    binds = tuple(sorted(b for b in view.binds if not _within(os.path.dirname(b), view.binds)))
+    outermost = {b for b in view.binds if not _within(os.path.dirname(b), view.binds)}
+    mounts = (path for path in _mount_points(mount_table) if _within(path, outermost))
+    binds = tuple(sorted({*outermost, *filter(os.path.exists, mounts)}))
     links = {path: target for path, target in view.links.items() if not _within(path, binds)}
     return HostImage(binds, links, _ETC | launchers, env)
 
@@ -176,6 +183,12 @@ def _search_path() -> list[str]:
     asked = {os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(":") if p}
     first = [p for p in sys.path[:1] if p and (p != os.getcwd() or p in asked)]
     return first + [entry for entry in sys.path[1:] if entry]
+
+
+def _mount_points(table: Path) -> Iterator[str]:
+    for line in table.read_bytes().splitlines():
+        escaped = line.split(b" ")[1]
+        yield os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), escaped))
 
 
 def _symlinks(directory: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ import shutil
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -126,12 +126,8 @@ class ImageStore:
             return
         draft.mkdir()
         draft.chmod(0o755)
-        for number, (path, digest) in enumerate(image.layers, 1):
-            with path.open("rb") as file:
-                layer = Tar(file, budget)
-                apply_layer(layer, draft)
-                if layer.digest() != digest:
-                    raise ArchiveError(f"layer {number} is damaged: its digest does not match")
+        for layer in image.read_layers(budget):
+            apply_layer(layer, draft)
         try:
             draft.rename(root)
         except OSError:
@@ -177,6 +173,17 @@ def read_archive(
         if isinstance(error, tarfile.ReadError):
             cause = f"it is not a whole tar file ({error})"
         raise ArchiveError(f"cannot load {archive}: {cause}") from error
+
+
+def check_layers(
+    images: Iterable[Packed], *, max_bytes: int = MAX_BYTES, max_entries: int = MAX_ENTRIES
+) -> None:
+    """Apply `load`'s limits and digests to layers that another program will unpack."""
+    budget = Budget(max_bytes, max_entries)
+    for image in {image.id: image for image in images}.values():
+        for layer in image.read_layers(budget):
+            for _ in layer.members():
+                pass
 
 
 def _names(image: Packed, given: str | None, image_count: int) -> tuple[str, ...]:
