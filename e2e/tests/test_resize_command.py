@@ -5,7 +5,7 @@ import json
 import sys
 
 from kubeletkit import resize
-from kubeletkit.e2e._harness import container, needs, pod, restarts, scenario
+from kubeletkit.e2e._harness import container, container_status, needs, pod, restarts, scenario
 
 RESTART_ON_MEMORY = [{"resourceName": "memory", "restartPolicy": "RestartContainer"}]
 
@@ -94,3 +94,17 @@ async def test_preconditions_and_endings(case):
         assert (await client.wait(later)).outcome == "gone"
         for method in ("patch", "replace"):
             assert await refusal(method=method) in (409, 422), f"{method} resized its namesake"
+
+
+@scenario("RZ-4", "a crash-looping pod gets a true verdict", parallel=True)
+async def test_crash_loop(case):
+    await case.create(web(script="exit 1"))
+    await case.until(
+        "web",
+        lambda now: restarts(now) and "running" not in container_status(now)["state"],
+        "crash-looping",
+    )
+    for cpu, outcome in (("999", "infeasible"), ("200m", "done")):
+        _, report = await call(case, "--cpu", cpu, "--timeout", "2m")
+        assert report["outcome"] == outcome
+    assert container_status(await case.get("web"))["allocatedResources"]["cpu"] == "200m"
