@@ -1,5 +1,6 @@
 """The built-in node goes on, and tells the truth, whatever others write to the API."""
 
+from kubeletkit.core._kube import url
 from kubeletkit.e2e._harness import container, is_ready, phase, pod, scenario
 
 ABSURD = "1e2000"
@@ -43,3 +44,9 @@ async def test_ephemeral_container(case):
     patch = {"spec": {"ephemeralContainers": [{"name": "debug", "image": "any"}]}}
     await case.client.patch(case.url("pods", "p") + "/ephemeralcontainers", patch, "strategic")
     await case.event("p", "Unsupported")
+
+
+@scenario("NR-5", "the node tells clients its CPU policy")
+async def test_configz(case):
+    answer = await case.client.get(url("nodes", None, case.node.name, "proxy/configz"))
+    assert answer["kubeletconfig"]["cpuManagerPolicy"] == "none"

@@ -14,7 +14,7 @@ from kubeletkit.core._rpc import PluginWatcher
 from kubeletkit.core._tasks import Backoff, Signal, Tasks
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
-from kubeletkit.node import _debug, _hardware, _server
+from kubeletkit.node import _hardware, _introspection, _server
 from kubeletkit.node._books import Books, PodResourcesSource
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._config import load_config
@@ -131,7 +131,7 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
         pods = await enter(Pods(services, options.name))
 
         # Only now, with its pods admitted again, does the node answer questions about them.
-        routes = list(_debug.ROUTES)
+        routes = _introspection.routes(config)
         if gates["KubeletAllocatedPodsEndpoint"]:
             routes += allocated_pods_routes(books.resizer.allocated_pods)
         await enter(_server.serve(config, runtime, pods.find, routes))

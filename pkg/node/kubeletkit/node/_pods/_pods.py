@@ -100,11 +100,12 @@ class Pods:
         task.add_done_callback(lambda _: self._workers.pop(uid(worker.pod)))
 
     async def _sweep(self) -> None:
-        """Clear away the pods that were deleted by force while the node was down."""
+        """Retry deferred resizes, and clear away pods deleted by force while the node was down."""
         runtime = self._services.runtime
         news = self._services.wakeups.signal("sweep")
         while True:
             try:
+                self._books.resizer.retry_deferred()
                 for orphan in runtime.pods() - self._workers.keys():
                     await runtime.remove_pod(orphan)
                 # A live view, so that a pod which arrives during the calls is safe from them.
