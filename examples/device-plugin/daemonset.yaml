@@ -12,6 +12,7 @@ spec:
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
+  minReadySeconds: 10
   template:
     metadata:
       labels:
