@@ -160,3 +160,23 @@ def test_parity_excuses_a_listed_difference_only_on_older_kubelets():
     ours = {"pod/p/a/allocatedResourcesStatus": True, "pod/p/phase": "Running", "same": 1}
     assert unexplained(ours, {"same": 1}, (1, 34)) == {"pod/p/phase": ("Running", None)}
     assert len(unexplained(ours, {"same": 1}, (1, 37))) == 2
+
+
+async def test_an_object_whose_creation_was_interrupted_is_deleted_too():
+    on, sent, answered = node(), asyncio.Event(), asyncio.Event()
+
+    async def create(path, body):
+        sent.set()
+        await answered.wait()
+        return body
+
+    async def body(case):
+        await case.apply({"apiVersion": "x/v1", "kind": "DeviceClass", "metadata": {"name": "d"}})
+
+    on.client.create = create
+    running = asyncio.ensure_future(run(body, on))
+    await sent.wait()
+    running.cancel()
+    answered.set()
+    await asyncio.wait([running])
+    assert "/apis/x/v1/deviceclasses/d" in on.client.deleted

@@ -1,5 +1,6 @@
 """One run of a scenario: its namespace, its pods under a watch, and what it must undo."""
 
+import asyncio
 import contextlib
 import re
 import secrets
@@ -244,12 +245,21 @@ class Case:
         api = manifest["apiVersion"]
         metadata = manifest["metadata"]
         owned = metadata | {"labels": metadata.get("labels", {}) | OWNER_LABEL}
-        created = await self.client.create(
+        request = self.client.create(
             url(plural, namespace, api=api), manifest | {"metadata": owned}
         )
-        if namespace is None:
-            self.defer(lambda: self.client.delete(url(plural, None, name(created), api=api)))
-        return created
+        if namespace is not None:
+            return await request
+        # An interrupt must not come between the object's creation and our knowing of it.
+        creating = asyncio.ensure_future(request)
+
+        async def undo() -> None:
+            await asyncio.wait([creating])
+            if creating.exception() is None:
+                await self.client.delete(url(plural, None, name(creating.result()), api=api))
+
+        self.defer(undo)
+        return await asyncio.shield(creating)
 
     async def watch(
         self, resource: str, api: str = "v1", *, namespaced: bool = True, **query: str
