@@ -12,12 +12,13 @@ from pathlib import Path
 
 from kubeletkit.core import UsageError
 from kubeletkit.e2e._runner.command import run_under_absl
-from tools.benchmarks import library, nodes, scale, startup
+from tools.benchmarks import comeback, library, nodes, scale, startup
 from tools.benchmarks.figure import Figure, table
 
 _GROUPS = {
     "pods": nodes.pods,
     "capacity": nodes.capacity,
+    "comeback": comeback.comeback,
     "resize_suite": nodes.resize_suite,
     "cluster_up": startup.cluster_up,
     "library": library.library,
