@@ -55,6 +55,8 @@ class Driver:
         )
 
     async def NotifyRegistrationStatus(self, request, context):
+        if "no_notice" in FAULTS:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such method")
         self.registered.set()
         return registration_pb2.RegistrationStatusResponse()
 
@@ -93,6 +95,8 @@ class Driver:
         record = STATE / self.key(claim)
         if "prepares_once" in FAULTS and record.exists():
             raise ValueError("already prepared")
+        if "empty_answer" in FAULTS or ("answers_once" in FAULTS and record.exists()):
+            return []
         label = claim.uid + unless("fresh_names", "", os.urandom(2).hex())
         if not (record.exists() and FAULTS & {"trusts_checkpoint", "keeps_record"}):
             self.write_cdi(claim, label)
@@ -123,7 +127,7 @@ class Driver:
                 continue
             if "leaves_cdi" not in FAULTS:
                 (CDI / f"{self.key(claim)}.json").unlink(missing_ok=True)
-            if "keeps_record" not in FAULTS:
+            if not FAULTS & {"keeps_record", "answers_once"}:
                 record.unlink(missing_ok=True)
         return reply
 
@@ -133,6 +137,7 @@ class Driver:
             identity = {"pool_name": unless("health_pool", NODE, "other"), "device_name": device}
             message.devices.add(device=identity, health="HEALTHY", health_check_timeout_seconds=5)
         yield message
+        del message.devices[unless("reports_changes", len(DEVICES), 1) :]
         while "health_ends" not in FAULTS:
             await asyncio.sleep(unless("reports_once", 0.2, 3600))
             yield message
@@ -196,6 +201,7 @@ async def main():
         publishing.cancel()
     doomed = [*unless("leaves_socket", [REGISTRATION], []), ENDPOINT]
     doomed += unless("sweeps_sockets", [], STATE.glob("*.sock"))
+    doomed += unless("sweeps_registry", [], REGISTRATION.parent.iterdir())
     doomed += unless("sweeps_cdi", [], CDI.iterdir())
     for path in doomed:
         path.unlink(missing_ok=True)

@@ -25,6 +25,7 @@ OURS = [sys.executable, "-m", "kubeletkit.e2e._programs.sample_driver", "sample.
 FAULTS = [
     ("registers", "silent", "FAIL", "no socket appeared"),
     ("registers", "wrong_type", "FAIL", "no handler registered for plugin type: CSIPlugin"),
+    ("registers", "no_notice", "FAIL", "failed to send registration status"),
     ("driver-name", "bad_name", "FAIL", "must be a DNS subdomain"),
     ("api-versions", "old_version", "FAIL", '["1.0.0"]'),
     ("endpoint", "relative_endpoint", "FAIL", "is not below the kubelet's root"),
@@ -40,6 +41,8 @@ FAULTS = [
     ("prepare", "no_devices", "SKIP", "it publishes no devices"),
     ("devices", "no_pool", "FAIL", "it answered with '/d0'"),
     ("devices", "wrong_request", "FAIL", "not 'device'"),
+    ("devices", "empty_answer", "SKIP", "it answers with no devices"),
+    ("paths", "empty_answer", "SKIP", "no mounts or device files"),
     ("cdi-names", "old_cdi", "FAIL", "cdiVersion must be at least 0.5.0"),
     ("paths", "missing_device", "FAIL", "/dev/no-such does not exist"),
     ("prepare-again", "prepares_once", "FAIL", "already prepared"),
@@ -52,17 +55,21 @@ FAULTS = [
     ("unprepare-again", "must_know", "FAIL", "the second time"),
     ("unprepare-unknown", "must_know", "FAIL", "no such claim"),
     ("prepare-anew", "keeps_record", "FAIL", "after unpreparing and preparing: unresolvable"),
+    ("prepare-anew", "answers_once", "FAIL", "success with no CDI names"),
     ("removes-cdi-files", "leaves_cdi", "WARN", "it left"),
     ("concurrent", "no_lock", "FAIL", "the device is busy"),
     ("health", "health_pool", "FAIL", "lacks 'kubeletkit/d0'"),
     ("health", "health_ends", "FAIL", "NodeWatchResources returned"),
     ("health-repeats", "reports_once", "WARN", "stale after 5 s"),
+    ("health-repeats", "reports_changes", "WARN", "only 1 of 2 devices"),
     ("kubelet-restart", "one_info", "FAIL", "register with the restarted kubelet"),
     ("after-kill", "trips_on_leftover", "FAIL", "exited with status 1"),
     ("restart", "state_in_memory", "FAIL", "after a restart, unpreparing left"),
     ("reboot", "trusts_checkpoint", "FAIL", "after a reboot: unresolvable"),
+    ("reboot", "answers_once", "FAIL", "success with no CDI names"),
     ("stable-devices", "random_names", "FAIL", "and now has"),
     ("overlap", "sweeps_sockets", "FAIL", "removed the second's socket"),
+    ("overlap", "sweeps_registry", "FAIL", "lost its registration socket"),
     ("overlap", "fixed_socket", "WARN", "do not use maxSurge"),
     ("keeps-claims", "sweeps_cdi", "FAIL", "after it stopped: unresolvable"),
     ("stops", "exits_with_1", "FAIL", "exited with status 1"),
@@ -71,12 +78,18 @@ FAULTS = [
 # These end only when their time is up. So each first gets as far as it can, at leisure.
 WAITS = {
     "silent": lambda bench: asyncio.sleep(0),
+    "no_notice": lambda bench: with_failure(bench),
     "wrong_count": lambda bench: with_slices(bench),
     "other_name": lambda bench: with_slices(bench),
     "publishes_once": lambda bench: bench.published(),
     "hangs": lambda bench: with_allocation(bench),
     "one_info": lambda bench: bench.idle(),
 }
+
+
+async def with_failure(bench):
+    await bench.registration()
+    await bench.host.until(lambda: "status" in bench.kubelet.failure, "a failure")
 
 
 async def with_slices(bench):

@@ -32,6 +32,7 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
         self.streams, self.dropped, self.used, self.started = 0, False, set(), False
         ids = pick(
             ["a", "b", "c"],
+            one_at_a_time=["a", "b"],
             duplicate_id=["a", "a"],
             long_id=["a" * 64],
             random_ids=[os.urandom(4).hex()],
@@ -69,6 +70,8 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
 
     def Allocate(self, request, context):
         ids = request.container_requests[0].devices_ids
+        if len(ids) > 1 and "one_at_a_time" in FAULTS:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "one device at a time")
         for id_ in ids:
             health = dict(self.health).get(id_)
             if health is None and "dies_of_unknown" in FAULTS:
@@ -109,6 +112,7 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
         if self.path is None:
             return True
         gone = not self.path.exists() and "ignores_restart" not in FAULTS
+        time.sleep(pick(0, slow_to_notice=6 * gone))
         return gone or (self.dropped and not FAULTS & {"ignores_drop", "ignores_restart"})
 
     def connect(self):

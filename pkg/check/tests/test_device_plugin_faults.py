@@ -33,6 +33,7 @@ FAULTS = [
     ("second-stream", "one_stream", "WARN", "without a list"),
     ("allocate", "no_response", "FAIL", "0 container responses"),
     ("allocate", "stuck_allocate", "FAIL", "waiting for the answer to Allocate('a')"),
+    ("allocate", "one_at_a_time", "FAIL", "Allocate('a', 'b')"),
     ("allocate-again", "allocates_once", "FAIL", "in use"),
     ("same-reply", "counts", "WARN", "'N=0', 'N=1'"),
     ("allocate-quickly", "slow_allocate", "WARN", "Allocate took"),

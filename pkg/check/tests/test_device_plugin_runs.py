@@ -79,6 +79,14 @@ async def test_five_resources_and_a_fixed_socket_name_are_no_failure():
     )
 
 
+async def test_a_plugin_may_take_6_s_to_notice_a_restart():
+    [result] = (
+        await run(sys.executable, BARE, "slow_to_notice", only=["kubelet-restart"])
+    ).values()
+    assert result.outcome == "PASS"
+    assert float(result.seen.split()[1]) > 3
+
+
 async def test_a_plugin_with_no_devices_is_skipped_with_that_reason():
     [result] = (await run(sys.executable, BARE, "empty", only=["allocate"])).values()
     assert (result.outcome, result.seen) == ("SKIP", "no healthy devices: example.com/widget")

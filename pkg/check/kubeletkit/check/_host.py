@@ -129,6 +129,15 @@ class Host:
             return self.paths.root / named.relative_to(_STANDARD.root)
         return named
 
+    async def file_mode(self, path: str) -> int | None:
+        """The `st_mode` of a host path that the newest instance has named, if there is one."""
+        if (mode := await self.programs[-1].file_mode(path)) is not None:
+            return mode
+        try:  # The program's view lacks the machine's /run and /var/lib.
+            return os.stat(self.outside(path)).st_mode
+        except (OSError, ValueError):
+            return None
+
     async def until(
         self, condition: Callable[[], object], what: str, *, seconds: float | None = None
     ) -> bool:

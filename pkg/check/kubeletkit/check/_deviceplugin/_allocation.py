@@ -1,6 +1,5 @@
 """How the plugin answers for a container."""
 
-import os
 import stat
 import time
 
@@ -25,8 +24,8 @@ async def allocates(bench: Bench) -> str | None:
     plugins, note = await bench.stocked()
     for plugin in plugins:
         await allocate(plugin, plugin.healthy[:1])
-        # Other devices, so that a plugin which cannot repeat itself fails only that check.
-        if several := plugin.healthy[1:3]:
+        # Others if there are enough, so that a plugin which cannot repeat itself fails only that.
+        if len(several := plugin.healthy[:3][-2:]) > 1:
             await allocate(plugin, several)
     return note
 
@@ -242,12 +241,9 @@ async def _mode(bench: Bench, resource: str, entry: api_pb2.Mount | api_pb2.Devi
     for path in (entry.host_path, entry.container_path):
         if not path.startswith("/"):
             raise Failure(f"{resource}: the path {path!r} is not absolute")
-    if (mode := await bench.program.file_mode(entry.host_path)) is not None:
-        return mode
-    try:  # The program's view lacks the machine's /run and /var/lib.
-        return os.stat(entry.host_path).st_mode
-    except (OSError, ValueError):
-        raise Failure(f"{resource}: {entry.host_path} does not exist") from None
+    if (mode := await bench.host.file_mode(entry.host_path)) is None:
+        raise Failure(f"{resource}: {entry.host_path} does not exist")
+    return mode
 
 
 async def _prefers(plugin: Attempt, available: list[str], required: list[str], size: int) -> None:

@@ -35,7 +35,9 @@ async def prepare(bench: Bench) -> None:
     fix="copy pool and device from the allocation, and its request up to any '/'",
 )
 async def devices(bench: Bench) -> None:
+    answered = False
     async for claim, answer in _each_kind_of_claim(bench):
+        answered |= bool(answer)
         allocated: dict[str, set[str]] = {}
         for result in claim.results(bench.driver):
             requests = allocated.setdefault(f"{result['pool']}/{result['device']}", set())
@@ -49,6 +51,8 @@ async def devices(bench: Bench) -> None:
                     f"it gave {key} the request {some(device.request_names)}, "
                     f"not {some(allocated[key])}"
                 )
+    if not answered:
+        raise Skip("it answers with no devices, so containers get nothing from it")
 
 
 @requirement(
@@ -69,8 +73,10 @@ async def cdi_names(bench: Bench) -> None:
     fix="give each device file and mount its path on the host, and create it before you answer",
 )
 async def paths(bench: Bench) -> None:
+    named = False
     async for _, answer in _each_kind_of_claim(bench):
         found = edits(bench, answer)
+        named |= bool(found.device_nodes or found.mounts)
         for node in found.device_nodes:
             # With a type and a number, the runtime makes the file without looking at the host.
             if not (node.type == "p" or (node.type and node.major)):
@@ -81,6 +87,8 @@ async def paths(bench: Bench) -> None:
         for mount in found.mounts:
             if mount.type in (None, "bind"):
                 await _mode(bench, mount.host_path)
+    if not named:
+        raise Skip("it returns no mounts or device files")
 
 
 @requirement(
@@ -188,10 +196,11 @@ async def unprepare_unknown(bench: Bench) -> None:
 )
 async def prepare_anew(bench: Bench) -> None:
     plugin, claim = await bench.working(), await bench.claim()
-    edits(bench, await plugin.prepare(claim))
+    had_edits = bool(edits(bench, await plugin.prepare(claim)))
     await plugin.unprepare(claim)
     answer = await plugin.prepare(claim, when="after unpreparing")
-    edits(bench, answer, "after unpreparing and preparing")
+    if not edits(bench, answer, "after unpreparing and preparing") and had_edits:
+        raise Failure("after unpreparing, it reported success with no CDI names")
 
 
 @advice(
@@ -261,7 +270,7 @@ async def _each_kind_of_claim(bench: Bench) -> AsyncIterator[tuple[Held, Answer]
 
 
 async def _mode(bench: Bench, path: str) -> int:
-    mode = await bench.program.file_mode(path)
+    mode = await bench.host.file_mode(path)
     if mode is None:
         raise Failure(f"{path} does not exist")
     return mode

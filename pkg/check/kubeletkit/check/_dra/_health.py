@@ -43,6 +43,8 @@ async def health_repeats(bench: Bench) -> None:
         raise Skip(f"its reports last {lasts} s, which is too long for --timeout")
     if not await bench.host.until(lambda: stream.count > count, "another report", seconds=left):
         raise Failure(f"its last report went stale after {lasts} s")
+    if (listed := len(stream.latest.devices)) < len(bench.devices()):
+        raise Failure(f"a later report has only {listed} of {len(bench.devices())} devices")
 
 
 async def _stream(bench: Bench) -> HealthStream:

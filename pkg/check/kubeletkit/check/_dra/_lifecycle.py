@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from pathlib import Path
 
 from kubeletkit.check._dra._bench import Bench, some
 from kubeletkit.check._dra._claims import cdi_files, check_same, edits
@@ -75,13 +76,14 @@ async def restart(bench: Bench) -> None:
 )
 async def reboot(bench: Bench) -> None:
     plugin, claim = await bench.working(), await bench.claim()
-    edits(bench, await plugin.prepare(claim))
+    had_edits = bool(edits(bench, await plugin.prepare(claim)))
     await bench.host.kill_all()
     shutil.rmtree(bench.host.paths.cdi, ignore_errors=True)
     bench.host.paths.cdi.mkdir(exist_ok=True)
 
     plugin, when = await bench.start(), "after a reboot"
-    edits(bench, await plugin.prepare(claim, when=when), when)
+    if not edits(bench, await plugin.prepare(claim, when=when), when) and had_edits:
+        raise Failure(f"{when}, it reported success with no CDI names")
 
 
 @requirement(
@@ -112,7 +114,9 @@ async def stable_devices(bench: Bench) -> None:
 async def overlap(bench: Bench) -> None:
     old, claim = await bench.working(), await bench.claim()
     first, before, first_program = await old.prepare(claim), bench.devices(), bench.program
+    earlier = _registry(bench)
     new = await bench.start("a second instance to register beside the first")
+    announced = [path for path, id_ in _registry(bench).items() if id_ != earlier.get(path)]
     if new.path == old.path:
         await bench.host.kill_all()
         raise Advice(f"not possible with the fixed socket {new.path.name}; do not use maxSurge")
@@ -123,6 +127,8 @@ async def overlap(bench: Bench) -> None:
         await first_program.stop()
     if not socket_id(new.path):
         raise Failure("the first instance removed the second's socket")
+    if not any(map(socket_id, announced)):
+        raise Failure("the second instance lost its registration socket when the first stopped")
     await await_slices(bench, before)
     await new.unprepare(claim, when="after the first instance stopped")
 
@@ -168,8 +174,13 @@ async def removes_socket(bench: Bench) -> None:
     await bench.host.kill_all()
     await bench.connected()
     await _stop(bench)
-    if left := [p.name for p in bench.host.paths.plugins_registry.rglob("*") if socket_id(p)]:
+    if left := [path.name for path in _registry(bench)]:
         raise Failure(f"it left {some(left)}")
+
+
+def _registry(bench: Bench) -> dict[Path, object]:
+    paths = bench.host.paths.plugins_registry.rglob("*")
+    return {path: id_ for path in paths if (id_ := socket_id(path))}
 
 
 async def _stop(bench: Bench) -> None:

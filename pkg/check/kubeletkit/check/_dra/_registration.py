@@ -6,15 +6,26 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._names import check_subdomain
 from kubeletkit.dra.kubelet._drivers import choose_service
 
+_NOTICE_SECONDS = 0.5
+
 
 @requirement(
     "registers",
     "registers through plugins_registry",
     then='keeps its pods waiting, with "DRA driver NAME is not registered"',
-    fix="serve the Registration service on a socket in plugins_registry, with the type DRAPlugin",
+    fix="answer GetInfo, with the type DRAPlugin, and NotifyRegistrationStatus on a socket in "
+    "plugins_registry",
 )
 async def registers(bench: Bench) -> str:
-    return f"as {(await bench.registration()).name}"
+    plugin, kubelet = await bench.registration(), bench.kubelet
+    # The watcher takes a registration back if the driver then fails NotifyRegistrationStatus.
+    if await bench.host.until(
+        lambda: "registration status" in kubelet.failure,
+        "its registration",
+        seconds=_NOTICE_SECONDS,
+    ):
+        raise Failure(f"the plugin watcher undid the registration of {kubelet.failure}")
+    return f"as {plugin.name}"
 
 
 @requirement(
