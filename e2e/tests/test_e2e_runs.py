@@ -42,6 +42,10 @@ async def test_known(case):
     with case.step("it", known_fault=KnownFault("cannot count", fixed_in="9.9")):
         assert 1 + 1 == 3
 
+@scenario("T-5", "is partly skipped")
+async def test_partial(case):
+    case.skip_check("half", "no root")
+
 @scenario("W-1", "waits")
 async def test_waits(case):
     await case.service_account([])
@@ -70,21 +74,23 @@ async def test_each_outcome_is_reported_and_a_failure_comes_with_its_evidence(tm
     run = await start("mine.py", "--only", "T-*", "--junit", "out.xml", cwd=tmp_path)
     status, output = await finish(run)
     assert status == 1
-    assert [line.split()[0] for line in output.splitlines()[:4]] == [
+    assert [line.split()[0] for line in output.splitlines()[:5]] == [
         "PASS",
         "FAIL",
         "SKIP",
         "KNOWN",
+        "PART",
     ], output
     for expected in ('at "the pod starts"', "with 7", "last words", "doomed: Normal Started"):
         assert expected in output
-    assert output.splitlines()[-1].split() == ["mine", "1", "1", "1", "1"]
+    assert output.splitlines()[-1].split() == ["mine", "1", "1", "1", "1", "1"]
     cases = ElementTree.parse(tmp_path / "out.xml").iter("testcase")
     assert {case.get("name"): [child.tag for child in case] for case in cases} == {
         "T-1 passes": [],
         "T-2 fails": ["failure"],
         "T-3 is skipped": ["skipped"],
         "T-4 meets a known fault": ["skipped"],
+        "T-5 is partly skipped": ["properties", "skipped"],
     }
 
 

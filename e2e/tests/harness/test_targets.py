@@ -18,6 +18,9 @@ from kubeletkit.e2e._runner import command
 from kubeletkit.e2e._settings import Foreign, Temporary
 
 OWN = Foreign(Path("kubeconfig"), "n1", "image")
+EVERYTHING = replace(
+    OWN, disruptive=True, restart_command=["x"], kubelet_config=Path("c"), kubelet_root=Path("/k")
+)
 OWN_FLAGS = ["--kubeconfig", "kubeconfig", "--node-name", "n1", "--image", "image"]
 
 
@@ -50,6 +53,7 @@ def test_a_restart_command_is_words_and_not_a_script():
         ([*OWN_FLAGS, "--node", "kubelet"], "--node cannot go with --kubeconfig"),
         ([*OWN_FLAGS, "--restart-command", "x"], "--restart-command needs --disruptive"),
         ([*OWN_FLAGS, "--disruptive", "--restart-command", "'x"], "cannot be split"),
+        ([*OWN_FLAGS, "--disruptive", "--kubelet-config", "c"], "needs --kubelet-root"),
         (["--dir", "d", "--node", "kubelet"], "--node cannot go with --dir"),
         (["--hold", "nan"], "--hold must be a positive"),
         (["--hold", "0"], "--hold must be a positive"),
@@ -68,13 +72,13 @@ def test_a_wrong_call_is_refused_before_anything_starts(argv, complaint):
 def test_a_users_node_is_not_disturbed_without_their_word():
     missing = lacks(OWN)
     assert all("--disruptive" in missing[key] for key in ("restart", "reconfigure", "whole_node"))
-    allowed = lacks(replace(OWN, disruptive=True, restart_command=["x"], kubelet_config=Path("c")))
+    allowed = lacks(EVERYTHING)
     assert allowed.keys() == {"kill", "reboot", "simulate", "switch_gates"}
 
 
 def test_the_sockets_of_this_machine_are_not_taken_for_another_nodes():
-    everything = replace(OWN, disruptive=True, restart_command=["x"], kubelet_config=Path("c"))
-    missing = lacks(everything, here=False)
+    assert "--kubelet-root" in lacks(replace(EVERYTHING, kubelet_root=None))["reconfigure"]
+    missing = lacks(EVERYTHING, here=False)
     assert "on the node itself" in missing["sockets"]
     assert "reconfigure" in missing
 

@@ -120,9 +120,10 @@ def lacking(
         lacks["restart"] = "restarts the kubelet: pass --disruptive and --restart-command"
     elif not where.restart_command:
         lacks["restart"] = "restarts the kubelet: pass --restart-command"
-    if "restart" in lacks or not where.kubelet_config:
+    if "restart" in lacks or not (where.kubelet_config and where.kubelet_root):
         lacks["reconfigure"] = (
-            "reconfigures the kubelet: pass --disruptive, --restart-command and --kubelet-config"
+            "reconfigures the kubelet: pass --disruptive, --restart-command, --kubelet-config "
+            "and --kubelet-root"
         )
     elif "sockets" in lacks:
         lacks["reconfigure"] = lacks["sockets"]

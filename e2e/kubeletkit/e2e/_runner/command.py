@@ -104,6 +104,11 @@ def _foreign(args: argparse.Namespace) -> Foreign:
         raise UsageError("--kubeconfig needs --node-name and --image")
     if not args.disruptive:
         _refuse(args, ("restart_command", "kubelet_config"), "needs --disruptive")
+    if args.kubelet_config and not args.kubelet_root:
+        raise UsageError(
+            "--kubelet-config needs --kubelet-root: reconfiguring deletes the CPU checkpoint "
+            "there, and the default may be another kubelet's"
+        )
     if args.kubelet_config and not args.kubelet_config.is_file():
         raise UsageError(f"--kubelet-config: there is no file {args.kubelet_config}")
     try:

@@ -33,6 +33,7 @@ class ScenarioItem(pytest.Item):
                 pytest.xfail(result.reason)
             case Outcome.PARTIAL:
                 self.user_properties.append(("partly skipped", result.reason))
+                pytest.skip(f"partly skipped: {result.reason}")
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
