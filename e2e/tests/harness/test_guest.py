@@ -25,7 +25,7 @@ def report(body):
         (0, report(""), []),
         (0, report(NOTED), []),
         (0, report('<skipped type="pytest.xfail"/>'), []),
-        (0, report(PARTLY), ["RS-U1 was partly skipped"]),
+        (0, report(f"{PARTLY}<skipped/>"), ["RS-U1 was partly skipped"]),
         (0, report('<skipped type="pytest.skip"/>'), ["RS-U1 was skipped"]),
         (1, report("<failure/>"), ["RS-U1 failed"]),
         (1, report(""), ["it exited with status 1"]),

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import math
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -106,4 +107,5 @@ def _show(line: str) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     run_under_absl("cgroup_v2", add_arguments, run)

@@ -22,9 +22,9 @@ def shortfalls(status: int, junit: str | None) -> list[str]:
 def _fault(case: ElementTree.Element) -> str | None:
     if case.find("failure") is not None or case.find("error") is not None:
         return "failed"
+    if case.find("properties/property[@name='partly skipped']") is not None:
+        return "was partly skipped"
     if (skipped := case.find("skipped")) is not None:
         # A kubelet's known fault is not about cgroups, and the case has shown that it occurs.
         return None if skipped.get("type") == "pytest.xfail" else "was skipped"
-    if case.find("properties/property[@name='partly skipped']") is not None:
-        return "was partly skipped"
     return None
