@@ -36,6 +36,8 @@ def _run(argv: Sequence[str]) -> int:
     # `bazel run` starts us in the runfiles tree, but the user's relative paths are theirs.
     if directory := os.environ.get("BUILD_WORKING_DIRECTORY"):
         os.chdir(directory)
+    # gRPC's core otherwise prints a line whenever a peer restarts.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         args = _parser(argv[0] if argv else None).parse_args(argv)
         status: int = args.run_command(args)
@@ -53,7 +55,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(
+    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(  # type: ignore[no-untyped-call]
         prog="kubeletkit",
         description="Write, test and check what plugs into a Kubernetes node.",
         inherited_absl_flags=None,

@@ -119,6 +119,10 @@ class _Loader(yaml.SafeLoader):
         number.spelling = node.value
         return number
 
+    def spelled_date(self, node: yaml.ScalarNode) -> str:
+        """Kubernetes has no date type, so a date is text."""
+        return str(self.construct_scalar(node))
+
     def spelled_float(self, node: yaml.ScalarNode) -> SpelledFloat:
         number = SpelledFloat(self.construct_yaml_float(node))
         number.spelling = node.value
@@ -127,5 +131,4 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor(_TAG + "int", _Loader.spelled_int)
 _Loader.add_constructor(_TAG + "float", _Loader.spelled_float)
-# Kubernetes has no date type, so a date is text.
-_Loader.add_constructor(_TAG + "timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(_TAG + "timestamp", _Loader.spelled_date)
