@@ -23,6 +23,7 @@ from kubeletkit.cluster._process import Process
 from kubeletkit.cluster._sandbox import Sandbox
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
 from kubeletkit.core._cgroups import CgroupError
+from kubeletkit.core._tasks import Tasks
 
 
 class Supervisor:
@@ -111,14 +112,12 @@ class Supervisor:
     async def _until_ready(self, keepers: list[Keeper]) -> None:
         timeout = self.setup.options.timeout
         try:
-            async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:
-                for keeper in keepers:
-                    group.create_task(keeper.ready())
-        except* TimeoutError:
+            async with asyncio.timeout(timeout), Tasks() as tasks:
+                for check in [tasks.spawn(keeper.ready()) for keeper in keepers]:
+                    await asyncio.wait([check])
+        except TimeoutError:
             delay = next(filter(None, (keeper.delay() for keeper in keepers)), "")
             raise ClusterError(f"the cluster was not ready after {timeout:g} s: {delay}") from None
-        except* ClusterError as failures:
-            raise failures.exceptions[0] from None
         for keeper in keepers:
             keeper.raise_if_failed()
 
