@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 
@@ -155,3 +156,21 @@ def test_a_bad_file_is_refused_with_the_key_and_the_cause(tmp_path, text, error)
 def test_any_usb_text_is_a_match_or_a_clear_error(text):
     with contextlib.suppress(UsageError):
         assert len(UsbMatch.parse(text).vendor) == 4
+
+
+KEYS = st.sampled_from(["name", "paths", "usb", "count", "permissions", "together", "vendor"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "a/b", "/x", "0403", "\0"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
+    max_leaves=6,
+)
+
+
+@given(KEYS, VALUES)
+def test_any_value_in_a_file_gives_a_resource_or_a_clear_error(tmp_path_factory, key, value):
+    path = tmp_path_factory.mktemp("config") / "c.json"
+    path.write_text(json.dumps({"resources": [{"name": "a/b", "paths": ["/x"], key: value}]}))
+    with contextlib.suppress(UsageError):
+        [resource] = load_config(path)
+        assert resource.paths or resource.usb
+        assert resource.count >= 1
