@@ -50,7 +50,7 @@ def _run(args: argparse.Namespace) -> int:
     setting = {
         "machine": f"{os.cpu_count()} CPUs, {platform.machine()}",
         "python": platform.python_version(),
-        "pods": "hostNetwork",
+        "pods": "hostNetwork, but not in the resize cases, whose security level forbids it",
         "kubelet": nodes.KUBELET_SETTINGS,
         "resize cases at once": nodes.PARALLEL,
     }
