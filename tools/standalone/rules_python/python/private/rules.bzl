@@ -55,6 +55,9 @@ def _program(ctx):
     )
     return [DefaultInfo(executable = launcher, runfiles = _runfiles(ctx))]
 
+def _test(ctx):
+    return _program(ctx) + [RunEnvironmentInfo(inherited_environment = ctx.attr.env_inherit)]
+
 def _wheel(ctx):
     return [_ImportsInfo(paths = depset(ctx.attr.paths))]
 
@@ -70,9 +73,11 @@ _PROGRAM_ATTRS = _LIBRARY_ATTRS | {
     "_launcher": attr.label(default = ":launcher.sh", allow_single_file = True),
 }
 
+_TEST_ATTRS = _PROGRAM_ATTRS | {"env_inherit": attr.string_list()}
+
 py_library = rule(implementation = _library, attrs = _LIBRARY_ATTRS)
 py_binary = rule(implementation = _program, attrs = _PROGRAM_ATTRS, executable = True)
-py_test = rule(implementation = _program, attrs = _PROGRAM_ATTRS, test = True)
+py_test = rule(implementation = _test, attrs = _TEST_ATTRS, test = True)
 
 wheel = rule(
     doc = """A package that is imported from where it was unpacked, with its compiled bytecode.
