@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
+from kubeletkit.cluster._control import outwait_killed
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._namespaces import remedy
 from kubeletkit.cluster._prepare import occupy
@@ -50,6 +52,15 @@ def test_a_folder_in_use_is_refused_and_untouched(short_tmp):
         occupy(make_setup(short_tmp))
     os.close(lock)
     assert tree(short_tmp) == before
+
+
+async def test_a_cluster_that_is_still_dying_is_waited_for(short_tmp):
+    setup = make_setup(short_tmp)
+    asyncio.get_running_loop().call_soon(os.close, occupy(setup))
+    await outwait_killed(setup.folder)
+    lock = setup.folder.try_lock()
+    assert lock is not None
+    os.close(lock)
 
 
 def test_a_killed_clusters_folder_is_reused_without_its_state(short_tmp):

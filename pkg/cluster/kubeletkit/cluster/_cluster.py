@@ -214,6 +214,7 @@ async def _start(
     folder: Folder, options: ClusterOptions | None, *, keep_folder: bool
 ) -> tuple[Setup, socket.socket]:
     setup = await _prepare.survey(folder, options or ClusterOptions(), keep_folder=keep_folder)
+    await _control.outwait_killed(folder)
     lock = _prepare.occupy(setup)
     try:
         return setup, await _control.launch(folder, lock)

@@ -18,6 +18,7 @@ from kubeletkit.cluster._process import Process, environment, last_lines
 LET_GO = b"let go\n"
 
 _STOP_TIMEOUT = 30.0
+_DYING_TIMEOUT = 5.0
 
 
 class NotRunning(ClusterError):
@@ -75,6 +76,18 @@ def pids(folder: Folder) -> dict[str, int]:
         with connection.makefile("rb") as answer:
             return _decode(answer.readline())
     return {}
+
+
+async def outwait_killed(folder: Folder) -> None:
+    """Gives the processes of a cluster that was just killed time to end, and so to unlock it."""
+    with contextlib.suppress(OSError, ClusterError):
+        async with asyncio.timeout(_DYING_TIMEOUT):
+            while (lock := folder.try_lock()) is None:
+                with contextlib.suppress(NotRunning):
+                    await ask(folder, do="pids")
+                    return
+                await asyncio.sleep(0.01)
+            os.close(lock)
 
 
 async def end(setup: Setup) -> None:
