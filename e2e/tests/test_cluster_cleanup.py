@@ -89,9 +89,8 @@ async def test_up_replaces_a_cluster_that_was_killed(folder):
     old = await Cluster.up(folder)
     members = family(supervisor := supervisor_pid(old))
     os.kill(supervisor, signal.SIGKILL)
-    await until(lambda: not alive(members))
     new = await Cluster.up(folder)
-    assert traces(old, members) == [folder]
+    await until(lambda: traces(old, members) == [folder])
     await old.down()
     assert (await new.status()).node_ready
 
@@ -109,6 +108,15 @@ async def test_an_interrupted_start_leaves_nothing(folder, node, number):
         await until(lambda: not traces(cluster, members))
     else:
         assert (caller.returncode, traces(cluster, members)) == (130, [])
+
+
+async def test_sigterm_ends_a_start_in_a_background_job_which_ignores_sigint(folder):
+    job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command("up", "--dir", folder)]
+    with subprocess.Popen(job) as caller:
+        cluster = await starting(folder)
+        members = family(caller.pid)
+        caller.terminate()
+    assert (caller.returncode, traces(cluster, members)) == (143, [])
 
 
 async def test_a_failed_start_leaves_nothing_and_says_why(folder, tmp_path):

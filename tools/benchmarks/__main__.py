@@ -1,7 +1,6 @@
 """Runs the benchmarks, and prints medians, quartiles and ratios."""
 
 import argparse
-import asyncio
 import json
 import logging
 import os
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kubeletkit.core import UsageError
+from kubeletkit.core._tasks import run_until_terminated
 from kubeletkit.e2e._runner.command import run_under_absl
 from tools.benchmarks import comeback, library, nodes, scale, startup
 from tools.benchmarks.figure import Figure, table
@@ -46,7 +46,7 @@ def _run(args: argparse.Namespace) -> int:
     # An installed package has its bytecode, so a checkout is measured with it too.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     logging.getLogger("kubeletkit").setLevel(logging.ERROR)
-    figures = asyncio.run(_measure(args.groups or list(_GROUPS), args.samples))
+    figures = run_until_terminated(_measure(args.groups or list(_GROUPS), args.samples))
     setting = {
         "machine": f"{os.cpu_count()} CPUs, {platform.machine()}",
         "python": platform.python_version(),

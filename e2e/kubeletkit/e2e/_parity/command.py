@@ -1,14 +1,13 @@
 """`//e2e:parity`, or `python -m kubeletkit.e2e._parity`."""
 
 import argparse
-import asyncio
 import secrets
-import signal
 import sys
 import time
 from pathlib import Path
 
 from kubeletkit.core import UsageError
+from kubeletkit.core._tasks import run_until_terminated
 from kubeletkit.e2e._parity.differences import INTENDED
 from kubeletkit.e2e._parity.rounds import Run, known_subjects
 from kubeletkit.e2e._runner.command import run_under_absl
@@ -46,11 +45,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{done} operations in {time.monotonic() - started:.0f} s", file=sys.stderr)
 
     print(f"seed {seed}", flush=True)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        asyncio.run(parity.go(places, kinds, args.operations, progress))
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    run_until_terminated(parity.go(places, kinds, args.operations, progress))
     print("Intended differences:")
     for row in INTENDED:
         print(f"  {row.since or 'upstream bug'}: {row.what}")

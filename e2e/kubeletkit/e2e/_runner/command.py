@@ -170,5 +170,7 @@ def run_under_absl(
         except KubeletKitError as error:
             print(f"{program}: {error}", file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 1
+        except KeyboardInterrupt:
+            return 130
 
     app.run(start, flags_parser=parse)

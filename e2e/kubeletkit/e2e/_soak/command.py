@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from kubeletkit.cluster import _namespaces
 from kubeletkit.core import UsageError
+from kubeletkit.core._tasks import run_until_terminated
 from kubeletkit.e2e._harness import together
 from kubeletkit.e2e._runner.command import run_under_absl
 from kubeletkit.e2e._runner.results import printable
@@ -44,7 +45,7 @@ def _run(args: argparse.Namespace) -> int:
     logging.getLogger("kubeletkit").setLevel(logging.ERROR)  # Outages are the point.
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
     print(f"seed {seed}", flush=True)
-    return asyncio.run(_soak(random.Random(seed), args.operations))
+    return run_until_terminated(_soak(random.Random(seed), args.operations))
 
 
 async def _soak(chance: random.Random, count: int) -> int:

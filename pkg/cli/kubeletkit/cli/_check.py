@@ -78,12 +78,12 @@ def _bench(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncConte
 
 
 def run(args: argparse.Namespace) -> int:
-    import asyncio
     import logging
 
     from kubeletkit.check._host import Settings
     from kubeletkit.check._junit import junit
     from kubeletkit.check._runner import Outcome, select
+    from kubeletkit.core._tasks import run_until_terminated
 
     checks = select(_checks(args), args.only, args.skip)
     if args.list:
@@ -96,10 +96,7 @@ def run(args: argparse.Namespace) -> int:
     _write(args.junit, b"")  # Find out now, and leave no earlier run's results.
     # gRPC logs a traceback for each message that it cannot parse. The checks report those.
     logging.getLogger("grpc").setLevel(logging.CRITICAL)
-    try:
-        results = asyncio.run(_follow(checks, _bench(args, settings), args.timeout))
-    except asyncio.CancelledError:
-        return 143
+    results = run_until_terminated(_follow(checks, _bench(args, settings), args.timeout))
     _summarize(results)
     _write(args.junit, junit(args.kind, results))
     return int(any(result.outcome is Outcome.FAIL for result in results))
@@ -108,13 +105,8 @@ def run(args: argparse.Namespace) -> int:
 async def _follow(
     checks: "Sequence[Check[Any]]", opening: AbstractAsyncContextManager[Any], timeout: float
 ) -> "list[Result]":
-    import asyncio
-    import signal
-
     from kubeletkit.check._runner import Outcome, run_checks
 
-    if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     width = max(len(check.id) for check in checks)
     results = []
     async with opening as bench:

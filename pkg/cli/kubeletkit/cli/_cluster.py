@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,14 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import asyncio
+    from kubeletkit.core._tasks import run_until_terminated
 
-    # A CI job that is cancelled gets the same orderly clean-up as Ctrl-C.
-    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        status: int | None = asyncio.run(args.perform(args))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    status: int | None = run_until_terminated(args.perform(args))
     return status or 0
 
 

@@ -122,6 +122,20 @@ async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+def run_until_terminated(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but SIGTERM lets `main` clean up as Ctrl-C does, and then exits."""
+
+    async def guarded() -> T:
+        if task := asyncio.current_task():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await main
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
+
+
 async def until_signalled(*signals: signal.Signals) -> signal.Signals:
     """Wait for one of `signals`; by default, for any that asks a process to stop."""
     signals = signals or (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
