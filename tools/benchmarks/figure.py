@@ -23,9 +23,9 @@ class Figure:
     @property
     def result(self) -> float:
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
-        return {"faster": theirs / ours, "at most": ours / theirs, "within": ours - theirs}[
-            self.kind
-        ]
+        if self.kind == "within":
+            return ours - theirs
+        return theirs / ours if self.kind == "faster" else ours / theirs
 
     @property
     def met(self) -> bool | None:
