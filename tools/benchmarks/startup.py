@@ -15,8 +15,6 @@ from kubeletkit.core._kube import ApiError, connect
 from tools.benchmarks.figure import Figure, alternate
 from tools.benchmarks.processes import KUBELETKIT, python_time, since
 
-_STARTS = 5
-
 
 async def commands(samples: int) -> AsyncIterator[Figure]:
     async with local_cluster() as cluster:
@@ -35,12 +33,12 @@ async def commands(samples: int) -> AsyncIterator[Figure]:
             )
 
 
-async def cluster_up(_samples: int) -> AsyncIterator[Figure]:
+async def cluster_up(samples: int) -> AsyncIterator[Figure]:
     with tempfile.TemporaryDirectory(prefix="kk-bench-", dir="/tmp") as scratch:
         bare = Path(scratch, "bare")
         servers = await _borrow_servers(bare)
         ours, theirs = await alternate(
-            _STARTS, partial(_up, Path(scratch, "whole")), partial(_start_alone, bare, servers)
+            samples, partial(_up, Path(scratch, "whole")), partial(_start_alone, bare, servers)
         )
     yield Figure("cluster up", "ms", ours, "etcd and the API server", theirs, "at most", 1.3)
 
