@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _MAX_TEXT = 2000
 _awaited: contextvars.ContextVar[list[str]] = contextvars.ContextVar("awaited")
+_deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
 
 
 class Outcome(enum.StrEnum):
@@ -127,6 +128,12 @@ def awaiting(what: str) -> Iterator[None]:
         raise
 
 
+def patience() -> float | None:
+    """How long the running check can still wait, and have a moment left to say what it saw."""
+    deadline = _deadline.get(None)
+    return None if deadline is None else (deadline - time.monotonic()) * 0.9
+
+
 class CallFailure(Failure):
     """The program answered a call with an error."""
 
@@ -186,6 +193,7 @@ async def _run(check: Check[B], bench: B, timeout: float, *, explained: bool) ->
 async def _within(timeout: float, check: Check[B], bench: B) -> str | None:
     awaited: list[str] = []
     _awaited.set(awaited)
+    running = _deadline.set(time.monotonic() + timeout)
     try:
         async with asyncio.timeout(timeout):
             note = await check.body(bench)
@@ -200,5 +208,7 @@ async def _within(timeout: float, check: Check[B], bench: B) -> str | None:
         except Crash as crash:
             raise Crash(f"{failure}; {crash}") from None
         raise
+    finally:
+        _deadline.reset(running)
     bench.check_alive()
     return note

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from kubeletkit.check._deviceplugin._kubelet import Attempt, Kubelet, Step
 from kubeletkit.check._host import Host, Settings
 from kubeletkit.check._program import Program
-from kubeletkit.check._runner import Blocked, Failure, Skip, answer, awaiting
+from kubeletkit.check._runner import Blocked, Failure, Skip, answer, awaiting, patience
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 # Nothing says how many resources a program has, so it is given this long to name another.
@@ -75,10 +75,8 @@ class Bench:
         if self.kubelet.attempts:
             return
         self._broken = "the program never tried to register"
-        limit = self.host.settings.timeout * 0.95
-        seconds = limit - (time.monotonic() - self.program.started_at)
         if not await self.host.until(
-            lambda: self.kubelet.attempts, "it to register", seconds=seconds
+            lambda: self.kubelet.attempts, "it to register", seconds=patience()
         ):
             found = self.kubelet.watcher_failure
             raise Failure(

@@ -15,7 +15,7 @@ from kubeletkit.check._dra._kubelet import Kubelet, Plugin
 from kubeletkit.check._dra._pools import Pool, device_ids, pools
 from kubeletkit.check._host import Host, Settings
 from kubeletkit.check._program import Program
-from kubeletkit.check._runner import Blocked, Failure, Skip, awaiting
+from kubeletkit.check._runner import Blocked, Failure, Skip, awaiting, patience
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.core._kube import connect
 from kubeletkit.core._model import Json, name, uid
@@ -191,8 +191,7 @@ class Bench:
         await self.api.release([*self._requested, *(claim.name for claim in self._held)])
 
     async def _wait(self, condition: Callable[[], object], what: str) -> bool:
-        """Wait for most of a check's time, which leaves the caller a moment to say what it saw."""
-        return await self.host.until(condition, what, seconds=self.host.settings.timeout * 0.9)
+        return await self.host.until(condition, what, seconds=patience())
 
     async def _first_contact(self) -> None:
         kubelet, what = self.kubelet, "it to register"

@@ -4,7 +4,7 @@ import time
 
 from kubeletkit.check._dra._bench import Bench, some
 from kubeletkit.check._dra._kubelet import HealthStream
-from kubeletkit.check._runner import Failure, Skip, advice, requirement
+from kubeletkit.check._runner import Failure, Skip, advice, patience, requirement
 
 _DEFAULT_TIMEOUT = 30
 
@@ -39,7 +39,7 @@ async def health_repeats(bench: Bench) -> None:
     timeouts = (entry.health_check_timeout_seconds for entry in stream.latest.devices)
     lasts = min(seconds if seconds > 0 else _DEFAULT_TIMEOUT for seconds in timeouts)
     count, left = stream.count, stream.received + lasts - time.monotonic()
-    if left > bench.host.settings.timeout * 0.9:
+    if left > (patience() or 0):
         raise Skip(f"its reports last {lasts} s, which is too long for --timeout")
     if not await bench.host.until(lambda: stream.count > count, "another report", seconds=left):
         raise Failure(f"its last report went stale after {lasts} s")
