@@ -1,7 +1,7 @@
 """What must be true whenever the cluster has settled."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubeletkit import podresources
@@ -24,8 +24,8 @@ class Audit:
         self._running: dict[str, tuple[podresources.Pod, list[str]]] = {}
         self._failed: set[str] = set()
 
-    async def settled(self, wanted: Mapping[str, Wanted], *, may_reject: bool) -> None:
-        """Raises `AssertionError`."""
+    async def settled(self, wanted: Mapping[str, Wanted], causes: Sequence[str] = ()) -> None:
+        """Raises `AssertionError`. A pod may have been rejected with one of `causes`."""
         world = self._world
         await world.pods.until(lambda pods: _at_rest(pods, wanted), "the pods to settle")
         await eventually(self._plugins_are_back, "the plugins to be back")
@@ -40,7 +40,9 @@ class Audit:
             status = pods[name]["status"]
             rejected = status.get("reason") == "UnexpectedAdmissionError"
             # A plugin refuses a device that broke after the node chose it. Only w0 ever does.
-            cause = may_reject or "'w0' is unhealthy" in status.get("message", "")
+            cause = any(
+                text in status.get("message", "") for text in (*causes, "'w0' is unhealthy")
+            )
             excused = rejected and cause and name not in self._running
             assert excused, f"{name}: {describe(pods[name])}"
             self.rejected += 1
@@ -64,7 +66,7 @@ class Audit:
 
     async def empty(self) -> None:
         """With no pod left, nothing of any pod may be."""
-        await self.settled({}, may_reject=False)
+        await self.settled({})
         await self._world.claims.until(
             lambda claims: claims.keys() == {"shared"} and not claims["shared"].get("status"),
             "every claim to be freed",
@@ -110,6 +112,7 @@ class Audit:
         left = [
             *self._kubepods().glob("**/pod*"),
             *paths.cdi.glob("*.json"),
+            *paths.plugins.glob("*/claims/*.json"),
             *paths.root.glob("pods/*"),
             *paths.root.glob("allocated_pods/[!.]*"),
         ]

@@ -18,7 +18,7 @@ from kubeletkit.e2e._harness import together
 from kubeletkit.e2e._runner.command import run_under_absl
 from kubeletkit.e2e._runner.results import printable
 from kubeletkit.e2e._soak.audit import Audit
-from kubeletkit.e2e._soak.faults import KILLS, MAY_REJECT_PODS, OUTAGES
+from kubeletkit.e2e._soak.faults import KILLS, OUTAGES, REJECTIONS
 from kubeletkit.e2e._soak.operations import Operations
 from kubeletkit.e2e._soak.usage import Usage, growth, usage
 from kubeletkit.e2e._soak.world import World, running_world
@@ -104,7 +104,7 @@ class _Run:
                 await together(
                     (KILLS | OUTAGES)[fault](self._world), self._operate(_ROUND - before)
                 )
-            await self.audit.settled(self.operations.wanted, may_reject=fault in MAY_REJECT_PODS)
+            await self.audit.settled(self.operations.wanted, REJECTIONS.get(fault, ()))
             if number % 10 == 0:
                 print(self.progress(), file=sys.stderr)
         for name in list(self.operations.wanted):

@@ -86,5 +86,12 @@ KILLS: dict[str, Fault] = {
     "driver killed": functools.partial(_kill_programs, ("driver",)),
 }
 
-MAY_REJECT_PODS = {"node killed", "both plugins killed", "state folder full"}
-"""As on a kubelet, a pod fails for good if it is admitted while its devices cannot be given."""
+_ANY = ("Pod was rejected",)
+REJECTIONS: dict[str | None, tuple[str, ...]] = {
+    "node killed": _ANY,
+    "both plugins killed": _ANY,
+    "state folder full": _ANY,
+    # Only a call that was under way is lost. The other plugin gets all later ones.
+    "one plugin killed": ("code = Canceled", "code = Unavailable"),
+}
+"""What a pod may be rejected with during each fault. As on a kubelet, it then fails for good."""
