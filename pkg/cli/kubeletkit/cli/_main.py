@@ -12,8 +12,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from absl.flags import argparse_flags
-
 from kubeletkit.cli._output import safe
 from kubeletkit.core import KubeletKitError, UsageError
 
@@ -55,14 +53,12 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(  # type: ignore[no-untyped-call]
+    # Not absl's parser, which the Bazel programs use: loading it would be a third of `--help`.
+    parser = argparse.ArgumentParser(
         prog="kubeletkit",
         description="Write, test and check what plugs into a Kubernetes node.",
-        inherited_absl_flags=None,
     )
-    commands = parser.add_subparsers(
-        metavar="COMMAND", required=True, parser_class=argparse.ArgumentParser
-    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
