@@ -59,6 +59,11 @@ class Program:
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
     @property
+    def ended_cleanly(self) -> bool:
+        """Dying of SIGTERM is as good as catching it. A shell reports that as 128 plus 15."""
+        return self.status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+
+    @property
     def ending(self) -> str:
         """How it ended, as in "the program exited with status 1"."""
         if self.status is not None and self.status < 0:

@@ -1,7 +1,6 @@
 """How the plugin copes with restarts, rollouts and its own end."""
 
 import asyncio
-import signal
 import time
 
 from kubeletkit.check._deviceplugin._allocation import cdi_devices, check_resolvable, sample
@@ -16,9 +15,6 @@ from kubeletkit.check._runner import (
     requirement,
 )
 from kubeletkit.core._rpc import socket_id
-
-# Dying of the signal is as good as catching it. A shell reports that as 128 plus its number.
-_CLEAN_ENDS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 @requirement(
@@ -187,7 +183,7 @@ async def overlap(bench: Bench) -> None:
 )
 async def stops(bench: Bench) -> str:
     stop = await _stop(bench)
-    if stop.program.status not in _CLEAN_ENDS:
+    if not stop.program.ended_cleanly:
         raise Failure(f"the program {stop.program.ending}")
     return f"after {stop.seconds:.2f} s"
 

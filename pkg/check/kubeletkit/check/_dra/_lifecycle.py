@@ -1,7 +1,6 @@
 """How the driver copes with restarts, reboots, rollouts and its own end."""
 
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -10,9 +9,6 @@ from kubeletkit.check._dra._claims import cdi_files, check_same, edits
 from kubeletkit.check._dra._slices import await_slices
 from kubeletkit.check._runner import Advice, Failure, Skip, advice, awaiting, requirement
 from kubeletkit.core._rpc import socket_id
-
-# Dying of the signal is as good as catching it. A shell reports that as 128 plus its number.
-_CLEAN_ENDS = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 @requirement(
@@ -158,7 +154,7 @@ async def stops(bench: Bench) -> str:
     await bench.connected()
     began = time.monotonic()
     await _stop(bench)
-    if bench.program.status not in _CLEAN_ENDS:
+    if not bench.program.ended_cleanly:
         raise Failure(f"the program {bench.program.ending}")
     return f"after {time.monotonic() - began:.2f} s"
 
