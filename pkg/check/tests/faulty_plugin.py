@@ -112,8 +112,9 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
         if self.path is None:
             return True
         gone = not self.path.exists() and "ignores_restart" not in FAULTS
-        time.sleep(pick(0, slow_to_notice=6 * gone))
-        return gone or (self.dropped and not FAULTS & {"ignores_drop", "ignores_restart"})
+        lost = gone or (self.dropped and not FAULTS & {"ignores_drop", "ignores_restart"})
+        time.sleep(pick(0, slow_to_notice=6 * lost))
+        return lost
 
     def connect(self):
         self.close()
