@@ -28,14 +28,23 @@ _WATCH_SECONDS = 300
 
 
 class ApiError(KubeletKitError):
-    """The API server refused a request. `body` is its `Status` object, if it sent one."""
+    """The API server refused a request. `body` is its `Status` object, if it sent one.
 
-    def __init__(self, status: int, message: str, body: Json | None = None) -> None:
+    `retry_after` is how many seconds the server asked us to wait, or None.
+    """
+
+    def __init__(
+        self, status: int, message: str, body: Json | None = None, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.body = body or {}
         self.reason = str(self.body.get("reason", ""))
+        details = self.body.get("details")
+        if retry_after is None and isinstance(details, dict):
+            retry_after = _seconds(details.get("retryAfterSeconds"))
+        self.retry_after: float | None = retry_after
 
     @property
     def transient(self) -> bool:
@@ -178,7 +187,7 @@ class Client:
                 server_hostname=self.credentials.server_name,
             ) as response:
                 if not response.ok:
-                    raise _refusal(response.status, await response.read())
+                    raise await _refusal(response)
                 yield response
         except aiohttp.ClientError as error:
             raise self._unreachable(error) from error
@@ -267,9 +276,16 @@ def _decode(data: bytes | bytearray) -> Json:
     return decoded
 
 
-def _refusal(status: int, data: bytes) -> ApiError:
+async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
+    data = await response.read()
     try:
         body = _decode(data)
+        message = body.get("message")
     except ApiError:
-        return ApiError(status, data[:1000].decode(errors="replace").strip() or f"HTTP {status}")
-    return ApiError(status, body.get("message") or f"HTTP {status}", body)
+        body, message = None, data[:1000].decode(errors="replace").strip()
+    wait = _seconds(response.headers.get("Retry-After"))
+    return ApiError(response.status, message or f"HTTP {response.status}", body, wait)
+
+
+def _seconds(value: object) -> float | None:
+    return float(str(value)) if str(value).isdecimal() else None
