@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kubeletkit.core._tasks import Backoff, Signal, Tasks, call_hook, until_signalled
+from kubeletkit.core._tasks import Backoff, Signal, Tasks, being_cancelled, call_hook, until_signalled
 
 
 async def test_leaving_cancels_and_awaits_every_task():
@@ -38,9 +38,32 @@ async def test_a_signal_set_before_the_wait_is_seen_once():
 
 def test_back_off_doubles_to_its_ceiling_and_resets():
     backoff = Backoff(first=1, most=5)
-    assert [backoff.next() for _ in range(5)] == [1, 2, 4, 5, 5]
+    for ceiling in [1, 2, 4, 5, 5]:
+        assert ceiling / 2 <= backoff.next() <= ceiling
     backoff.reset()
-    assert backoff.next() == 1
+    assert backoff.next() <= 1
+
+
+@pytest.mark.parametrize("at_least", [0, 60])
+def test_those_who_fail_together_try_again_apart_and_never_too_soon(at_least):
+    delays = {Backoff().next(at_least=at_least) for _ in range(100)}
+    assert len(delays) > 90
+    assert min(delays) >= at_least
+
+
+async def test_awaiting_something_cancelled_is_not_being_cancelled():
+    async def verdict(awaited):
+        try:
+            await awaited
+        except asyncio.CancelledError:
+            return being_cancelled()
+
+    futures = [asyncio.Future(), asyncio.Future()]
+    tasks = [asyncio.create_task(verdict(future)) for future in futures]
+    await asyncio.sleep(0)
+    futures[0].cancel()
+    tasks[1].cancel()
+    assert await asyncio.gather(*tasks) == [False, True]
 
 
 async def test_only_a_plain_hook_runs_in_a_thread():

@@ -14,7 +14,8 @@ async def test_a_hook_that_fails_after_a_long_good_run_is_started_again_promptly
         return []
 
     async def sleep(backoff):
-        delays.append(backoff.next())
+        backoff.next()
+        delays.append(backoff._last)
 
     monkeypatch.setattr(_inventory, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Backoff, "sleep", sleep)

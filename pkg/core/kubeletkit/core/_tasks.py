@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import random
 import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -89,21 +90,35 @@ class Signal:
 
 @dataclass
 class Backoff:
-    """Delays in seconds that double from `first` up to `most`."""
+    """Delays in seconds that double from `first` up to `most`, each less a random part up to half.
+
+    The jitter keeps nodes that failed together from all trying again together.
+    """
 
     first: float = 0.05
     most: float = 5.0
     _last: float = field(default=0.0, init=False)
 
-    def next(self) -> float:
+    def next(self, *, at_least: float = 0.0) -> float:
+        """The next delay. `at_least`, such as a server's Retry-After, may exceed `most`."""
         self._last = min(self._last * 2 or self.first, self.most)
-        return self._last
+        return max(self._last * random.uniform(0.5, 1), at_least * random.uniform(1, 1.25))
 
     def reset(self) -> None:
         self._last = 0.0
 
-    async def sleep(self) -> None:
-        await asyncio.sleep(self.next())
+    async def sleep(self, *, at_least: float = 0.0) -> None:
+        await asyncio.sleep(self.next(at_least=at_least))
+
+
+def being_cancelled() -> bool:
+    """Whether the running task was asked to stop.
+
+    A CancelledError does not prove it: awaiting something else that was cancelled, such as a
+    gRPC call whose channel closed, raises one too.
+    """
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
 
 
 async def call_hook(hook: Callable[..., Any], *args: object) -> Any:

@@ -1,6 +1,5 @@
 """One call to the kubelet, tried again for as long as that can help."""
 
-import random
 import time
 from pathlib import Path
 from typing import TypeVar
@@ -39,7 +38,7 @@ class Connection:
             except CallFailed as failure:
                 passing = self._passing_trouble(method, failure)
                 # Jitter keeps clients that were refused together from returning together.
-                delay = backoff.next() * random.uniform(0.5, 1)
+                delay = backoff.next()
                 if time.monotonic() + 2 * delay >= deadline:
                     raise Unavailable(passing) from failure
             await self.transport.sleep(delay)
