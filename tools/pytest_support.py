@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -34,6 +35,14 @@ def short_tmp() -> Iterator[Path]:
     parent = "/tmp" if os.access("/tmp", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="kk", dir=parent) as folder:
         yield Path(folder).resolve()
+
+
+@pytest.fixture
+def released(request: pytest.FixtureRequest, short_tmp: Path) -> Path:
+    """A copy of the files that release 68e12c3 wrote, kept in a folder beside the test."""
+    source = request.path.with_name("68e12c3")
+    shutil.copytree(source, short_tmp, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    return short_tmp
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,17 @@
+# kubeletkit plugin --config host-devices.yaml
+version: 1
+resources:
+  - name: example.com/fuse
+    paths: [/dev/fuse]
+    count: 10
+  - name: example.com/serial
+    paths:
+      - /dev/ttyUSB*
+      - /dev/ttyACM*
+  - name: example.com/sound
+    paths: [/dev/snd/*]
+    together: true
+  - name: example.com/ftdi
+    usb:
+      - vendor: "0403"
+        product: "6001"

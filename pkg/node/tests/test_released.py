@@ -1,0 +1,62 @@
+"""What release 68e12c3 stored still opens whole. Those files are never rewritten."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from kubeletkit.node._config import parse_config
+from kubeletkit.node._hardware import CpuManager, simulate
+from kubeletkit.node._runtime.bundles import Bundle, Process
+from kubeletkit.node._runtime.images import ImageStore
+from kubeletkit.node._runtime.logs import LogReader
+from kubeletkit.node._runtime.namespaces import Namespaces
+from kubeletkit.node._runtime.records import Files
+
+POD = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
+
+
+def test_the_cpu_managers_checkpoint(released):
+    config = parse_config({"cpuManagerPolicy": "static", "reservedSystemCPUs": "0"})
+    manager = CpuManager(simulate("2x2x1"), config, released)
+    assert manager.exclusive(POD, "main") == {1}
+    assert manager.cpuset("another", "main") == {0, 2, 3}
+
+
+def test_an_image(released):
+    image = ImageStore(released / "images").get("example.com/app:v1")
+    assert (image.entrypoint, image.cmd, image.env) == (("/app",), ("serve",), {"MODE": "fast"})
+    assert (image.user, image.working_dir, image.stop_signal) == ("1000", "/srv", "SIGINT")
+    assert (image.root / "greeting").read_text() == "hello\n"
+
+
+def test_a_running_containers_record(released):
+    container = Files(released / "containers/main").load().container
+    assert (container.pod_uid, container.name, container.attempt) == (POD, "main", 0)
+    assert container.started_at == datetime(2026, 12, 25, 13, 17, 20, 26918, UTC)
+    assert container.exit_code is None
+
+
+def test_an_ended_containers_record_and_log(released):
+    files = Files(released / "containers/setup")
+    container = files.load().container
+    assert (container.exit_code, container.reason, container.message) == (0, "Completed", "ready")
+    with LogReader(files.log) as log:
+        assert log.read() == b"set up\n"
+
+
+@pytest.fixture
+def sought(monkeypatch):
+    """The processes that the node tries to adopt, each as its id and start time."""
+    identities = []
+    monkeypatch.setattr(Process, "find", lambda identity: identities.append(list(identity)))
+    return identities
+
+
+def test_a_containers_processes(released, sought):
+    Bundle(released, programs=released).find()
+    assert sought == [[22, 50243], [25, 50244]]
+
+
+def test_a_pods_reaper(released, sought):
+    Namespaces(released)._find_reaper()
+    assert sought == [[14, 50235]]
