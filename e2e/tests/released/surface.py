@@ -39,8 +39,7 @@ PROGRAMS = {
     "//e2e:parity": "kubeletkit.e2e._parity.command",
     "//e2e:soak": "kubeletkit.e2e._soak.command",
 }
-PROTOCOLS = {f"__{name}__" for name in "enter aenter iter aiter bool len getitem setitem".split()}
-PROTOCOLS |= {f"__{name}__" for name in "add sub mul rmul neg lt int float contains".split()}
+PROTOCOL = re.compile(r"__(a?enter|a?iter|bool|len|[gs]etitem|add|sub|r?mul|neg|lt|int|float)__")
 SIGNATURE = re.compile(r"(\S+)(\(.*\))( async)?")
 
 
@@ -80,7 +79,7 @@ def describe_class(name, kind):
             stored = [i.argval for i in dis.get_instructions(init) if i.opname == "STORE_ATTR"]
             yield from (f"{name}.{field}" for field in stored if field[0] != "_")
         for member in {*vars(base), *inspect.get_annotations(base)}:
-            if member in PROTOCOLS:
+            if PROTOCOL.fullmatch(member):
                 yield f"{name}.{member}"
             elif member[0] != "_":
                 yield from describe(f"{name}.{member}", getattr(kind, member, None))

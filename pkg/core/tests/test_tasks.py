@@ -5,7 +5,14 @@ import threading
 
 import pytest
 
-from kubeletkit.core._tasks import Backoff, Signal, Tasks, being_cancelled, call_hook, until_signalled
+from kubeletkit.core._tasks import (
+    Backoff,
+    Signal,
+    Tasks,
+    being_cancelled,
+    call_hook,
+    until_signalled,
+)
 
 
 async def test_leaving_cancels_and_awaits_every_task():
