@@ -18,8 +18,8 @@ def kubeletkit_library(name, srcs, deps = [], data = [], public = None, **kwargs
       **kwargs: passed to py_library.
     """
     if not native.existing_rule("_namespace"):
-        # rules_python writes an empty __init__.py where it finds none, and the first of those on
-        # the import path would hide all our other packages.
+        # Unless a repository opts out, rules_python writes an empty __init__.py where it finds
+        # none, and the first of those on the import path would hide all our other packages.
         native.genrule(
             name = "_namespace",
             srcs = ["//tools:namespace.py.in"],
