@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE
 
-from kubeletkit.cluster._namespaces import die_with_parent
 from kubeletkit.core import KubeletKitError
+from kubeletkit.core._linux import die_with_parent
 from kubeletkit.e2e._guest.image import READY, SHARE, Image
 
 _QEMU = "qemu-system-x86_64"

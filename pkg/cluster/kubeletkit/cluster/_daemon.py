@@ -22,10 +22,10 @@ from kubeletkit.cluster import _pki, _relay
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._control import LET_GO, clean_up, encode
 from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._namespaces import adopt_orphans
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._supervisor import Supervisor
 from kubeletkit.core import KubeletKitError
+from kubeletkit.core._linux import adopt_orphans
 from kubeletkit.core._tasks import Tasks
 
 _log = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ socket closes, and the kernel then kills every process of the node and drops eve
 Each request is one JSON packet. Each answer is `{}` with one descriptor, or `{"error": ...}`.
 """
 
+import functools
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from kubeletkit.cluster import _isolation
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._sandbox import MAX_PACKET
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, _linux
 
 
 def main(folder: Folder, channel: socket.socket) -> None:
@@ -37,7 +38,7 @@ def main(folder: Folder, channel: socket.socket) -> None:
 
 
 def _listen(channel: socket.socket) -> None:
-    _answer(channel, os.pidfd_open(os.getpid()))
+    _answer(channel, _linux.pidfd_open(os.getpid()))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps for us.
     while packet := channel.recv(MAX_PACKET):
         try:
@@ -50,18 +51,9 @@ def _serve(request: dict[str, Any]) -> int:
     if "command" not in request:
         return socket.socket(socket.AF_INET, socket.SOCK_STREAM).detach()
     os.chdir(request["directory"])
-    pid = os.posix_spawn(
-        request["command"][0],
-        request["command"],
-        os.environ,
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 1, request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ],
-        setsigdef=(signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ),
-        setsid=True,
-    )
-    return os.pidfd_open(pid)
+    with open(request["log"], "ab", opener=functools.partial(os.open, mode=0o600)) as log:
+        files = {1: log.fileno(), 2: log.fileno()}
+        return _linux.pidfd_open(_linux.spawn(request["command"], os.environ, files))
 
 
 def _answer(channel: socket.socket, descriptor: int) -> None:

@@ -7,20 +7,11 @@ from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP, Setup
-from kubeletkit.cluster._namespaces import (
-    Flag,
-    Namespace,
-    bind,
-    bring_up_loopback,
-    cover,
-    detach,
-    hide_kubelet,
-    mount,
-    unshare,
-)
+from kubeletkit.cluster._namespaces import bind, cover, detach, hide_kubelet, unshare
 from kubeletkit.core._cgroups import Cgroup
+from kubeletkit.core._linux import Mount, Namespace, bring_up_loopback, mount
 
-_INERT = Flag.NO_SUID | Flag.NO_DEVICES | Flag.NO_EXEC
+_INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
 
 # The kubelet writes each of these that differs, and they hold for the whole machine.
 _TUNABLES = {
@@ -62,7 +53,7 @@ def furnish(setup: Setup) -> None:
         # With the Service's address on loopback, pods reach the API without kube-proxy.
         bring_up_loopback(NODE_IP, SERVICE_IP)
         _protect_sysctls()
-    mount("/", flags=Flag.SHARED | Flag.RECURSIVE)  # For volumes with mountPropagation.
+    mount("/", flags=Mount.SHARED | Mount.RECURSIVE)  # For volumes with mountPropagation.
 
 
 def _show_cgroups(cgroup: Cgroup, *, fresh_sysfs: bool) -> None:
@@ -79,7 +70,7 @@ def _show_cgroups(cgroup: Cgroup, *, fresh_sysfs: bool) -> None:
     if fresh_sysfs:  # It lists the links of this network namespace.
         detach("/sys")
         mount("/sys", "sysfs", "sysfs", _INERT)
-    mount(root, stage, flags=Flag.MOVE)
+    mount(root, stage, flags=Mount.MOVE)
     stage.rmdir()
     if cgroup.version == 2:
         _cgroups.step_aside()

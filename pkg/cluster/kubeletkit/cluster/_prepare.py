@@ -10,9 +10,9 @@ from kubeletkit.cluster import _cgroups, _control, _gates, _programs
 from kubeletkit.cluster._component import PORTS, Setup
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._namespaces import is_overlay
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.core import UsageError
+from kubeletkit.core._linux import is_overlay
 
 _OLDEST = (1, 30)
 

@@ -12,6 +12,7 @@ from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import Setup, python
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import Process, last_lines
+from kubeletkit.core._linux import readable
 
 MAX_PACKET = 1 << 16
 
@@ -77,12 +78,7 @@ class Sandbox:
                 os.close(descriptor)
 
     async def _receive(self) -> int:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._channel, readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(self._channel)
+        await readable(self._channel.fileno())
         self._unanswered -= 1
         packet, descriptors, _, _ = socket.recv_fds(self._channel, MAX_PACKET, 1)
         if descriptors:

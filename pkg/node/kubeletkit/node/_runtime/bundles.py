@@ -20,9 +20,9 @@ from pathlib import Path
 from kubeletkit.core._errors import KubeletKitError
 from kubeletkit.core._model import Json
 from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
-from kubeletkit.node._runtime import linux
-from kubeletkit.node._runtime.linux import Process
+from kubeletkit.node._runtime import processes
 from kubeletkit.node._runtime.logs import MAX_LOG_BYTES
+from kubeletkit.node._runtime.processes import Process
 from kubeletkit.node._runtime.records import Files
 
 _CREATE_SECONDS = 120
@@ -94,7 +94,7 @@ class Bundle:
 
     def start(self) -> None:
         waiting = (self.directory / "crun" / self.id / "exec.fifo").exists()
-        if waiting and (failure := linux.run([*self.crun, "start", self.id])):
+        if waiting and (failure := processes.run([*self.crun, "start", self.id])):
             raise RuntimeRefusal(f"OCI runtime start failed: {failure}")
 
     def find(self) -> Live:
@@ -123,7 +123,7 @@ class Bundle:
         # With no cgroup of crun's, all that its `delete` adds is running these hooks.
         with suppress(OSError, ValueError):
             if "poststop" in self.spec()["hooks"]:
-                linux.run([*self.crun, "delete", "--force", self.id])
+                processes.run([*self.crun, "delete", "--force", self.id])
         shutil.rmtree(self.directory, ignore_errors=True)
 
     @property

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from kubeletkit.core._cgroups import Cgroup
 from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._linux import readable
 from kubeletkit.node._runtime.bundles import Bundle
-from kubeletkit.node._runtime.linux import Process, readable
+from kubeletkit.node._runtime.processes import Process
 
 STDIN, STDOUT, STDERR = range(3)
 

@@ -5,23 +5,28 @@ finds it again through a running container. Only a shared PID namespace needs a 
 """
 
 import asyncio
-import fcntl
+import concurrent.futures
 import os
 import signal
 import socket
-import struct
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
+from kubeletkit.core import _linux
+from kubeletkit.core._linux import Namespace
 from kubeletkit.core._model import Json
 from kubeletkit.core._store import Checkpoint
 from kubeletkit.core._tasks import Tasks
-from kubeletkit.node._runtime import linux
+from kubeletkit.node._runtime.processes import Process
+
+T = TypeVar("T")
 
 _OCI_NAMES = {"net": "network", "ipc": "ipc", "uts": "uts"}
-_SIOCSIFFLAGS = 0x8914
-_IFF_UP = 1
+_FLAGS = {"net": Namespace.NETWORK, "ipc": Namespace.IPC, "uts": Namespace.UTS}
 # Ignoring SIGCHLD makes the kernel reap the orphans that the first process inherits.
 _REAPER = "import signal as s\ns.signal(s.SIGCHLD, s.SIG_IGN)\nwhile True: s.pause()"
 
@@ -34,7 +39,7 @@ class Namespaces:
             directory / "reaper.json", kind="PodReaper", version=1, sync=False
         )
         self._descriptors: dict[str, int] = {}
-        self._reaper: linux.Process | None = None
+        self._reaper: Process | None = None
         self._host_pid = False
 
     def open(self, pod: Json, hostname: str, member: int | None) -> None:
@@ -48,9 +53,9 @@ class Namespaces:
                 self._hold(str(member), kinds)
         if len(self._descriptors) < len(kinds):
             self.release()
-            linux.in_own_thread(lambda: self._create(kinds, hostname))
+            _in_own_thread(lambda: self._create(kinds, hostname))
         if spec.get("shareProcessNamespace"):
-            self._reaper = self._find_reaper() or linux.in_own_thread(_start_reaper)
+            self._reaper = self._find_reaper() or _in_own_thread(_start_reaper)
             self._record.save(self._reaper.identity())
 
     def for_spec(self) -> dict[str, str | None]:
@@ -68,10 +73,10 @@ class Namespaces:
             return None
 
         def inside() -> socket.socket:
-            linux.setns(self._descriptors["net"])
+            _linux.setns(self._descriptors["net"])
             return socket.create_server(("127.0.0.1", port))
 
-        return linux.in_own_thread(inside)
+        return _in_own_thread(inside)
 
     def release(self) -> None:
         """Let go. The namespaces last for as long as a process is in them."""
@@ -91,25 +96,38 @@ class Namespaces:
                 reaper.close()
 
     def _create(self, kinds: list[str], hostname: str) -> None:
-        linux.unshare(sum(linux.NAMESPACE_FLAGS[kind] for kind in kinds))
+        _linux.unshare(sum(_FLAGS[kind] for kind in kinds))
         if "net" in kinds:
             socket.sethostname(hostname)
-            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-                fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+            _linux.bring_up_loopback()
         self._hold("thread-self", kinds)
 
     def _hold(self, process: str, kinds: list[str]) -> None:
         for kind in kinds:
             self._descriptors[kind] = os.open(f"/proc/{process}/ns/{kind}", os.O_RDONLY)
 
-    def _find_reaper(self) -> linux.Process | None:
+    def _find_reaper(self) -> Process | None:
         identity = self._record.load()
-        return linux.Process.find(identity) if identity else None
+        return Process.find(identity) if identity else None
 
 
-def _start_reaper() -> linux.Process:
-    linux.unshare(linux.NAMESPACE_FLAGS["pid"])
-    return linux.Process.spawn([sys.executable, "-I", "-S", "-c", _REAPER])
+def _in_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread that then ends, so that the namespaces it enters reach no other."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="namespaces").start()
+    return future.result()
+
+
+def _start_reaper() -> Process:
+    _linux.unshare(Namespace.PID)
+    return Process.spawn([sys.executable, "-I", "-S", "-c", _REAPER])
 
 
 async def relay(listener: socket.socket, host: str, port: int) -> None:

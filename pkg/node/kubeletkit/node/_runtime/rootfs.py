@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kubeletkit.core import _linux
 from kubeletkit.core._cdi import Mount
 from kubeletkit.core._trees import remove_tree
-from kubeletkit.node._runtime import linux
+from kubeletkit.node._runtime import processes
 from kubeletkit.node._runtime.confined import resolve_within
 from kubeletkit.node._runtime.images import Image
 from kubeletkit.node._runtime.security import Accounts
@@ -31,16 +32,17 @@ def create(image: Image, directory: Path, *, rootless: bool) -> Path:
     layers = f"lowerdir={_escape(image.root)},upperdir={_escape(upper)},workdir={_escape(work)}"
     try:
         # Without `volatile`, unmounting waits for the whole disk to be flushed.
-        linux.mount("overlay", root, layers + ",volatile" + ",userxattr" * rootless)
+        options = layers + ",volatile" + ",userxattr" * rootless
+        _linux.mount(root, "overlay", "overlay", options=options)
     except OSError:  # An old kernel, or a state directory that is itself on an overlay.
-        if failure := linux.run(["cp", "-a", "--", f"{image.root}/.", root]):
+        if failure := processes.run(["cp", "-a", "--", f"{image.root}/.", root]):
             raise OSError(f"cannot copy the image: {failure}") from None
     return root
 
 
 def remove(directory: Path) -> None:
     if os.path.ismount(directory / "root"):
-        linux.unmount(directory / "root")
+        _linux.unmount(directory / "root")
     remove_tree(directory)
 
 

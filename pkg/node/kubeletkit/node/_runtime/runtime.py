@@ -19,7 +19,7 @@ from kubeletkit.core._kube import Client, url
 from kubeletkit.core._model import Json
 from kubeletkit.core._tasks import Tasks
 from kubeletkit.core._trees import remove_tree
-from kubeletkit.node._runtime import environment, hierarchy, linux, rootfs
+from kubeletkit.node._runtime import environment, hierarchy, processes, rootfs
 from kubeletkit.node._runtime.assembly import Assembler, Request
 from kubeletkit.node._runtime.execution import Execution, execute
 from kubeletkit.node._runtime.images import ImageStore
@@ -72,7 +72,7 @@ class Runtime:
         for name in ("crun", "conmon"):
             if not os.access(programs / name, os.X_OK):
                 raise UsageError(f"{programs} holds no {name}, which the node runs containers with")
-        self._privileges = linux.own_privileges()
+        self._privileges = processes.own_privileges()
         self._cgroups = None
         try:
             self._cgroups = hierarchy.Hierarchy(cgroup_root) if cgroup_root else None
