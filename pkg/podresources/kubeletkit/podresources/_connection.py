@@ -37,7 +37,6 @@ class Connection:
                 raise KubeletKitError(f"{self.socket} sent a reply that cannot be read") from error
             except CallFailed as failure:
                 passing = self._passing_trouble(method, failure)
-                # Jitter keeps clients that were refused together from returning together.
                 delay = backoff.next()
                 if time.monotonic() + 2 * delay >= deadline:
                     raise Unavailable(passing) from failure

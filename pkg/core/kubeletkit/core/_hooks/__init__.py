@@ -1,0 +1,17 @@
+"""Runs an author's code, so that nothing it does can end the process or hang it unseen."""
+
+from kubeletkit.core._hooks._call import HookCall
+from kubeletkit.core._hooks._failures import HookError, clip, error_text
+from kubeletkit.core._hooks._old import around_hook, follow_hook, stray_cancellation_fails
+from kubeletkit.core._hooks._runner import HookRunner
+
+__all__ = [
+    "HookCall",
+    "HookError",
+    "HookRunner",
+    "around_hook",
+    "clip",
+    "error_text",
+    "follow_hook",
+    "stray_cancellation_fails",
+]
