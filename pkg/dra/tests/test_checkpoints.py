@@ -23,7 +23,7 @@ def test_any_claim_file_is_read_or_reported_corrupt_and_kept(tmp_path_factory, d
     path = tmp_path_factory.mktemp("claims") / "uid.json"
     Checkpoint(path, kind="PreparedClaim", version=1).save(data)
     try:
-        entry = Journal(path.parent).load("uid")
+        entry = Journal(path.parent, "driver").load("uid")
     except CorruptCheckpoint:
         assert path.exists()
     else:

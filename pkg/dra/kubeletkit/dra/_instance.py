@@ -79,7 +79,7 @@ class Instance:
             "kubeletkit_dra_claims",
             "gauge",
             "Claims that are prepared on this node, in whole or in part.",
-            [(driver, self._preparer.journal.count())],
+            [(driver, len(self._preparer.journal.uids()))],
         )
         yield Metric(
             "kubeletkit_dra_operations_total",

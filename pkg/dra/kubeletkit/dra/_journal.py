@@ -1,15 +1,30 @@
 """What is on disk about each claim: a file a claim, so that no claim can harm another."""
 
+import contextlib
 import functools
+import logging
 import re
-from dataclasses import dataclass, field
+import stat
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kubeletkit.core import _model
 from kubeletkit.core._errors import UsageError
-from kubeletkit.core._model import Json
+from kubeletkit.core._model import Json, quantities
 from kubeletkit.core._store import Checkpoint, CorruptCheckpoint, discard
+from kubeletkit.dra import _rules
+from kubeletkit.dra._device import Device
+from kubeletkit.dra._ownership import Hold, consumption
+
+_log = logging.getLogger(__name__)
 
 _UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,62}[A-Za-z0-9])?")
+# `Entry.devices` is stored inside the claim, under this key. The first release refuses a file with
+# a fifth key of its own, and has to read ours during a rollout and after a rollback.
+_DEVICES = "kubeletkit.dev/devices"
+# A mode bit marks an entry as half done when there is no room to write it anew.
+_HALF_DONE = stat.S_ISVTX
 
 
 @dataclass(frozen=True)
@@ -22,12 +37,46 @@ class Entry:
         boot: the boot in which `prepare` last succeeded. None means half done: `prepare` has not
             succeeded yet, or `unprepare` has begun.
         cdi_names: the CDI names of each of the claim's devices.
+        devices: by name, whether each device was shared and what it consumed, since it may have
+            left the driver's list by the time that matters. The first release recorded none.
     """
 
     claim: Json
     state: Json = field(default_factory=dict)
     boot: str | None = None
     cdi_names: list[list[str]] = field(default_factory=list)
+    devices: Json = field(default_factory=dict)
+
+    def results(self, driver: str) -> list[Json]:
+        """The scheduler's results for `driver`."""
+        return [r for r in _rules.allocated_devices(self.claim) if r["driver"] == driver]
+
+    def described(self, driver: str, offered: Mapping[str, Device]) -> "Entry":
+        """This entry, with what `offered` says of the devices that it has no record of."""
+        names = (result["device"] for result in self.results(driver))
+        found = {device: _describe(offered[device]) for device in names if device in offered}
+        return replace(self, devices=found | self.devices)
+
+    def holds(self, driver: str) -> Iterator[Hold]:
+        for result in self.results(driver):
+            if not result.get("adminAccess"):
+                known = self.devices.get(result["device"], {})
+                yield Hold(
+                    result["device"],
+                    _model.namespace(self.claim),
+                    _model.name(self.claim),
+                    _model.uid(self.claim),
+                    shared=bool(result.get("shareID") or known.get("shared")),
+                    consumes={key: quantities(v) for key, v in known.get("consumes", {}).items()},
+                )
+
+
+def _describe(device: Device) -> Json:
+    consumes = {
+        source: {counter: str(amount) for counter, amount in amounts.items()}
+        for source, amounts in consumption(device).items()
+    }
+    return {"shared": device.shared, "consumes": consumes}
 
 
 def check_uid(uid: str) -> None:
@@ -45,29 +94,75 @@ def current_boot() -> str:
 
 
 class Journal:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    """The entries in `directory`, which other instances of `driver` read and write too."""
+
+    def __init__(self, directory: Path, driver: str) -> None:
+        self.directory = directory
+        self._driver = driver
+        self._seen: dict[str, tuple[object, Entry | None]] = {}
 
     def load(self, uid: str) -> Entry | None:
         checkpoint = self._checkpoint(uid)
         try:
-            data = checkpoint.load()
-            return None if data is None else Entry(**data)
-        except (CorruptCheckpoint, TypeError) as error:
+            if (data := checkpoint.load()) is None:
+                return None
+            entry = Entry(**data)
+            entry = replace(entry, devices=entry.claim.pop(_DEVICES, {}))
+            list(entry.holds(self._driver))  # Whatever is malformed shows here, and not later.
+            return (
+                replace(entry, boot=None) if checkpoint.path.stat().st_mode & _HALF_DONE else entry
+            )
+        except FileNotFoundError:
+            return None
+        except (CorruptCheckpoint, TypeError, ValueError, KeyError, AttributeError) as error:
             cause = error if isinstance(error, CorruptCheckpoint) else checkpoint.corrupt(error)
             raise CorruptCheckpoint(
                 f"{cause}. Undo by hand what was prepared for this claim, then remove the file"
             ) from None
 
     def save(self, uid: str, entry: Entry) -> None:
-        self._checkpoint(uid).save(vars(entry))
+        data = vars(entry).copy()
+        data["claim"] = {**entry.claim, _DEVICES: data.pop("devices")}
+        self._checkpoint(uid).save(data)
+
+    def mark_half_done(self, uid: str) -> None:
+        """Have the entry read with `boot=None` until it is next saved. Works on a full disk."""
+        self._checkpoint(uid).path.chmod(0o600 | _HALF_DONE)
 
     def remove(self, uid: str) -> None:
         discard(self._checkpoint(uid).path)
 
-    def count(self) -> int:
-        return sum(1 for _ in self._directory.glob("*.json"))
+    def uids(self) -> list[str]:
+        return [path.stem for path in self.directory.glob("*.json") if _UID.fullmatch(path.stem)]
+
+    def entries(self) -> dict[str, Entry]:
+        """The entries on disk now, by UID. A damaged one counts as it was last read, if ever."""
+        self._refresh()
+        return {uid: entry for uid, (_, entry) in self._seen.items() if entry}
+
+    def holds(self, offered: Mapping[str, Device]) -> list[Hold]:
+        """The devices held now. `offered` speaks for those that were recorded by name alone."""
+        return [
+            hold
+            for entry in self.entries().values()
+            for hold in entry.described(self._driver, offered).holds(self._driver)
+        ]
+
+    def _refresh(self) -> None:
+        """Read the files that have changed since the last time."""
+        before, self._seen = self._seen, {}
+        for uid in self.uids():
+            with contextlib.suppress(FileNotFoundError):
+                status = self._checkpoint(uid).path.stat()
+                revision = status.st_ino, status.st_ctime_ns, status.st_size
+                known, entry = before.get(uid, (None, None))
+                if known != revision:
+                    try:
+                        entry = self.load(uid)
+                    except CorruptCheckpoint as error:
+                        _log.error("%s", error)
+                self._seen[uid] = revision, entry
 
     def _checkpoint(self, uid: str) -> Checkpoint:
         check_uid(uid)
-        return Checkpoint(self._directory / f"{uid}.json", kind="PreparedClaim", version=1)
+        return Checkpoint(self.directory / f"{uid}.json", kind="PreparedClaim", version=1)

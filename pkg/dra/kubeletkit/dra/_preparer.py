@@ -79,7 +79,7 @@ class Preparer:
         node: str,
         devices: Callable[[], Awaitable[Mapping[str, Device]]],
     ) -> None:
-        self.journal = Journal(paths.plugins / hooks.name / "claims")
+        self.journal = Journal(paths.plugins / hooks.name / "claims", hooks.name)
         self._hooks = hooks
         self._read_config = config_reader(hooks.config)
         self._client = client
@@ -127,7 +127,7 @@ class Preparer:
                     f"this driver now has on node {self._node}"
                 )
             devices.append(_allocated(result, self._config(entry.claim, result), offered))
-        work = _Work(self.journal, entry)
+        work = _Work(self.journal, entry.described(self._hooks.name, offered))
         work.record()
         answer = await _call(self._hooks.prepare, work, devices)
         edits = _edits_by_device(answer, devices)

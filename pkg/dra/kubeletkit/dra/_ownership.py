@@ -1,0 +1,72 @@
+"""Whether a claim may have its devices, given those that other claims on the node hold.
+
+The scheduler takes a device back as soon as its pod is gone from the API. After a force-delete,
+that is before the pod's containers have stopped and its claim is unprepared. So the node keeps its
+own account, by the scheduler's rules: admin access holds nothing, and a shared device draws on its
+counters once, however many claims have a part of it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._model import Quantity
+from kubeletkit.dra._device import Device
+
+Counters = Mapping[str, Mapping[str, Quantity]]
+"""Amounts by counter set and counter."""
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A claim's use of one device, from before its `prepare` until after its `unprepare`."""
+
+    device: str
+    namespace: str
+    name: str
+    uid: str
+    shared: bool = False
+    consumes: Counters = field(default_factory=dict, hash=False)
+
+
+class StillHeld(KubeletKitError):
+    """A device cannot be prepared until the claims with the UIDs `holders` are unprepared."""
+
+    def __init__(self, what: str, holds: Iterable[Hold]) -> None:
+        claims = {hold.uid: f"{hold.namespace}/{hold.name} ({hold.uid})" for hold in holds}
+        super().__init__(
+            f"{what} is still held by ResourceClaim {', '.join(claims.values())}, "
+            "which must be unprepared first (previous pod force-deleted?)"
+        )
+        self.holders = set(claims)
+
+
+def consumption(device: Device) -> Counters:
+    return {
+        source.name: {counter: Quantity(amount) for counter, amount in amounts.items()}
+        for source, amounts in device.consumes.items()
+    }
+
+
+def check(wanted: Sequence[Hold], others: Sequence[Hold], offered: Mapping[str, Device]) -> None:
+    """Raise `StillHeld` unless one claim can have `wanted`, all `offered`, beside `others`."""
+    for hold in wanted:
+        same = [other for other in others if other.device == hold.device]
+        if rivals := [other for other in same if not (hold.shared and other.shared)]:
+            raise StillHeld(f"the device {hold.device}", rivals)
+
+    taken = {other.device for other in others}
+    for hold in wanted:
+        if hold.device in taken:
+            continue
+        for source, amounts in offered[hold.device].consumes.items():
+            for counter in filter(amounts.get, amounts):
+                rivals = [other for other in others if _draw(other, source.name, counter)]
+                draws = {h.device: _draw(h, source.name, counter) for h in (*rivals, *wanted)}
+                if rivals and sum(draws.values(), Quantity()) > Quantity(source.counters[counter]):
+                    what = f"the {counter} of {source.name} that the device {hold.device} needs"
+                    raise StillHeld(what, rivals)
+
+
+def _draw(hold: Hold, counter_set: str, counter: str) -> Quantity:
+    return hold.consumes.get(counter_set, {}).get(counter, Quantity())
