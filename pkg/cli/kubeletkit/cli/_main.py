@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kubeletkit.cli._output import safe
+from kubeletkit.cli._parser import CommandParser
 from kubeletkit.core import KubeletKitError, UsageError
 
 _COMMANDS = {
@@ -49,6 +50,9 @@ def _run(argv: Sequence[str]) -> int:
         # The reader left, as `head` does. Python would complain again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        print(f"kubeletkit: {safe(error)}", file=sys.stderr)
+        return 1
     return status
 
 
@@ -58,7 +62,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         prog="kubeletkit",
         description="Write, test and check what plugs into a Kubernetes node.",
     )
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=CommandParser)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name == chosen:
