@@ -34,7 +34,7 @@ class Watched:
     def __init__(self, client: Client, path: str, **query: str) -> None:
         self.objects: dict[str, Json] = {}
         self._observers: set[Callable[[], None]] = set()
-        self._informer = Informer(client, path, self._changed, **query)
+        self._informer = Informer(client, path, self._changed, max_delay=2.0, **query)
         self.run = self._informer.run
         self.synced = self._informer.synced
 

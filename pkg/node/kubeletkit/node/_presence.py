@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kubeletkit.core._kube import ApiError, Client, Informer, timestamp, url
+from kubeletkit.core._kube import ApiError, Client, Informer, expected_shape, timestamp, url
 from kubeletkit.core._model import Json, Resources, quantities, uid
 from kubeletkit.core._tasks import Backoff, Signal
 from kubeletkit.deviceplugin.kubelet import Counts
@@ -121,7 +121,11 @@ class Presence:
         self._path = url("nodes", name=identity.name)
         self._node: Json | None = None
         self.informer = Informer(
-            client, url("nodes"), self._observe, fieldSelector=f"metadata.name={identity.name}"
+            client,
+            url("nodes"),
+            self._observe,
+            max_delay=2.0,
+            fieldSelector=f"metadata.name={identity.name}",
         )
 
     async def extended_resources(self) -> Resources:
@@ -137,11 +141,12 @@ class Presence:
         announced = False
         while True:
             try:
-                await self._push(always=not announced)
+                with expected_shape():
+                    await self._push(always=not announced)
             except ApiError as error:
                 if error.status != 409:  # the watch is about to bring the newer version
                     log.warning("cannot update the Node: %s", error)
-                await backoff.sleep()
+                await backoff.sleep(at_least=error.retry_after or 0)
                 continue
             announced = True
             backoff.reset()
@@ -152,18 +157,18 @@ class Presence:
         path = url("leases", "kube-node-lease", self._identity.name, api="coordination.k8s.io/v1")
         backoff = Backoff(most=_LEASE_SECONDS / 4)
         while True:
+            if not self._node:
+                await backoff.sleep()
+                continue
+            lease = self._lease(self._node)
             try:
-                if self._node:
-                    lease = self._lease(self._node)
-                    await self._client.patch(
-                        path, lease, "apply", fieldManager="kubelet", force="true"
-                    )
-                    backoff.reset()
-                    await asyncio.sleep(_LEASE_SECONDS / 4)
-                    continue
+                await self._client.patch(path, lease, "apply", fieldManager="kubelet", force="true")
             except ApiError as error:
                 log.warning("cannot renew the Lease: %s", error)
-            await backoff.sleep()
+                await backoff.sleep(at_least=error.retry_after or 0)
+            else:
+                backoff.reset()
+                await asyncio.sleep(_LEASE_SECONDS / 4)
 
     def _observe(self, _old: Json | None, new: Json | None) -> None:
         self._node = new
@@ -188,7 +193,8 @@ class Presence:
             status["addresses"].append({"$patch": "replace"})
             patch = {"metadata": metadata, "status": status}
             written = await self._client.patch(f"{self._path}/status", patch, "strategic")
-        if self._node is node:  # Otherwise the watch has brought a version that may be newer.
+        # If the watch has brought a version meanwhile, that may be the newer one.
+        if uid(written) and self._node is node:
             self._node = written
         self._reset = False
 

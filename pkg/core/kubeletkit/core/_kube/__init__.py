@@ -5,6 +5,7 @@ from kubeletkit.core._kube._credentials import Credentials
 from kubeletkit.core._kube._events import Events
 from kubeletkit.core._kube._informer import Informer
 from kubeletkit.core._kube._json import as_json, parse_timestamp, timestamp
+from kubeletkit.core._kube._shape import expected_shape
 
 __all__ = [
     "ApiError",
@@ -15,6 +16,7 @@ __all__ = [
     "Unreachable",
     "as_json",
     "connect",
+    "expected_shape",
     "parse_timestamp",
     "timestamp",
     "url",

@@ -71,13 +71,20 @@ class Events:
 
     async def run(self) -> None:
         while True:
-            event = await self._queue.get()
-            backoff = Backoff()
-            while not await self._send(event):
-                await backoff.sleep()
+            await self._deliver(await self._queue.get())
 
-    async def _send(self, event: Json) -> bool:
-        """Returns False if it is worth another try."""
+    async def _deliver(self, event: Json) -> None:
+        backoff = Backoff(most=10.0)
+        while True:
+            try:
+                return await self._send(event)
+            except ApiError as error:
+                log.debug("event not recorded: %s", error)
+                if not error.transient:
+                    return None
+                await backoff.sleep(at_least=error.retry_after or 0)
+
+    async def _send(self, event: Json) -> None:
         about = event["involvedObject"]
         key = (about["uid"], about["fieldPath"], event["reason"], event["message"])
         event_name, count = self._sent.get(key, (name(event), 0))
@@ -88,13 +95,12 @@ class Events:
             else:
                 await self._client.create(url("events", namespace(event)), event)
         except ApiError as error:
-            if error.status == 404 and count:  # the first one has expired
-                del self._sent[key]
-                return False
-            log.debug("event not recorded: %s", error)
-            return not error.transient
+            if error.status != 404 or not count:
+                raise
+            del self._sent[key]  # The first one has expired.
+            await self._send(event)
+            return
         self._sent[key] = (event_name, count + 1)
         self._sent.move_to_end(key)
         if len(self._sent) > _REMEMBERED:
             self._sent.popitem(last=False)
-        return True

@@ -6,7 +6,7 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 
-from kubeletkit.core._kube import ApiError, Client, Events, Informer
+from kubeletkit.core._kube import ApiError, Client, Events, Informer, expected_shape
 from kubeletkit.core._model import Json, uid
 from kubeletkit.core._tasks import Backoff, Tasks
 from kubeletkit.dra import _rules
@@ -36,7 +36,7 @@ async def running_controller(client: Client, gates: Gates) -> AsyncIterator[None
     async with Tasks() as tasks:
         controller = _Controller(client, gates, tasks)
         informers = [
-            Informer(client, kind.url(), functools.partial(controller.changed, kind))
+            Informer(client, kind.url(), functools.partial(controller.changed, kind), max_delay=2.0)
             for kind in Kind
             if gates.groups or kind is not Kind.GROUP
         ]
@@ -74,9 +74,16 @@ class _Controller:
         await self.synced.wait()
         backoff = Backoff(most=30.0)
         while woken.is_set():
-            async with self._turns:
-                woken.clear()
-                succeeded = await self._step(key)
+            try:
+                async with self._turns:
+                    woken.clear()
+                    succeeded = await self._step(key)
+            except ApiError as error:
+                succeeded = False
+                # News of the object cuts our own delay short, but not one that the server needs.
+                if error.transient:
+                    await backoff.sleep(at_least=error.retry_after or 0)
+                    woken.set()
             if not succeeded:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(backoff.next()):
@@ -85,16 +92,21 @@ class _Controller:
         del self._woken[key]
 
     async def _step(self, key: Key) -> bool:
-        """Take the next step, if there is one. Returns False if it is to be decided again."""
+        """Take the next step, if there is one. Returns False if it is to be decided again.
+
+        A request that fails is reported, and its `ApiError` raised.
+        """
         view = self._world.view(key)
         step = next_step(view, self._gates)
         if step is None or view.object is None:
             return True
         try:
-            for other, its_uid in step.absent if isinstance(step, Release | Delete) else ():
-                if (found := await self._client.find(other.url())) and uid(found) == its_uid:
-                    return False
-            await self._carry_out(step, key, view.object)
+            with expected_shape():
+                for other, its_uid in step.absent if isinstance(step, Release | Delete) else ():
+                    found = await self._client.find(other.url())
+                    if found is not None and uid(found) == its_uid:
+                        return False
+                await self._carry_out(step, key, view.object)
         except ApiError as error:
             if error.status in (404, 409):  # The view was stale.
                 _log.debug("%s: %s", key.url(), error)
@@ -105,7 +117,7 @@ class _Controller:
                 )
             else:
                 _log.warning("%s: %s", key.url(), error)
-            return False
+            raise
         return True
 
     async def _carry_out(self, step: Step, key: Key, subject: Json) -> None:

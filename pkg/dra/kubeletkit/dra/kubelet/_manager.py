@@ -267,7 +267,7 @@ class ClaimManager:
                 return
             except ApiError as error:
                 _log.warning("cannot delete ResourceSlices with %s: %s", selector, error)
-            await backoff.sleep()
+                await backoff.sleep(at_least=error.retry_after or 0)
 
 
 def _by_driver(records: Iterable[ClaimRecord]) -> dict[str, list[ClaimRecord]]:

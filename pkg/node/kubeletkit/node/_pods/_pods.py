@@ -28,7 +28,11 @@ class Pods:
         self._recovered = False
         self._tasks = Tasks()
         self._informer = Informer(
-            services.client, url("pods"), self._changed, fieldSelector=f"spec.nodeName={node_name}"
+            services.client,
+            url("pods"),
+            self._changed,
+            max_delay=2.0,
+            fieldSelector=f"spec.nodeName={node_name}",
         )
 
     async def __aenter__(self) -> Self:
@@ -92,7 +96,7 @@ class Pods:
                 return await worker.admit()
             except ApiError as error:
                 log.warning("cannot admit pod %s yet: %s", name(worker.pod), error)
-            await backoff.sleep()
+                await backoff.sleep(at_least=error.retry_after or 0)
 
     def _launch(self, worker: Worker) -> None:
         self._books.update(worker.pod)

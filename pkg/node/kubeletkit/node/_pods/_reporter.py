@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from kubeletkit.core._kube import ApiError, Client, timestamp, url
+from kubeletkit.core._kube import ApiError, Client, expected_shape, timestamp, url
 from kubeletkit.core._model import Json, name, namespace, uid
 from kubeletkit.core._tasks import Backoff, Signal
 from kubeletkit.node._pods._status import status_patch
@@ -46,7 +46,8 @@ class Reporter:
         async with self._turn:
             while True:
                 try:
-                    return await self._send()
+                    with expected_shape():
+                        return await self._send()
                 except ApiError as error:
                     # A UID that does not match is a conflict or invalid, by server version.
                     if error.status in (404, 409) or "metadata.uid" in error.message:
@@ -54,7 +55,7 @@ class Reporter:
                     log.warning("cannot update %s: %s", self._path, error)
                     if error.status == 422:
                         return None
-                await backoff.sleep()
+                    await backoff.sleep(at_least=error.retry_after or 0)
 
     async def _send(self) -> None:
         status = self._status()

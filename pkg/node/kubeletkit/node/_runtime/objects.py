@@ -50,7 +50,7 @@ class ObjectCache:
 
             # By name, because a node may read only the objects that its pods use.
             path, selector = url(f"{kind}s", namespace), f"metadata.name={name}"
-            informer = Informer(self._client, path, changed, fieldSelector=selector)
+            informer = Informer(self._client, path, changed, max_delay=2.0, fieldSelector=selector)
             task = self._tasks.spawn(informer.run())
             self._watched[key] = Watched(kind, informer, task, listeners)
         watched = self._watched[key]
