@@ -21,12 +21,13 @@ def entry(name: str, inputs: object, create: Callable[[Path], None]) -> Path:
     """Returns the folder that `create` fills, calling it only once for the same `inputs`.
 
     Concurrent callers wait for the first. An interrupted attempt is discarded by the next.
-    The folder is filled in place, because conda and venv write its path into their files.
+    The folder is filled in place, because conda and venv write its path into their files. That
+    path is one of the inputs, so a cache that was copied or moved is filled afresh.
     """
-    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((root(), inputs)).encode()).hexdigest()[:12]
     folder = root() / f"{name}-{digest}"
     complete = folder / ".complete"
-    if complete.exists():
+    if os.path.exists(complete):
         return folder
 
     try:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from subprocess import DEVNULL, PIPE
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.core import UsageError
+from kubeletkit.core._trees import remove_tree
 
 KUBERNETES = "1.34.3"
 
@@ -94,7 +96,7 @@ async def _prefix(group: str) -> Path:
     specs = _GROUPS[group]
     digest = hashlib.sha256(" ".join((*specs, os.uname().machine)).encode()).hexdigest()[:8]
     prefix = cache_directory() / "programs" / f"{group}-{digest}"
-    if (prefix / _COMPLETE).exists():
+    if _is_usable(prefix):
         return prefix
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -102,8 +104,9 @@ async def _prefix(group: str) -> Path:
             # A thread that is blocked in flock could not be cancelled.
             while not _try_lock(lock.fileno()):  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
-            if not (prefix / _COMPLETE).exists():
-                shutil.rmtree(prefix, ignore_errors=True)
+            if not _is_usable(prefix):
+                (prefix / _COMPLETE).unlink(missing_ok=True)
+                remove_tree(prefix)
                 await _install(specs, prefix)
                 (prefix / _COMPLETE).touch()
     except OSError as error:
@@ -112,6 +115,27 @@ async def _prefix(group: str) -> Path:
             "that you can write to"
         ) from None
     return prefix
+
+
+def _is_usable(prefix: Path) -> bool:
+    """Whether a prefix is complete, and does not depend on a place that it was copied from.
+
+    Installing writes the prefix's path into some files, such as the place of crun's libraries.
+    Each package's record says whether it has such files, and through which cache it came.
+    """
+    try:
+        records = (json.loads(file.read_bytes()) for file in prefix.glob("conda-meta/*.json"))
+        return (prefix / _COMPLETE).exists() and all(
+            Path(record["extracted_package_dir"]).parent == _packages()
+            for record in records
+            if any(file.get("prefix_placeholder") for file in record["paths_data"]["paths"])
+        )
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _packages() -> Path:
+    return (cache_directory() / "conda/packages").resolve()
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -127,18 +151,17 @@ async def _install(specs: Sequence[str], prefix: Path) -> None:
 
     wanted = ", ".join(spec.replace("==", " ") for spec in specs)
     print(f"Installing {wanted} from conda-forge, once, into {prefix}", file=sys.stderr)
-    cache = cache_directory() / "conda"
     try:
         records = await rattler.solve(
             ["conda-forge"],
             specs,
-            gateway=rattler.Gateway(cache_dir=cache / "repodata"),
+            gateway=rattler.Gateway(cache_dir=cache_directory() / "conda/repodata"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(
             records,
             prefix,
-            cache_dir=cache / "packages",
+            cache_dir=_packages(),
             execute_link_scripts=False,
             show_progress=sys.stderr.isatty(),
         )
