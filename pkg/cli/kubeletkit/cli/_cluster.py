@@ -140,12 +140,19 @@ async def _status(args: argparse.Namespace) -> int:
 
 async def _down(args: argparse.Namespace) -> None:
     # As with `rm -f`, what is already gone is no failure: scripts end with this.
-    if not os.path.exists(args.dir) or (os.path.isdir(args.dir) and not os.listdir(args.dir)):
+    if _holds_nothing(args.dir):
         _say(f"There is no cluster in {args.dir}.")
         return
     cluster = _open(args)
     await cluster.down()
     _say(f"The cluster in {cluster.directory} is down.")
+
+
+def _holds_nothing(folder: Path) -> bool:
+    try:
+        return not os.listdir(folder)
+    except OSError as error:  # A folder that we may not look into can hold a cluster.
+        return isinstance(error, FileNotFoundError)
 
 
 async def _restart_node(args: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ class Cluster:
         The folder must be new or empty, or hold a cluster that was killed. Missing programs are
         installed first. If this fails or is cancelled, nothing is left.
         """
-        path = Path(directory).resolve()
+        path = Path(os.path.realpath(directory))
         setup, lifeline = await _start(Folder(path), options, keep_folder=os.path.exists(path))
         with lifeline:
             lifeline.send(_control.LET_GO)
@@ -51,7 +51,7 @@ class Cluster:
     @classmethod
     def open(cls, directory: Path | str) -> Self:
         """Returns the cluster in a folder, running or not."""
-        return cls(_prepare.read_setup(Folder(Path(directory).resolve())))
+        return cls(_prepare.read_setup(Folder(Path(os.path.realpath(directory)))))
 
     @property
     def directory(self) -> Path:
@@ -170,10 +170,14 @@ class Cluster:
         self._known("node")
         if not _control.pids(self._folder):
             raise _control.NotRunning(self._folder)
-        if self.options.node == "kubelet":
-            return await images.load(self._setup, Path(archive), name)
-        store = ImageStore(self._folder.images)
-        return [image.name for image in await asyncio.to_thread(store.load, Path(archive), name)]
+        try:
+            if self.options.node == "kubelet":
+                return await images.load(self._setup, Path(archive), name)
+            store = ImageStore(self._folder.images)
+            return [each.name for each in await asyncio.to_thread(store.load, Path(archive), name)]
+        except OSError as error:
+            cause = self._folder.cause(error)
+            raise ClusterError(f"cannot write to {self._folder.images}: {cause}") from None
 
     def _current(self) -> Setup:
         with contextlib.suppress(ClusterError):

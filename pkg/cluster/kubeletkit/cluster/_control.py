@@ -62,6 +62,8 @@ async def ask(folder: Folder, **request: Any) -> dict[str, Any]:
             line = await reader.readline()
     except (ConnectionError, FileNotFoundError):
         line = b""
+    except OSError as error:
+        raise ClusterError(f"cannot reach {folder.control_socket}: {folder.cause(error)}") from None
     if not line:
         raise NotRunning(folder)
     return _decode(line)
@@ -105,6 +107,8 @@ async def end(setup: Setup) -> None:
         return
     except TimeoutError:
         raise ClusterError(f"a process of the cluster in {folder.path} will not end") from None
+    except OSError as error:
+        raise ClusterError(f"cannot open {folder.path}: {folder.cause(error)}") from None
     try:
         clean_up(setup)
     finally:

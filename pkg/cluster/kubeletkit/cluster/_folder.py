@@ -6,6 +6,7 @@ processes holds the folder's lock, so a free lock means that none is left.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -132,7 +133,7 @@ class Folder:
                 f"there is no cluster in {self.path}; `kubeletkit cluster up` starts one"
             ) from None
         except OSError as error:
-            raise ClusterError(f"cannot read {self.record}: {error.strerror}") from None
+            raise ClusterError(f"cannot read {self.record}: {self.cause(error)}") from None
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict) or record.get("kind") != _KIND:
@@ -150,6 +151,13 @@ class Folder:
                 "left alone; move it back, or delete it by hand"
             )
         return record
+
+    def cause(self, error: OSError) -> str:
+        """Says why something in the folder could not be used, and what may help."""
+        with contextlib.suppress(OSError):
+            if error.errno == errno.EACCES and (owner := self.path.stat().st_uid) != os.geteuid():
+                return f"the folder belongs to user {owner}; be that user, or choose another folder"
+        return error.strerror or str(error)
 
     def empty_cdi(self) -> None:
         _remove(self.paths.cdi)

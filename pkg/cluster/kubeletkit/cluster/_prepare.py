@@ -87,7 +87,7 @@ def occupy(setup: Setup) -> int:
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = folder.try_lock()
     except OSError as error:
-        raise UsageError(f"cannot use {folder.path} as a folder: {error.strerror}") from None
+        raise UsageError(f"cannot use {folder.path} as a folder: {folder.cause(error)}") from None
     if lock is None:
         raise ClusterError(
             f"a cluster is already running in {folder.path}; take it down with "
