@@ -97,7 +97,9 @@ def host_image(
         if os.path.exists(entry) and not _too_wide(entry)
     ]
     view = _View()
-    for path in (*_SYSTEM, *prefixes, *entries, executable):
+    # In Bazel's runfiles the base installation is a farm of links to the one that holds the files.
+    installation = os.path.realpath(f"{prefixes[0]}/bin/python3").rpartition("/bin/")[0]
+    for path in (*_SYSTEM, *prefixes, installation, *entries, executable):
         view.expose(path)
     for entry in entries:
         if not _within(entry, (prefixes[0], "/usr")):
