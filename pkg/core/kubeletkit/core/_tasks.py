@@ -137,18 +137,36 @@ async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
+def stop_signals() -> set[signal.Signals]:
+    """The signals that ask this process to stop. Under `nohup`, a hangup is not one."""
+    signals = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signals.remove(signal.SIGHUP)
+    return signals
+
+
 def run_until_terminated(main: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but SIGTERM lets `main` clean up as Ctrl-C does, and then exits."""
+    """Like `asyncio.run`, but any stop signal lets `main` clean up as Ctrl-C does, then exits."""
+    received: list[int] = []
+
+    def stop(task: asyncio.Task[Any], number: int) -> None:
+        # A closing terminal hangs up twice, which must not cut the clean-up short.
+        if not received:
+            received.append(number)
+            task.cancel()
 
     async def guarded() -> T:
         if task := asyncio.current_task():
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+            for number in stop_signals() - {signal.SIGINT}:
+                asyncio.get_running_loop().add_signal_handler(number, stop, task, number)
         return await main
 
     try:
         return asyncio.run(guarded())
     except asyncio.CancelledError:
-        raise SystemExit(128 + signal.SIGTERM) from None
+        if received:
+            raise SystemExit(128 + received[0]) from None
+        raise
 
 
 async def until_signalled(*signals: signal.Signals) -> signal.Signals:
