@@ -3,17 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
+from kubeletkit.core import _watchdog
 from kubeletkit.core._errors import KubeletKitError, UsageError
 
 _log = logging.getLogger("kubeletkit")
 
+T = TypeVar("T")
+
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_CLOSE_TIMEOUT = 5.0
+_BLOCKED_TIMEOUT = 20.0
 _MAX_REQUEST = 16 * 1024
 _REQUEST_TIMEOUT = 10.0
 
@@ -32,36 +42,76 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
 
     Logs go to stderr unless logging is already set up. A KubeletKitError is logged as one
     sentence and ends the process with status 1, or 2 for a UsageError. A second signal ends
-    the process at once.
+    the process at once, and nothing that is stuck holds it up for long.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    runner, status = asyncio.Runner(), 1
     try:
-        asyncio.run(_hold(service))
+        _hold(runner.get_loop(), service)
+        status = 0
     except KubeletKitError as error:
         _log.error("%s", error)
-        raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+        status = 2 if isinstance(error, UsageError) else 1
+        raise SystemExit(status) from None
+    finally:
+        # Closing waits for tasks that ignore their cancellation, and for `asyncio.to_thread`.
+        reason = "a task or thread that a hook started is stuck"
+        deadline = threading.Timer(_CLOSE_TIMEOUT, _exit, (status, reason, sys.exception()))
+        deadline.start()
+        try:
+            runner.close()
+        finally:
+            deadline.cancel()
 
 
-async def _hold(service: AbstractAsyncContextManager[object]) -> None:
-    loop = asyncio.get_running_loop()
-
+def _hold(loop: asyncio.AbstractEventLoop, service: AbstractAsyncContextManager[object]) -> None:
     async def stay() -> None:
         async with service:
             await asyncio.Event().wait()
 
     def stop(received: signal.Signals) -> None:
         _log.info("stopping on %s", received.name)
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
         task.cancel()
 
+    # Unlike `stop`, this runs even while a hook blocks the loop.
+    def signalled(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        threading.Thread(target=exit_if_blocked, daemon=True).start()
+
+    def exit_if_blocked() -> None:
+        while not task.done():
+            if not _watchdog.ping(loop).wait(_BLOCKED_TIMEOUT):
+                _exit(1, _watchdog.blockage(loop))
+            time.sleep(1)
+
     # Cancelling, unlike a flag, also interrupts a start-up that is stuck.
-    task = asyncio.create_task(stay())
+    task = loop.create_task(stay())
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop, number)
-    await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
+        signal.signal(number, signalled)
+    while not task.done():
+        try:
+            loop.run_until_complete(task)
+        except asyncio.CancelledError:
+            return
+        except (SystemExit, KeyboardInterrupt) as error:
+            # asyncio stops the loop when any task raises these, such as one that a hook started
+            # with `gather`. Whoever awaits that task gets the error once the loop goes on.
+            if not task.done():
+                _log.error(
+                    "a task raised %s, which does not stop the process", type(error).__name__
+                )
+    task.result()
+
+
+def _exit(status: int, reason: str, error: BaseException | None = None) -> None:
+    try:
+        trace = None if isinstance(error, SystemExit) else error
+        _log.error("exiting without waiting: %s", reason, exc_info=trace)
+        sys.stdout.flush()
+    finally:
+        os._exit(status)
 
 
 def parse_address(address: str | int) -> tuple[str | None, int]:
@@ -81,51 +131,80 @@ async def serve_status(
     """Serve /healthz and /metrics, and yield the port.
 
     /healthz answers 503 with the text of `problem()`, or 200 if that is None. /metrics has
-    `metrics()` and whatever is in prometheus_client's default registry. Both are answered on
-    the event loop, so a stuck loop fails its probe.
+    `metrics()` and whatever is in prometheus_client's default registry. The server has a thread
+    of its own, so that it can report a blocked event loop. The two functions are called on the
+    loop, except that `metrics` is called from that thread while the loop is blocked.
     """
     host, port = parse_address(address)
-    connections: set[asyncio.Task[None]] = set()
+    loop = asyncio.get_running_loop()
+    listening: Future[int] = Future()
+    stop: Future[None] = Future()
+    stopped: Future[None] = Future()
 
-    def page(path: bytes) -> tuple[HTTPStatus, bytes]:
+    async def ask(question: Callable[[], T], if_blocked: Callable[[], T]) -> T:
+        answer: Future[T] = Future()
+        loop.call_soon_threadsafe(_settle, answer, question)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(answer), _watchdog.BLOCKED)
+        except TimeoutError:
+            return if_blocked()
+
+    async def page(path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/healthz":
-            found = problem()
+            found = await ask(problem, lambda: _watchdog.blockage(loop))
             status = HTTPStatus.SERVICE_UNAVAILABLE if found else HTTPStatus.OK
-            return status, f"{found or 'ok'}\n".encode()
+            return status, f"{found or 'ok'}\n".encode(errors="backslashreplace")
         if path == b"/metrics":
-            return HTTPStatus.OK, _exposition(metrics())
+            return HTTPStatus.OK, _exposition(await ask(lambda: [*metrics()], lambda: [*metrics()]))
         return HTTPStatus.NOT_FOUND, b"try /healthz or /metrics\n"
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(_answer(reader, writer, page))
-        connections.add(task)
-        task.add_done_callback(connections.discard)
-        task.add_done_callback(lambda _: writer.close())
+    async def serve() -> None:
+        connections: set[asyncio.Task[None]] = set()
 
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            task = asyncio.create_task(_answer(reader, writer, page))
+            connections.add(task)
+            task.add_done_callback(connections.discard)
+            task.add_done_callback(lambda _: writer.close())
+
+        try:
+            server = await asyncio.start_server(accept, host, port, limit=_MAX_REQUEST)
+        except (OSError, ValueError) as error:
+            listening.set_exception(KubeletKitError(f"cannot listen on {address}: {error}"))
+            return
+        with contextlib.closing(server):
+            listening.set_result(server.sockets[0].getsockname()[1])
+            await asyncio.wrap_future(stop)
+
+    listening.set_running_or_notify_cancel()
+    work = stopped, lambda: asyncio.run(serve())
+    threading.Thread(target=_settle, args=work, name="status", daemon=True).start()
     try:
-        server = await asyncio.start_server(accept, host, port, limit=_MAX_REQUEST)
-    except (OSError, ValueError) as error:
-        raise KubeletKitError(f"cannot listen on {address}: {error}") from error
-    try:
-        yield server.sockets[0].getsockname()[1]
+        yield await asyncio.wrap_future(listening)
     finally:
-        server.close()
-        for task in connections:
-            task.cancel()
-        await asyncio.gather(*connections, return_exceptions=True)
+        stop.set_result(None)
+        await asyncio.wrap_future(stopped)
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
 
 
 async def _answer(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
-    page: Callable[[bytes], tuple[HTTPStatus, bytes]],
+    page: Callable[[bytes], Awaitable[tuple[HTTPStatus, bytes]]],
 ) -> None:
     # Two fixed pages do not justify the memory of an HTTP library on every node.
     with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         async with asyncio.timeout(_REQUEST_TIMEOUT):
             match (await reader.readuntil(b"\r\n\r\n")).split(maxsplit=2):
                 case [b"GET", target, _]:
-                    status, body = page(target.partition(b"?")[0])
+                    status, body = await page(target.partition(b"?")[0])
                 case _:
                     status, body = HTTPStatus.BAD_REQUEST, b"only GET is served\n"
             head = (

@@ -1,36 +1,33 @@
-"""Runs the `devices` hook once, for any number of streams."""
+"""A plugin's device list, as the message that any number of streams send."""
 
 import asyncio
-import contextlib
-import dataclasses
 import logging
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._hooks import follow_hook
-from kubeletkit.core._tasks import Backoff
+from kubeletkit.core._hooks import DeviceFeed, HookError, HookRunner, error_text, unhealthy
 from kubeletkit.deviceplugin import _wire
+from kubeletkit.deviceplugin._protocol import HEALTHY
 from kubeletkit.deviceplugin._values import Device
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _log = logging.getLogger(__package__)
 
-_MAX_DELAY = 30.0
+_Listing: TypeAlias = tuple[dict[str, Device], api_pb2.ListAndWatchResponse] | UsageError
 
 
-class Feed:
-    """The current list. `message` is None until there is one, and a new object at each change."""
+class Feed(DeviceFeed[_Listing]):
+    """`message` is None until there is a list, and a new object at each change.
 
-    def __init__(self, resource: str, hook: Callable[[], Any]) -> None:
+    `run` raises UsageError if the first list is no good.
+    """
+
+    def __init__(self, hook: Callable[[], Any], runner: HookRunner) -> None:
+        super().__init__(hook, runner)
         self.devices: dict[str, Device] = {}
         self.message: api_pb2.ListAndWatchResponse | None = None
-        self.failures = 0
-        self.started = asyncio.Event()
-        """Set once the hook has yielded, returned or raised."""
-        self._resource = resource
-        self._hook = hook
+        self._resource = runner.owner
         self._changed = asyncio.Event()
 
     async def after(
@@ -41,53 +38,32 @@ class Feed:
             await self._changed.wait()
         return self.message
 
-    async def run(self) -> None:
-        """Follow the hook until it returns. Raises UsageError if its first list is no good."""
-        backoff = Backoff(0.1, _MAX_DELAY)
-        while True:
-            began = time.monotonic()
-            try:
-                await self._follow()
-            except Exception as error:
-                if isinstance(error, UsageError) and self.message is None:
-                    raise UsageError(f"{self._resource}: {error}") from error
-                if time.monotonic() - began > _MAX_DELAY:
-                    backoff.reset()
-                await self._fail(backoff.next())
-            else:
-                if self.message is None:
-                    self._publish(())
-                return
+    def read(self, devices: object) -> _Listing:
+        try:
+            by_id = _wire.index(devices)
+            return by_id, _wire.listing(by_id.values())
+        except UsageError as refusal:
+            return refusal
 
-    async def _follow(self) -> None:
-        async with contextlib.aclosing(follow_hook(self._hook)) as lists:
-            async for devices in lists:
-                try:
-                    self._publish(devices)
-                except UsageError as error:
-                    if self.message is None:
-                        raise
-                    self.failures += 1
-                    _log.error("%s: %s; the previous list stands", self._resource, error)
-                # A hook that never awaits must not starve the kubelet's calls.
-                await asyncio.sleep(0)
-
-    async def _fail(self, delay: float) -> None:
-        self.failures += 1
-        _log.exception("%s: devices() failed, and starts again in %g s", self._resource, delay)
-        if self.message is not None:
-            self._publish([dataclasses.replace(d, healthy=False) for d in self.devices.values()])
-        self.started.set()
-        await asyncio.sleep(delay)
-
-    def _publish(self, devices: object) -> None:
-        by_id = _wire.index(devices)
-        message = _wire.listing(by_id.values())
-        self.devices = by_id
+    def accept(self, devices: _Listing) -> None:
+        if isinstance(devices, UsageError):
+            if self.message is None:
+                raise devices
+            self.failures += 1
+            _log.error("%s: %s; the previous list stands", self._resource, error_text(devices))
+            return
+        self.devices, message = devices
         if message != self.message:
-            healthy = sum(bool(device.healthy) for device in by_id.values())
-            _log.info("%s: %d of %d devices are healthy", self._resource, healthy, len(by_id))
+            healthy = sum(entry.health == HEALTHY for entry in message.devices)
+            _log.info(
+                "%s: %d of %d devices are healthy", self._resource, healthy, len(self.devices)
+            )
             self.message = message
             self._changed.set()
             self._changed = asyncio.Event()
-        self.started.set()
+
+    def fail(self, error: HookError) -> None:
+        if self.message is not None:
+            self.accept(self.read(map(unhealthy, self.devices.values())))
+        elif isinstance(error.__cause__, UsageError):
+            raise UsageError(f"{self._resource}: {error}") from error.__cause__

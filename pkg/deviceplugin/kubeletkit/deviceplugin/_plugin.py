@@ -18,6 +18,7 @@ class DevicePlugin:
     """Offers one resource to the kubelet. Set `resource`, and write `devices` and `allocate`.
 
     Each hook may be an `async def`, or a plain `def`, which runs in a thread and may block.
+    A hook that runs long shows in the log and the metrics, and in /healthz once it holds up work.
     """
 
     resource: str
@@ -50,7 +51,8 @@ class DevicePlugin:
         """Optional: rank the devices of `available` that would suit one container, best first.
 
         The answer sent is `required`, then your choice, cut or topped up to `count`. The kubelet
-        does not always ask, and may not follow the advice. Raising fails the pod.
+        does not always ask, and may not follow the advice. Raising, or taking over 5 seconds, is
+        logged and counts as no preference.
         """
         return ()
 
@@ -72,7 +74,8 @@ class DevicePlugin:
         """Optional: set up, `yield` once, clean up.
 
         The first half runs before any other hook, and raising there stops the plugin. The second
-        runs after the sockets are gone. Pods outlive the plugin, so leave what they still use.
+        runs after the sockets are gone, and has 20 seconds. Pods outlive the plugin, so leave what
+        they still use.
         """
         return contextlib.nullcontext()
 

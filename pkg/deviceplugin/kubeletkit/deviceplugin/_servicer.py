@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
 from collections import Counter, defaultdict
@@ -12,9 +11,10 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kubeletkit.core._hooks import stray_cancellation_fails
-from kubeletkit.core._rpc import Context
-from kubeletkit.core._tasks import Signal, call_hook
+from kubeletkit.core import UsageError
+from kubeletkit.core._hooks import HookError, HookRunner, clip, error_text
+from kubeletkit.core._rpc import MAX_MESSAGE, Context
+from kubeletkit.core._tasks import Signal
 from kubeletkit.deviceplugin import _wire
 from kubeletkit.deviceplugin._feed import Feed
 from kubeletkit.deviceplugin._values import Device
@@ -25,8 +25,8 @@ _log = logging.getLogger(__package__)
 T = TypeVar("T")
 
 _DRAIN_TIMEOUT = 5.0
-# gRPC carries an error's text in a header, and peers drop headers past 8 KiB.
-_MAX_ERROR_BYTES = 2000
+# The kubelet sets no deadline for this mere advice, and admits no pod while it waits.
+_PREFER_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Handlers:
 
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = hooks
-        self.feed = Feed(hooks.resource, hooks.devices)
+        self.runner = HookRunner(hooks.resource)
+        self.feed = Feed(hooks.devices, self.runner)
         self.options = api_pb2.DevicePluginOptions(
             pre_start_required=hooks.pre_start is not None,
             get_preferred_allocation_available=hooks.prefer is not None,
@@ -58,6 +59,7 @@ class Handlers:
         self.calls: Counter[str] = Counter()
         self.errors: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.preference_failures = 0
         self._in_flight = 0
         self._idle = Signal()
 
@@ -66,21 +68,21 @@ class Handlers:
         began = time.monotonic()
         self._in_flight += 1
         try:
-            with stray_cancellation_fails():
-                return await work
+            return await work
         except _BadRequestError as error:
-            code, text = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+            code, text = grpc.StatusCode.INVALID_ARGUMENT, clip(str(error))
             _log.warning("%s: %s refused: %s", self.hooks.resource, method, text)
-        except (Exception, SystemExit) as error:
-            code, text = grpc.StatusCode.UNKNOWN, f"{type(error).__name__}: {error}"
-            _log.exception("%s: %s failed", self.hooks.resource, method)
+        except HookError as error:  # The runner has logged it.
+            code, text = grpc.StatusCode.UNKNOWN, str(error)
+        except Exception as error:
+            code, text = grpc.StatusCode.UNKNOWN, error_text(error)
+            _log.error("%s: %s failed: %s", self.hooks.resource, method, text)
         finally:
             self.calls[method] += 1
             self.seconds[method] += time.monotonic() - began
             self._in_flight -= 1
             self._idle.set()
         self.errors[method] += 1
-        text = text.encode(errors="replace")[:_MAX_ERROR_BYTES].decode(errors="ignore")
         return await context.abort(code, text)
 
     async def drain(self) -> None:
@@ -97,8 +99,18 @@ class Handlers:
             for device in devices:
                 if not device.healthy:
                     raise _BadRequestError(f"the device {device.id!r} is unhealthy")
-            allocation = self.hooks.allocate and await call_hook(self.hooks.allocate, devices)
-            _wire.fill(reply.container_responses.add(), allocation)
+            answer = api_pb2.ContainerAllocateResponse()
+            if hook := self.hooks.allocate:
+                subject, read = _subject(devices), _wire.container_response
+                answer = await self.runner.call(
+                    "allocate", hook, devices, subject=subject, read=read
+                )
+            reply.container_responses.append(answer)
+        if (size := reply.ByteSize()) > MAX_MESSAGE:
+            raise UsageError(
+                f"allocate() returned {size} bytes, over the kubelet's limit of 4 MiB: "
+                "put large values in a file, and mount it"
+            )
         return reply
 
     async def prefer(
@@ -110,28 +122,52 @@ class Handlers:
             known, count = self.feed.devices, container.allocation_size
             available = {id_: known[id_] for id_ in container.available_deviceIDs if id_ in known}
             required = [known[id_] for id_ in container.must_include_deviceIDs if id_ in known]
-            ranked: Iterable[Device] = ()
-            if self.hooks.prefer:
-                ranked = await call_hook(self.hooks.prefer, [*available.values()], required, count)
-            chosen = (device.id for device in ranked if device.id in available)
-            ids = dict.fromkeys(
-                itertools.chain(container.must_include_deviceIDs, chosen, available)
-            )
+            ranked = await self._rank([*available.values()], required, count)
+            choice = [id_ for id_ in ranked if id_ in available] + [*available]
+            # The kubelet may not have heard yet that a device failed, and Allocate would refuse it.
+            current = self.feed.devices
+            choice.sort(key=lambda id_: not (id_ in current and current[id_].healthy))
+            ids = dict.fromkeys([*container.must_include_deviceIDs, *choice])
             reply.container_responses.add(deviceIDs=list(ids)[:count])
         return reply
+
+    async def _rank(self, available: list[Device], required: list[Device], count: int) -> list[str]:
+        """The preferred IDs, or none if the hook fails, since an error would fail the pod."""
+        if not (hook := self.hooks.prefer):
+            return []
+        try:
+            async with asyncio.timeout(_PREFER_TIMEOUT):
+                ranked: list[str] = await self.runner.call(
+                    "prefer", hook, available, required, count, patience=None, read=_wire.ranking
+                )
+                return ranked
+        except TimeoutError:
+            _log.error("%s: prefer() gave no answer in %g s", self.hooks.resource, _PREFER_TIMEOUT)
+        except HookError:  # The runner has logged it.
+            pass
+        self.preference_failures += 1
+        return []
 
     async def pre_start(
         self, request: api_pb2.PreStartContainerRequest
     ) -> api_pb2.PreStartContainerResponse:
-        if self.hooks.pre_start:
-            await call_hook(self.hooks.pre_start, self._find(request.devices_ids))
+        if hook := self.hooks.pre_start:
+            devices = self._find(
+                request.devices_ids, ": it has moved or was removed since it was allocated"
+            )
+            await self.runner.call("pre_start", hook, devices, subject=_subject(devices))
         return api_pb2.PreStartContainerResponse()
 
-    def _find(self, ids: Iterable[str]) -> list[Device]:
+    def _find(self, ids: Iterable[str], why: str = "") -> list[Device]:
         try:
             return [self.feed.devices[id_] for id_ in ids]
         except KeyError as error:
-            raise _BadRequestError(f"{self.hooks.resource} has no device {error}") from None
+            raise _BadRequestError(f"{self.hooks.resource} has no device {error}{why}") from None
+
+
+def _subject(devices: Iterable[Device]) -> str:
+    # Sorted, since a kubelet's retry lists the same devices in any order.
+    return ", ".join(sorted(device.id for device in devices))
 
 
 class Servicer(api_pb2_grpc.DevicePluginServicer):

@@ -6,18 +6,19 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Literal, TypedDict
 
 from kubeletkit.core import KubeletPaths, UsageError
-from kubeletkit.core._hooks import around_hook
 from kubeletkit.core._service import Metric, serve_status
 from kubeletkit.core._tasks import Tasks
 from kubeletkit.deviceplugin._protocol import resource_name_problem
 from kubeletkit.deviceplugin._registrar import Registrar
 from kubeletkit.deviceplugin._servicer import Handlers, Hooks
 
+_PREFIX = "kubeletkit_device_plugin"
 _METRICS: Mapping[str, str] = {
     "devices": "Devices offered, by health.",
     "connected": "Whether a kubelet is reading the device list.",
     "registrations_total": "Registrations that a kubelet accepted.",
     "list_failures_total": "Times that devices() raised or gave a list that was refused.",
+    "preference_failures_total": "Times that prefer() failed, and counted as no preference.",
     "calls_total": "Calls from the kubelet.",
     "call_errors_total": "Calls from the kubelet that failed.",
     "call_seconds_total": "Time spent answering the kubelet.",
@@ -38,11 +39,7 @@ class _Instance:
         self.registrar = Registrar(self.handlers, paths, direct=direct, heal=heal)
 
     async def run(self) -> None:
-        lifespan = self.handlers.hooks.lifespan
-        async with (
-            around_hook(lifespan) if lifespan else contextlib.nullcontext(),
-            Tasks() as tasks,
-        ):
+        async with self.handlers.runner.lifespan(self.handlers.hooks.lifespan), Tasks() as tasks:
             tasks.spawn(self.handlers.feed.run())
             tasks.spawn(self.registrar.run())
             try:
@@ -50,7 +47,24 @@ class _Instance:
             finally:
                 await self.handlers.drain()
 
-    def samples(self) -> Iterator[tuple[str, dict[str, str], float]]:
+    def problem(self) -> str | None:
+        feed = self.handlers.feed
+        # Without a list the plugin does not register, and "no kubelet" would mislead.
+        unlisted = feed.message is None and (feed.problem or "devices() has not given a list yet")
+        return self.handlers.runner.problem() or unlisted or self.registrar.problem
+
+    def metrics(self) -> Iterator[Metric]:
+        resource, samples = {"resource": self.resource}, list(self._samples())
+        for name, text in _METRICS.items():
+            yield Metric(
+                f"{_PREFIX}_{name}",
+                "counter" if name.endswith("_total") else "gauge",
+                text,
+                [(resource | labels, value) for each, labels, value in samples if each == name],
+            )
+        yield from self.handlers.runner.metrics(_PREFIX, resource)
+
+    def _samples(self) -> Iterator[tuple[str, dict[str, str], float]]:
         handlers, feed = self.handlers, self.handlers.feed
         healthy = sum(bool(device.healthy) for device in feed.devices.values())
         yield "devices", {"health": "healthy"}, healthy
@@ -58,6 +72,7 @@ class _Instance:
         yield "connected", {}, self.registrar.problem is None
         yield "registrations_total", {}, self.registrar.registrations
         yield "list_failures_total", {}, feed.failures
+        yield "preference_failures_total", {}, handlers.preference_failures
         for method, calls in handlers.calls.items():
             yield "calls_total", {"method": method}, calls
             yield "call_errors_total", {"method": method}, handlers.errors[method]
@@ -108,20 +123,14 @@ def _check_names(resources: Sequence[str]) -> None:
 
 
 def _problem(instances: Sequence[_Instance]) -> str | None:
-    return "\n".join(f"{i.resource}: {p}" for i in instances if (p := i.registrar.problem)) or None
+    return "\n".join(f"{i.resource}: {p}" for i in instances if (p := i.problem())) or None
 
 
 def _metrics(instances: Sequence[_Instance]) -> list[Metric]:
-    samples: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in _METRICS}
+    """Each metric once, with the samples of every resource."""
+    merged: dict[str, Metric] = {}
     for instance in instances:
-        for name, labels, value in instance.samples():
-            samples[name].append(({"resource": instance.resource} | labels, value))
-    return [
-        Metric(
-            f"kubeletkit_device_plugin_{name}",
-            "counter" if name.endswith("_total") else "gauge",
-            text,
-            samples[name],
-        )
-        for name, text in _METRICS.items()
-    ]
+        for metric in instance.metrics():
+            earlier = merged[metric.name].samples if metric.name in merged else ()
+            merged[metric.name] = metric._replace(samples=[*earlier, *metric.samples])
+    return list(merged.values())

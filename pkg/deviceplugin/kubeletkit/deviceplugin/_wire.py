@@ -1,5 +1,6 @@
 """An author's values as protocol messages."""
 
+import itertools
 from collections.abc import Collection, Iterable
 
 from kubeletkit.core import UsageError
@@ -8,6 +9,7 @@ from kubeletkit.deviceplugin._protocol import HEALTHY, UNHEALTHY
 from kubeletkit.deviceplugin._values import Allocation, Device
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
+_MAX_DEVICES = MAX_MESSAGE // len(UNHEALTHY)  # No list that can be sent is longer.
 _TOO_LONG = "the device list is over the kubelet's limit of 4 MiB: offer fewer or shorter IDs"
 
 
@@ -48,9 +50,22 @@ def listing(devices: Collection[Device]) -> api_pb2.ListAndWatchResponse:
     return message
 
 
-def fill(reply: api_pb2.ContainerAllocateResponse, allocation: object) -> None:
+def ranking(devices: object) -> list[str]:
+    """The IDs in what `prefer` returned."""
+    if not isinstance(devices, Iterable):
+        raise UsageError(f"prefer() must return a list of Device, got {devices!r}")
+    ids = []
+    for device in itertools.islice(devices, _MAX_DEVICES):
+        if not isinstance(device, Device):
+            raise UsageError(f"prefer() must return a list of Device, which {device!r} is not")
+        ids.append(device.id)
+    return ids
+
+
+def container_response(allocation: object) -> api_pb2.ContainerAllocateResponse:
+    reply = api_pb2.ContainerAllocateResponse()
     if allocation is None:
-        return
+        return reply
     if not isinstance(allocation, Allocation):
         raise UsageError(f"allocate() must return an Allocation, got {allocation!r}")
     for key, value in allocation.env.items():
@@ -71,3 +86,4 @@ def fill(reply: api_pb2.ContainerAllocateResponse, allocation: object) -> None:
         )
     for name in allocation.cdi_devices:
         reply.cdi_devices.add(name=name)
+    return reply

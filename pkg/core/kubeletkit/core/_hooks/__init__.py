@@ -2,16 +2,18 @@
 
 from kubeletkit.core._hooks._call import HookCall
 from kubeletkit.core._hooks._failures import HookError, clip, error_text
-from kubeletkit.core._hooks._old import around_hook, follow_hook, stray_cancellation_fails
+from kubeletkit.core._hooks._feed import DeviceFeed, unhealthy
+from kubeletkit.core._hooks._old import around_hook, stray_cancellation_fails
 from kubeletkit.core._hooks._runner import HookRunner
 
 __all__ = [
+    "DeviceFeed",
     "HookCall",
     "HookError",
     "HookRunner",
     "around_hook",
     "clip",
     "error_text",
-    "follow_hook",
     "stray_cancellation_fails",
+    "unhealthy",
 ]

@@ -17,11 +17,13 @@ import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from kubeletkit.core._hooks._failures import HookError, error_text
 
 _log = logging.getLogger("kubeletkit")
+
+_Jobs: TypeAlias = queue.SimpleQueue[Callable[[], None] | None]
 
 SLOW = 10.0
 """The seconds after which a hook is reported as running long."""
@@ -45,13 +47,14 @@ class HookCall:
         """The seconds after which this call holds up work, or None if it never does."""
         self.error: HookError | None = None
         self.abandoned = False
+        self.ran_long = False
         self._owner = owner
         self._loop = asyncio.get_running_loop()
         self._value: Any = None
         self._ran = False
         self._began: float | None = None
         self._reminder: asyncio.TimerHandle | None = None
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._jobs: _Jobs | None = None
         self._unfinished_jobs = 0
         self._ended = asyncio.Event()
         self._on_end: list[Callable[[], object]] = []
@@ -109,6 +112,7 @@ class HookCall:
     def stop_clock(self) -> None:
         """From here on nothing waits for the hook, so it may take as long as it likes."""
         if self.seconds >= SLOW:
+            self.ran_long = True
             _log.info("%s: %s took %.0f s", self._owner, self.title, self.seconds)
         if self._reminder:
             self._reminder.cancel()
@@ -120,6 +124,10 @@ class HookCall:
         result = hook(*args) if on_loop else await self.in_thread(hook, *args)
         # A decorator written as a plain function can hide a coroutine.
         return await result if inspect.isawaitable(result) else result
+
+    async def beside_hook(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call `function` where the hook ran: in its thread, or on the loop."""
+        return await self.in_thread(function, *args) if self._jobs else function(*args)
 
     async def in_thread(self, function: Callable[..., Any], *args: object) -> Any:
         value, error = await self.submit(function, *args)
@@ -152,10 +160,10 @@ class HookCall:
             self._end_if_idle()
 
         if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            work = _work, self._jobs
+            jobs: _Jobs = queue.SimpleQueue()
             run = contextvars.copy_context().run
-            threading.Thread(target=run, args=work, name=self.title, daemon=True).start()
+            threading.Thread(target=run, args=(_work, jobs), name=self.title, daemon=True).start()
+            self._jobs = jobs
         self._unfinished_jobs += 1
         self._jobs.put(job)
         return future
@@ -178,15 +186,16 @@ class HookCall:
     def _end_if_idle(self) -> None:
         if self._task.done() and not self._unfinished_jobs and not self.ended:
             self._ended.set()
-            for callback in self._on_end:
-                callback()
             self.stop_clock()
+            while self._on_end:
+                self._on_end.pop(0)()
 
     def _remind(self) -> None:
+        self.ran_long = True
         _log.warning("%s: %s has been running for %.0f s", self._owner, self.title, self.seconds)
         self._reminder = self._loop.call_later(self.seconds, self._remind)
 
 
-def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+def _work(jobs: _Jobs) -> None:
     while job := jobs.get():
         job()

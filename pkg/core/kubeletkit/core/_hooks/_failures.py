@@ -25,8 +25,8 @@ def clip(text: str, size: int = _MAX_BYTES) -> str:
     return text[:size].encode(errors="backslashreplace")[:size].decode(errors="ignore")
 
 
-def error_text(error: BaseException) -> str:
-    """One clipped, never empty description of any exception."""
+def error_text(error: BaseException, *, typed: bool = False) -> str:
+    """Any exception's type and text, clipped. Our own sentences get no type unless `typed`."""
     kind = type(error).__name__
     try:
         text = str(error)
@@ -34,6 +34,6 @@ def error_text(error: BaseException) -> str:
             text += ": " + "; ".join(map(error_text, error.exceptions[:5]))
     except BaseException:  # `__str__` is the author's code too.
         text = ""
-    if text and isinstance(error, KubeletKitError):
+    if text and isinstance(error, KubeletKitError) and not typed:
         return clip(text)
     return clip(f"{kind}: {text}" if text else kind)

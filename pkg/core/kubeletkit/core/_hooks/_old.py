@@ -6,12 +6,10 @@ import contextlib
 import inspect
 import queue
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from kubeletkit.core._tasks import call_hook
-
-_END = object()
 
 
 @contextlib.contextmanager
@@ -28,29 +26,6 @@ def stray_cancellation_fails() -> Iterator[None]:
         if task is None or task.cancelling():
             raise
         raise RuntimeError("the hook raised CancelledError") from error
-
-
-async def follow_hook(hook: Callable[[], Any]) -> AsyncGenerator[Any, None]:
-    """Each value that `hook` yields, or the one that it returns. Use `contextlib.aclosing`."""
-    result = await _begin(hook)
-    if inspect.isasyncgen(result):
-        async with contextlib.aclosing(result):
-            while True:
-                with stray_cancellation_fails():
-                    value = await anext(result, _END)
-                if value is _END:
-                    return
-                yield value
-    elif inspect.isgenerator(result):
-        with _own_thread() as call:
-            try:
-                while (value := await call(next, result, _END)) is not _END:
-                    yield value
-            finally:
-                # Queued but not awaited: the generator may stay blocked for ever.
-                call(result.close).cancel()
-    else:
-        yield result
 
 
 @contextlib.asynccontextmanager

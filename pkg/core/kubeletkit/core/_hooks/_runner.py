@@ -14,6 +14,7 @@ from kubeletkit.core._hooks import _call
 from kubeletkit.core._hooks._call import HookCall
 from kubeletkit.core._hooks._failures import HookError, clip
 from kubeletkit.core._service import Metric
+from kubeletkit.core._watchdog import watch_loop
 
 _log = logging.getLogger("kubeletkit")
 
@@ -46,11 +47,17 @@ class HookRunner:
         *args: object,
         subject: str = "",
         patience: float | None = PATIENCE,
+        read: Callable[[Any], Any] | None = None,
     ) -> HookCall:
         """Start `hook(*args)`, and log its failure. `subject` says what it works on.
 
-        Raises HookError if too many earlier calls like it are stuck.
+        `read` converts the hook's answer as part of the call, since iterating over it can run the
+        author's code. Raises HookError if too many earlier calls like this one are stuck.
         """
+
+        async def body(call: HookCall) -> Any:
+            answer = await call.invoke(hook, *args)
+            return await call.beside_hook(read, answer) if read else answer
 
         def ended() -> None:
             if call.abandoned:
@@ -70,8 +77,10 @@ class HookRunner:
             oldest = (alike or stuck)[0]
             if patience is not None:
                 oldest.patience = 0.0
-            raise HookError(f"{name}() is not called again while {_age(oldest)}")
-        call = self.supervise(name, lambda call: call.invoke(hook, *args), subject, patience)
+            refusal = f"{name}() is not called again while {_age(oldest)}"
+            _log.error("%s: %s", self.owner, refusal)
+            raise HookError(refusal)
+        call = self.supervise(name, body, subject, patience)
         call.on_end(ended)
         return call
 
@@ -82,9 +91,10 @@ class HookRunner:
         *args: object,
         subject: str = "",
         patience: float | None = PATIENCE,
+        read: Callable[[Any], Any] | None = None,
     ) -> Any:
         """`start` a hook and await its result. Cancelling this abandons the call."""
-        call = self.start(name, hook, *args, subject=subject, patience=patience)
+        call = self.start(name, hook, *args, subject=subject, patience=patience, read=read)
         try:
             return await call.result()
         except asyncio.CancelledError:
@@ -107,7 +117,7 @@ class HookRunner:
 
         def ended() -> None:
             self._running.remove(call)
-            self._slow[name] += call.seconds >= _call.SLOW
+            self._slow[name] += call.ran_long
 
         call = HookCall(self.owner, name, subject, patience, body)
         self._slow.setdefault(name, 0)
@@ -122,6 +132,17 @@ class HookRunner:
         A hook that returns a context manager will do too. An `Exception` from either half is
         raised as it is, and anything else as a HookError.
         """
+        with watch_loop():
+            async with self._around(hook) if hook else contextlib.nullcontext():
+                try:
+                    yield
+                finally:
+                    others = (call for call in self._running if call.name != "lifespan")
+                    await asyncio.gather(*(call.stop() for call in others))
+
+    @contextlib.asynccontextmanager
+    async def _around(self, hook: Callable[[], Any]) -> AsyncIterator[None]:
+        # Both halves run in one task, as task groups and timeouts around the `yield` need.
         entered: asyncio.Queue[contextvars.Context | None] = asyncio.Queue()
         leave = asyncio.Event()
 
@@ -134,7 +155,7 @@ class HookRunner:
                 call.start_clock()
 
         async def body(call: HookCall) -> None:
-            await _bracket(call, hook and await call.invoke(hook), between)
+            await _bracket(call, await call.invoke(hook), between)
 
         def ended() -> None:
             entered.put_nowait(None)
@@ -149,16 +170,17 @@ class HookRunner:
         try:
             if (context := await entered.get()) is None:
                 raise _own_error(call)
+            # The other hooks see the context variables that this one set.
             for variable, value in context.items():
                 variable.set(value)
             serving = True
             try:
                 yield
             finally:
-                await asyncio.gather(*(c.stop() for c in self._running if c is not call))
                 leave.set()
                 try:
-                    await asyncio.wait_for(call.wait(), _CLEAN_UP)
+                    async with asyncio.timeout(_CLEAN_UP):
+                        await call.wait()
                 except TimeoutError:
                     _log.error("%s: stopping while %s", self.owner, _age(call))
                 if call.error and not self._broken:
@@ -176,31 +198,35 @@ class HookRunner:
 
     def metrics(self, prefix: str, labels: Mapping[str, str]) -> Iterator[Metric]:
         """Three metrics by hook, whose names begin with `prefix`."""
-        ages = {
-            name: [c.seconds for c in self._running if c.name == name and c.seconds]
-            for name in self._slow
-        }
 
-        def by_hook(value: Callable[[str], float]) -> list[tuple[Mapping[str, str], float]]:
-            return [({**labels, "hook": name}, value(name)) for name in ages]
+        def by_hook(
+            value: Callable[[str, list[HookCall]], float],
+        ) -> list[tuple[Mapping[str, str], float]]:
+            return [
+                (
+                    {**labels, "hook": name},
+                    value(name, [c for c in self._running if c.name == name]),
+                )
+                for name in self._slow
+            ]
 
         yield Metric(
             f"{prefix}_hooks_running",
             "gauge",
             "Calls of a hook that have not returned, awaited or not.",
-            by_hook(lambda name: len(ages[name])),
+            by_hook(lambda _, calls: sum(call.seconds > 0 for call in calls)),
         )
         yield Metric(
             f"{prefix}_hook_longest_running_seconds",
             "gauge",
             "The age of the oldest call of a hook that has not returned.",
-            by_hook(lambda name: max(ages[name], default=0.0)),
+            by_hook(lambda _, calls: max((call.seconds for call in calls), default=0.0)),
         )
         yield Metric(
             f"{prefix}_slow_hooks_total",
             "counter",
             f"Calls of a hook that ran for over {_call.SLOW:g} s.",
-            by_hook(lambda name: self._slow[name] + sum(a >= _call.SLOW for a in ages[name])),
+            by_hook(lambda name, calls: self._slow[name] + sum(call.ran_long for call in calls)),
         )
 
 

@@ -8,6 +8,7 @@ import grpc
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.core._rpc import describe
+from kubeletkit.core._tasks import being_cancelled
 from kubeletkit.deviceplugin.kubelet._choice import Choice
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
@@ -59,8 +60,7 @@ async def _reply(call: Awaitable[T], prefix: str = "") -> T:
         raise KubeletKitError(prefix + describe(error)) from None
     except asyncio.CancelledError:
         # gRPC also raises this when the plugin's channel is closed under the call.
-        task = asyncio.current_task()
-        if task is None or task.cancelling():
+        if being_cancelled():
             raise
         raise KubeletKitError(prefix + _CLOSING) from None
     if reply is None:
