@@ -142,3 +142,16 @@ def stored(name, content, generation=5, count=2):
 def test_the_generation_rises_unless_one_write_is_enough(existing, expected):
     wanted = {"a": {"devices": [1]}, "b": {"devices": [2]}}
     assert plan(wanted, existing, last_generation=3) == expected
+
+
+@pytest.mark.parametrize("inline", [True, False])
+@pytest.mark.parametrize(("unhealthy", "left"), [(0, "8Gi"), (1, "5Gi"), (3, "0")])
+def test_unhealthy_devices_count_as_held_unless_more_is_known(inline, unhealthy, left):
+    uses = {CARD: {"memory": "3Gi"}}
+    devices = [Device(f"d{n}", consumes=uses, healthy=n >= unhealthy) for n in range(3)]
+
+    def memory(**known):
+        (card,) = contents(devices, inline_counters=inline, **known)[0]["sharedCounters"]
+        return card["counters"]["memory"]["value"]
+
+    assert (memory(), memory(withheld={})) == (left, "8Gi")

@@ -71,7 +71,8 @@ class Device:
         consumes: what allocating this device takes from up to two counter sets.
         shared: several claims may hold the device at once, each with a part of `capacity`.
         healthy: an unhealthy device is withdrawn from scheduling. Pods that hold it keep it,
-            and their status says so, with `message`.
+            and their status says so, with `message`. What it `consumes` stays taken while a claim
+            may hold it.
         data: anything of yours. It is never published, and comes back in `AllocatedDevice.data`.
     """
 

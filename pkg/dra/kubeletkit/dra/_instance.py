@@ -38,9 +38,9 @@ class Instance:
         self._name = hooks.name
         self._paths = paths
         self._tasks = Tasks()
-        self._publisher = Publisher(client, hooks.name, node)
-        self._inventory = Inventory(devices, self._publisher.offer)
+        self._inventory = Inventory(devices, lambda listed: self._publisher.offer(listed))
         self._preparer = Preparer(hooks, paths, client, node, self._inventory.current)
+        self._publisher: Publisher = Publisher(client, hooks.name, node, self._preparer.journal)
         self._services = Services(self._preparer, self._inventory, node, self._tasks)
         self._registered = asyncio.Event()
         self._refusal: str | None = f"no kubelet has registered {self._name} yet"

@@ -5,29 +5,77 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kubeletkit.core._model import Json, name
-from kubeletkit.dra._device import Amounts, CounterSet, Device, Version
+from kubeletkit.core._model import Json, Quantity, name
+from kubeletkit.dra._device import Amounts, Device, Version
+from kubeletkit.dra._ownership import consumption
 
 T = TypeVar("T")
+Counts = Mapping[tuple[str, str], Quantity]
+"""Amounts by the names of a counter set and of a counter in it."""
 
 _MAX_DEVICES = 128
 _MAX_DEVICES_WITH_COUNTERS = 64
 _MAX_COUNTER_SETS = 8
 
 
-def contents(devices: Sequence[Device], *, inline_counters: bool = False) -> list[Json]:
+def contents(
+    devices: Sequence[Device], *, inline_counters: bool = False, withheld: Counts | None = None
+) -> list[Json]:
     """The `devices` and `sharedCounters` of each slice of a pool, within the API's limits.
 
     Kubernetes 1.34 wants a counter set in the same slice as its consumers (`inline_counters`),
     and later versions forbid that. A pool always has a slice, so that it can be seen to be empty.
+
+    Unhealthy devices are left out, and `withheld` is taken off the counters. By default that is
+    all that those devices consume, since claims may hold them.
     """
+    if withheld is None:
+        withheld = total(consumed(device) for device in devices if not device.healthy)
     if inline_counters:
         slices = [_content(part) for part in _parts([d for d in devices if not d.consumes])]
-        slices += [_content(family, _counter_sets(family)) for family in _families(devices)]
+        slices += [
+            _content(family, _counter_sets(family, withheld)) for family in _families(devices)
+        ]
     else:
-        slices = [_content([], sets) for sets in _chunks(_counter_sets(devices), _MAX_COUNTER_SETS)]
+        sets = _counter_sets(devices, withheld)
+        slices = [_content([], chunk) for chunk in _chunks(sets, _MAX_COUNTER_SETS)]
         slices += [_content(part) for part in _parts(devices)]
     return slices or [{}]
+
+
+def counts(by_set: Mapping[str, Amounts]) -> Counts:
+    return {
+        (source, counter): Quantity(amount)
+        for source, amounts in by_set.items()
+        for counter, amount in amounts.items()
+    }
+
+
+def counters(devices: Iterable[Device]) -> Counts:
+    """The full size of each counter that `devices` draw on."""
+    return counts(
+        {source.name: source.counters for device in devices for source in device.consumes}
+    )
+
+
+def consumed(device: Device) -> Counts:
+    return counts(consumption(device))
+
+
+def consumed_by_published(device: Json) -> Counts:
+    return {
+        (use["counterSet"], counter): Quantity(amount["value"])
+        for use in device.get("consumesCounters") or ()
+        for counter, amount in use["counters"].items()
+    }
+
+
+def total(parts: Iterable[Counts]) -> Counts:
+    sums: dict[tuple[str, str], Quantity] = {}
+    for part in parts:
+        for counter, amount in part.items():
+            sums[counter] = sums.get(counter, Quantity(0)) + amount
+    return sums
 
 
 def slice_name(driver: str, node: str, position: int) -> str:
@@ -88,8 +136,12 @@ def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _counter_sets(devices: Iterable[Device]) -> list[CounterSet]:
-    return list(dict.fromkeys(source for device in devices for source in device.consumes))
+def _counter_sets(devices: Iterable[Device], withheld: Counts) -> list[Json]:
+    left: dict[str, dict[str, Quantity]] = {}
+    for (source, counter), size in counters(devices).items():
+        taken = withheld.get((source, counter), Quantity(0))
+        left.setdefault(source, {})[counter] = size - min(taken, size)
+    return [{"name": source, "counters": _amounts(amounts)} for source, amounts in left.items()]
 
 
 def _families(devices: Sequence[Device]) -> Iterable[list[Device]]:
@@ -111,11 +163,11 @@ def _families(devices: Sequence[Device]) -> Iterable[list[Device]]:
     return families.values()
 
 
-def _content(devices: Iterable[Device], counter_sets: Iterable[CounterSet] = ()) -> Json:
+def _content(devices: Iterable[Device], counter_sets: Iterable[Json] = ()) -> Json:
     # Unhealthy devices are left out only after the split, so that one failure changes one slice.
     return _without_empty(
         devices=[_device(device) for device in devices if device.healthy],
-        sharedCounters=[{"name": s.name, "counters": _amounts(s.counters)} for s in counter_sets],
+        sharedCounters=list(counter_sets),
     )
 
 

@@ -87,7 +87,8 @@ class Informer:
             try:
                 async for kind, obj in changes:
                     self._apply(kind, obj)
-                if self._version != since:
+                # The server ends every watch in time. Only one that ends at once and empty is odd.
+                if self._version != since or time.monotonic() - opened > 1:
                     self._backoff.reset()
             finally:
                 # An event alone proves nothing: a server may fail just after each one.

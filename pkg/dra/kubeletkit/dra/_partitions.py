@@ -1,0 +1,215 @@
+"""Keeps the counters of a withdrawn partition from the scheduler while a claim may hold it.
+
+The scheduler subtracts from a counter set only what the allocated devices in the slices consume.
+Leave out a half that a pod holds, and the whole card looks free. So the published set shrinks by
+that half's amounts. The journal names the prepared claims, but a node cannot afford to look for
+those that are only allocated, so any device that was on offer counts as held until:
+
+    a prepared claim held it, and is now unprepared and deallocated; or
+    it overlaps what prepared claims hold, so the scheduler cannot have given it out; or
+    it is not prepared, and has left the author's list, so `prepare` would refuse it.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kubeletkit.core._kube import ApiError, Client, expected_shape, url
+from kubeletkit.core._model import Json, Quantity, uid
+from kubeletkit.core._rpc import DirectoryWatch
+from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
+from kubeletkit.core._tasks import Backoff, Signal, Tasks
+from kubeletkit.dra import _rules, _slices
+from kubeletkit.dra._device import Device
+from kubeletkit.dra._journal import Journal
+from kubeletkit.dra._ownership import Hold
+from kubeletkit.dra._protocol import RESOURCE_API
+from kubeletkit.dra._slices import Counts, consumed, total
+
+_log = logging.getLogger(__name__)
+
+# A device that left the list may be back in a moment, and be prepared after all.
+_GRACE_SECONDS = 30.0
+_NONE = Quantity(0)
+
+
+@dataclass
+class _Partition:
+    """A device that consumes counters, and is or was on offer.
+
+    Attributes:
+        claim: the namespace, name and UID of the one claim that held it after it was withdrawn.
+        withdrawn: when this process saw slices without it stored.
+    """
+
+    consumes: Counts
+    shared: bool
+    claim: Sequence[str] | None = None
+    withdrawn: float | None = None
+
+
+class Partitions:
+    """While `run` runs, `on_change` is called when `withheld` may have a new answer."""
+
+    def __init__(self, client: Client, journal: Journal, on_change: Callable[[], None]) -> None:
+        self._client = client
+        self._journal = journal
+        self._on_change = on_change
+        path = journal.directory.with_name("partitions.json")
+        self._checkpoint = Checkpoint(path, kind="Partitions", version=1)
+        self._saved: Json = {}
+        self._known: dict[str, _Partition] = {}
+        self._listed: Mapping[str, Device] = {}
+        self._due = Signal()
+
+    def recover(self, slices: Iterable[Json]) -> None:
+        """Take over from an earlier instance. One that kept no checkpoint left only its slices."""
+        for found in slices:
+            with contextlib.suppress(ApiError, ValueError), expected_shape():
+                for device in found["spec"].get("devices") or ():
+                    if consumes := _slices.consumed_by_published(device):
+                        shared = bool(device.get("allowMultipleAllocations"))
+                        self._known[device["name"]] = _Partition(consumes, shared)
+        try:
+            self._saved = self._checkpoint.load() or {}
+        except CorruptCheckpoint as error:
+            _log.warning("%s; going by the ResourceSlices and the prepared claims", error)
+        for key, saved in self._saved.items():
+            consumes = {(source, counter): Quantity(n) for source, counter, n in saved["consumes"]}
+            self._known[key] = _Partition(consumes, saved["shared"], saved["claim"])
+
+    def withheld(self, devices: Sequence[Device]) -> Counts:
+        """What to take off the counter sets, in slices that offer the healthy `devices`."""
+        self._listed = {device.name: device for device in devices}
+        if not (self._known or any(device.consumes for device in devices)):
+            return {}
+        held = self._held()
+        self._note(devices, held)
+        taken = total(p.consumes for key, p in self._known.items() if key in held)
+        free = _minus(_slices.counters(devices), taken)
+        # Only what is taken proves anything: a set that has merely shrunk may grow again.
+        free = {counter: amount for counter, amount in free.items() if counter in taken}
+        for key, partition in self._withdrawn().items():
+            if key in held:
+                hold = held[key]
+                partition.claim = (
+                    None if partition.shared else [hold.namespace, hold.name, hold.uid]
+                )
+            elif _exceeds(partition.consumes, free):
+                del self._known[key]
+        self._save()
+        self._due.set()
+        return _withheld(devices, {key: p.consumes for key, p in self._known.items()}, held)
+
+    def published(self) -> None:
+        """The slices that `withheld` was last asked about are stored."""
+        for key, partition in self._known.items():
+            device = self._listed.get(key)
+            if partition.withdrawn is None and not (device and device.healthy):
+                _log.info("%s is withdrawn, and keeps its counters while a claim may hold it", key)
+                partition.withdrawn = time.monotonic()
+                self._on_change()
+
+    async def run(self) -> None:
+        # The journal is shared with the other instance in a rollout, so only its folder tells all.
+        with DirectoryWatch(self._journal.directory) as watch:
+            async with Tasks() as tasks:
+                tasks.spawn(self._release())
+                self._on_change()
+                async for _ in watch:
+                    if self._known:
+                        self._on_change()
+
+    def _held(self) -> dict[str, Hold]:
+        return {hold.device: hold for hold in self._journal.holds(self._listed)}
+
+    def _withdrawn(self) -> dict[str, _Partition]:
+        return {key: p for key, p in self._known.items() if p.withdrawn is not None}
+
+    def _note(self, devices: Sequence[Device], held: Mapping[str, Hold]) -> None:
+        for device in devices:
+            if device.healthy:
+                self._known[device.name] = _Partition(consumed(device), device.shared)
+        for key, hold in held.items():
+            # A holder keeps what it was given, whatever the author now says of that name.
+            if consumes := _slices.counts(hold.consumes):
+                self._known.setdefault(key, _Partition(consumes, hold.shared)).consumes = consumes
+        self._known = {key: p for key, p in self._known.items() if p.consumes}
+
+    async def _release(self) -> None:
+        """Polls while it waits for a claim, since a driver may get claims but not watch them."""
+        backoff = Backoff(0.25, 10.0)
+        while True:
+            if not (waiting := self._expiring()):
+                backoff.reset()
+                await self._due.wait()
+                continue
+            try:
+                for key, partition in waiting.items():
+                    if await self._free(key, partition) and self._expiring().get(key) is partition:
+                        _log.info("no claim holds %s, so its counters are given back", key)
+                        del self._known[key]
+                        self._save()
+                        self._on_change()
+            except ApiError as error:
+                _log.warning("cannot tell whether %s is still allocated: %s", key, error)
+                await backoff.sleep(at_least=error.retry_after or 0)
+            else:
+                await backoff.sleep()
+
+    def _expiring(self) -> dict[str, _Partition]:
+        withdrawn = self._withdrawn()
+        held = self._held() if withdrawn else {}
+        return {
+            key: partition
+            for key, partition in withdrawn.items()
+            if key not in held and (partition.claim or key not in self._listed)
+        }
+
+    async def _free(self, key: str, partition: _Partition) -> bool:
+        if partition.claim is None:
+            return time.monotonic() - (partition.withdrawn or 0) >= _GRACE_SECONDS
+        namespace, name, claim_uid = partition.claim
+        claim = await self._client.find(url("resourceclaims", namespace, name, api=RESOURCE_API))
+        with expected_shape():
+            return (
+                claim is None
+                or uid(claim) != claim_uid
+                or all(result["device"] != key for result in _rules.allocated_devices(claim))
+            )
+
+    def _save(self) -> None:
+        data = {
+            key: {
+                "consumes": [[*counter, str(n)] for counter, n in partition.consumes.items()],
+                "shared": partition.shared,
+                "claim": partition.claim,
+            }
+            for key, partition in self._known.items()
+        }
+        try:
+            if data != self._saved:
+                self._checkpoint.save(data)
+                self._saved = data
+        except OSError as error:  # A full disk must not keep a failed device on offer.
+            _log.warning("cannot save %s: %s", self._checkpoint.path, error)
+
+
+def _withheld(
+    devices: Sequence[Device], known: Mapping[str, Counts], held: Iterable[str]
+) -> Counts:
+    offered = {device.name: consumed(device) for device in devices if device.healthy}
+    unseen = total(_minus(consumes, offered.get(key, {})) for key, consumes in known.items())
+    # A counter that falls below what is allocated stops the scheduler for the other cards too.
+    room = _minus(_slices.counters(devices), total(offered.get(key, {}) for key in held))
+    return {counter: min(amount, room.get(counter, _NONE)) for counter, amount in unseen.items()}
+
+
+def _minus(have: Counts, take: Counts) -> Counts:
+    return {counter: max(n - take.get(counter, _NONE), _NONE) for counter, n in have.items()}
+
+
+def _exceeds(wanted: Counts, free: Counts) -> bool:
+    return any(amount > free.get(counter, amount) for counter, amount in wanted.items())
