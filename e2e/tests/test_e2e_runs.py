@@ -152,7 +152,8 @@ async def test_a_users_node_is_restarted_only_with_their_word(foreign, tmp_path)
     assert (status, output.splitlines()[-1].split()) == (0, ["total", "2", "0", "0", "1"]), output
 
 
-async def test_an_interrupted_run_undoes_what_it_did(foreign, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGQUIT])
+async def test_an_interrupted_run_undoes_what_it_did(foreign, tmp_path, number):
     _, client, flags = foreign
     run = await start("mine.py", "--only", "W-1", *flags, cwd=tmp_path)
 
@@ -162,5 +163,5 @@ async def test_an_interrupted_run_undoes_what_it_did(foreign, tmp_path):
     try:
         await eventually(running, "the case's pod")
     finally:
-        run.send_signal(signal.SIGINT)
+        run.send_signal(number)
     assert (await finish(run))[0] == 130

@@ -14,6 +14,7 @@ from pathlib import Path
 from kubeletkit.cluster import ClusterOptions
 from kubeletkit.cluster._programs import cache_directory, find_programs
 from kubeletkit.core import UsageError
+from kubeletkit.core._tasks import stop_signals
 from kubeletkit.e2e._guest import machine
 from kubeletkit.e2e._guest.image import SCRATCH, Image, fetch_parts
 from kubeletkit.e2e._guest.verdict import shortfalls
@@ -107,5 +108,6 @@ def _show(line: str) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
     run_under_absl("cgroup_v2", add_arguments, run)

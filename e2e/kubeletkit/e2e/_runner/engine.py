@@ -6,13 +6,13 @@ cases further down the list make progress too.
 
 import asyncio
 import itertools
-import signal
 import sys
 import time
 import traceback
 from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import replace
 
+from kubeletkit.core._tasks import stop_signals
 from kubeletkit.e2e._harness import evidence
 from kubeletkit.e2e._harness.case import Case
 from kubeletkit.e2e._harness.node import Node, open_node
@@ -20,8 +20,6 @@ from kubeletkit.e2e._harness.scenario import KnownFaultSeen, Scenario, Skip
 from kubeletkit.e2e._harness.waiting import patience_factor
 from kubeletkit.e2e._runner.results import Outcome, Result
 from kubeletkit.e2e._settings import Settings
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def batches(scenarios: Sequence[Scenario]) -> Iterator[list[Scenario]]:
@@ -43,7 +41,7 @@ class Engine:
             scenario: loop.create_future() for scenario in scenarios
         }
         self._main = loop.create_task(self._run_all())
-        for number in _STOP_SIGNALS:
+        for number in stop_signals():
             loop.add_signal_handler(number, self._interrupt)
 
     def result(self, scenario: Scenario) -> Result:

@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import signal
 import socket
 import sys
 from pathlib import Path
@@ -26,7 +25,7 @@ from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._supervisor import Supervisor
 from kubeletkit.core import KubeletKitError
 from kubeletkit.core._linux import adopt_orphans
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core._tasks import Tasks, stop_signals
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class _Daemon:
         self._ending = asyncio.Event()
 
     async def run(self, lifeline: socket.socket) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._ending.set)
         reader, writer = await asyncio.open_connection(sock=lifeline)
         listener = _relay.unix_listener(self._setup.folder.control_socket)
