@@ -57,6 +57,13 @@ async def served_by(manager):
     return options.env["SERVED_BY"]
 
 
+@contextlib.asynccontextmanager
+async def dial(paths):
+    [path] = paths.device_plugins.glob("widget-*.sock")
+    async with channel(path) as connection:
+        yield api_pb2_grpc.DevicePluginStub(connection)
+
+
 def wire(id_, health="Healthy", numa=None):
     topology = None if numa is None else {"nodes": [{"ID": node} for node in numa]}
     return api_pb2.Device(ID=id_, health=health, topology=topology)

@@ -10,21 +10,13 @@ import pytest
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
 from kubeletkit.core._errors import Rejection
-from kubeletkit.core._rpc import channel
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, Mount, serve
 from kubeletkit.deviceplugin.kubelet import DeviceManager
-from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
+from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
-from .fakes import WIDGET, Steered, admit, container, offers, pod, served_by, start, until
+from .fakes import WIDGET, Steered, admit, container, dial, offers, pod, served_by, start, until
 
 HUGE = [Device(f"{n:01000}") for n in range(4300)]
-
-
-@contextlib.asynccontextmanager
-async def dial(paths):
-    [path] = paths.device_plugins.glob("widget-*.sock")
-    async with channel(path) as connection:
-        yield api_pb2_grpc.DevicePluginStub(connection)
 
 
 @pytest.mark.parametrize("registration", ["direct", "watcher"])
@@ -154,7 +146,7 @@ async def test_devices_runs_once_and_every_stream_starts_with_the_whole_list(man
     assert plugin.runs == 1
 
 
-@pytest.mark.parametrize("error", [OSError, asyncio.CancelledError])
+@pytest.mark.parametrize("error", [OSError, SystemExit, asyncio.CancelledError])
 async def test_when_devices_raises_they_turn_unhealthy_and_it_restarts(manager, paths, error):
     plugin = Steered(error("not ready"))
     async with plugin.serve(paths=paths):
@@ -172,6 +164,7 @@ async def test_when_devices_raises_they_turn_unhealthy_and_it_restarts(manager, 
         (RuntimeError("jammed"), "RuntimeError: jammed"),
         (RuntimeError("é\udcff" * 50_000), "RuntimeError: é"),
         (SystemExit(3), "SystemExit: 3"),
+        (KeyboardInterrupt(), "KeyboardInterrupt"),
         (asyncio.CancelledError(), "CancelledError"),
         ({"env": {}}, "must return an Allocation"),
     ],

@@ -43,7 +43,9 @@ def watch_loop() -> Iterator[None]:
     def watch() -> None:
         while not done.wait(BLOCKED / 2):
             answered = ping(loop)
-            if not answered.wait(BLOCKED) and (frame := sys._current_frames().get(thread)):
+            if answered.wait(BLOCKED) or not loop.is_running():
+                continue
+            if frame := sys._current_frames().get(thread):
                 _log.error(
                     "%s; a hook that blocks must be a plain def, not an async def\n%s",
                     blockage(loop),

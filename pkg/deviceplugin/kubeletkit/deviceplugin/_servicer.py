@@ -138,7 +138,14 @@ class Handlers:
         try:
             async with asyncio.timeout(_PREFER_TIMEOUT):
                 ranked: list[str] = await self.runner.call(
-                    "prefer", hook, available, required, count, patience=None, read=_wire.ranking
+                    "prefer",
+                    hook,
+                    available,
+                    required,
+                    count,
+                    subject=_subject(available),
+                    patience=None,
+                    read=_wire.ranking,
                 )
                 return ranked
         except TimeoutError:

@@ -19,7 +19,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeAlias
 
-from kubeletkit.core._hooks._failures import HookError, error_text
+from kubeletkit.core._hooks._failures import HookError, clip, error_text
 
 _log = logging.getLogger("kubeletkit")
 
@@ -42,7 +42,7 @@ class HookCall:
     ) -> None:
         self.name = name
         self.subject = subject
-        self.title = f"{name}() for {subject}" if subject else f"{name}()"
+        self.title = f"{name}() for {clip(subject, 200)}" if subject else f"{name}()"
         self.patience = patience
         """The seconds after which this call holds up work, or None if it never does."""
         self.error: HookError | None = None

@@ -12,7 +12,7 @@ from typing import Any
 
 from kubeletkit.core._hooks import _call
 from kubeletkit.core._hooks._call import HookCall
-from kubeletkit.core._hooks._failures import HookError, clip
+from kubeletkit.core._hooks._failures import HookError
 from kubeletkit.core._service import Metric
 from kubeletkit.core._watchdog import watch_loop
 
@@ -67,10 +67,9 @@ class HookRunner:
                 return
             self._cut_off.pop(call.title, None)
             for earlier in self._running:
-                if earlier.abandoned and earlier.title == call.title:
+                if earlier.abandoned and (earlier.name, earlier.subject) == (name, subject):
                     earlier.patience = None  # Its work is done.
 
-        subject = clip(subject, 200)
         stuck = [c for c in self._running if c.abandoned and c.name == name]
         alike = [c for c in stuck if c.subject == subject]
         if len(alike) >= _MAX_STUCK_ALIKE or len(stuck) >= _MAX_STUCK:

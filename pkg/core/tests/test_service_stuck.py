@@ -1,0 +1,123 @@
+"""A process whose hooks misbehave still reports, and still ends."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import urllib.error
+import urllib.request
+
+import pytest
+
+from kubeletkit.core import _watchdog
+from kubeletkit.core._hooks import HookRunner
+from kubeletkit.core._service import serve_status
+
+PROGRAM = """
+import asyncio, contextlib, os, signal, sys, time
+from kubeletkit.core import _service
+from kubeletkit.core._hooks import HookError, HookRunner
+
+_service._CLOSE_TIMEOUT = {close}
+_service._BLOCKED_TIMEOUT = {blocked}
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+{hook}
+
+@contextlib.asynccontextmanager
+async def service():
+    async with (runner := HookRunner("widgets")).lifespan(None):
+        with contextlib.suppress(HookError):
+            await runner.call("reset", hook)
+        print("still serving", flush=True)
+        terminate()
+        yield
+
+_service.run(service())
+"""
+
+
+def outcome(hook, close=600, blocked=600):
+    return subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            PROGRAM.format(hook=textwrap.dedent(hook), close=close, blocked=blocked),
+        ],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+
+
+def test_a_stuck_thread_does_not_hold_up_the_exit():
+    assert outcome("def hook(): terminate(); time.sleep(600)").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "async def hook(): await asyncio.to_thread(lambda: (terminate(), time.sleep(600)))",
+        """
+        async def hook():
+            terminate()
+            while True:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(600)
+        """,
+    ],
+    ids=["executor", "deaf"],
+)
+def test_what_ignores_its_cancellation_is_left_behind(hook):
+    ended = outcome(hook, close=0.1)
+    assert (ended.returncode, "exiting without waiting" in ended.stderr) == (0, True)
+
+
+def test_a_signal_ends_a_process_whose_loop_is_blocked():
+    ended = outcome("async def hook(): terminate(); time.sleep(600)", blocked=0.1)
+    assert ended.returncode == 1
+    assert "the event loop is blocked by widgets: reset()" in ended.stderr
+
+
+@pytest.mark.parametrize("error", ["SystemExit", "KeyboardInterrupt"])
+def test_an_exit_in_a_task_that_a_hook_started_fails_only_that_hook(error):
+    ended = outcome(
+        f"async def inner(): raise {error}\nasync def hook(): await asyncio.gather(inner())"
+    )
+    assert (ended.returncode, ended.stdout) == (0, "still serving\n")
+    assert f"reset() failed: {error}" in ended.stderr
+
+
+async def test_a_hook_that_blocks_the_loop_is_named_by_the_log_and_both_pages(monkeypatch, caplog):
+    def get(page):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            reply = direct.open(f"http://127.0.0.1:{port}/{page}", timeout=30)
+        except urllib.error.HTTPError as refusal:
+            reply = refusal
+        with reply:
+            return reply.status, reply.read().decode()
+
+    async def blocking_hook():
+        for _ in range(3000):
+            if "in blocking_hook" in caplog.text:
+                break
+            threading.Event().wait(0.01)
+        return get("healthz"), get("metrics")[1]
+
+    monkeypatch.setattr(_watchdog, "BLOCKED", 0.2)
+    runner = HookRunner("widgets")
+    status = serve_status("127.0.0.1:0", runner.problem, lambda: runner.metrics("x", {}))
+    async with status as port, runner.lifespan(None):
+        health, metrics = await runner.call("reset", blocking_hook)
+        monkeypatch.undo()
+        assert await asyncio.to_thread(get, "healthz") == (200, "ok\n")
+    assert health == (503, "the event loop is blocked by widgets: reset()\n")
+    assert 'x_hooks_running{hook="reset"} 1.0' in metrics
+    assert "in blocking_hook" in caplog.text
