@@ -79,11 +79,12 @@ class _Controller:
                     woken.clear()
                     succeeded = await self._step(key)
             except ApiError as error:
-                succeeded = False
                 # News of the object cuts our own delay short, but not one that the server needs.
                 if error.transient:
                     await backoff.sleep(at_least=error.retry_after or 0)
                     woken.set()
+                    continue
+                succeeded = False
             if not succeeded:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(backoff.next()):
