@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import itertools
 import json
 import os
 import tarfile
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.node._runtime import HOST_IMAGE, ImageStore, host_image
+from kubeletkit.node._runtime.images.archive import _ARCHITECTURE
 from kubeletkit.node._runtime.images.store import canonical_name, check_layers, read_archive
 from kubeletkit.node._runtime.images.tar import ArchiveError
 
@@ -113,6 +115,155 @@ def test_later_layers_replace_and_white_out_earlier_ones(tmp_path):
     [image] = load(tmp_path, docker(lower, upper))
     assert listing(image.root) == ["a", "a/kept", "b", "b/deep", "b/deep/new", "c", "d", "e"]
     assert [(image.root / name).read_bytes() for name in "de"] == [b"2", b"1"]
+
+
+LOWER = tar(("d/old", b""), ("d/sub/old", b""), ("file", b""), ("link", link("d")))
+UNTOUCHED = {"d", "d/old", "d/sub", "d/sub/old", "file", "link"}
+BELOW_D = {"d/old", "d/sub", "d/sub/old"}
+
+
+@pytest.mark.parametrize(
+    ("entries", "hidden", "added"),
+    [
+        (["d/", "d/new", ".wh.d"], BELOW_D, {"d/new"}),
+        (["d/sub/new", "d/.wh..wh..opq"], {"d/old", "d/sub/old"}, {"d/sub/new"}),
+        (["d/new", ".wh..wh..opq"], BELOW_D | {"file", "link"}, {"d/new"}),
+        (["file", ".wh.file", ".wh.absent", "absent/.wh.x"], set(), set()),
+        (["file/new", ".wh.file"], set(), {"file/new"}),
+        (["link/new", ".wh.link"], set(), {"link/new"}),
+        (["link/", "link/.wh..wh..opq", "link/.wh.old"], set(), set()),
+        (["link/.wh.old", ".wh.link"], {"link"}, set()),
+        (["link/.wh.old"], {"d/old"}, set()),
+        ([".wh..wh.plnk/", ".wh..wh.plnk/1.2", ".wh..wh.aufs"], set(), set()),
+    ],
+)
+def test_whiteouts_hide_only_lower_layers_in_any_order(tmp_path, entries, hidden, added):
+    for order in itertools.permutations(entries):
+        upper = tar(*((name, DIRECTORY if name.endswith("/") else b"") for name in order))
+        [image] = load(tmp_path, docker(LOWER, upper))
+        assert set(listing(image.root)) == UNTOUCHED - hidden | added, order
+
+
+def test_a_dropped_device_still_replaces_the_file_below_it(tmp_path):
+    [image] = load(tmp_path, docker(LOWER, tar(("file", (tarfile.CHRTYPE, "")))))
+    assert "file" not in listing(image.root)
+
+
+OCI = "application/vnd.oci.image"
+HERE = {"os": "linux", "architecture": _ARCHITECTURE}
+ABSENT = {"mediaType": f"{OCI}.manifest.v1+json", "digest": digest(b"left out")}
+
+
+class Layout:
+    """Builds an OCI layout. Each image holds one file, whose name tells it from the others."""
+
+    def __init__(self):
+        self.blobs = {}
+
+    def blob(self, kind, content):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.blobs["blobs/" + digest(data).replace(":", "/")] = data
+        return {"mediaType": kind, "digest": digest(data), "size": len(data)}
+
+    def manifest(self, config, layers, **fields):
+        return self.blob(f"{OCI}.manifest.v1+json", {"config": config, "layers": layers, **fields})
+
+    def image(self, file, *extras, kind=f"{OCI}.layer.v1.tar", **settings):
+        layer = tar((file, b""))
+        config = self.blob(f"{OCI}.config.v1+json", configuration([layer]) | HERE | settings)
+        return self.manifest(config, [self.blob(kind, layer), *extras])
+
+    def index(self, *entries):
+        return self.blob(f"{OCI}.index.v1+json", {"manifests": entries})
+
+    def archive(self, *entries):
+        return tar(*self.blobs.items(), ("index.json", {"manifests": entries}))
+
+
+def tagged(descriptor, tag="app:1"):
+    return descriptor | {"annotations": {"org.opencontainers.image.ref.name": tag}}
+
+
+NOT_OUR_IMAGE = {
+    "unknown media type": lambda o: o.blob("text/html", b"<p>"),
+    "artifact": lambda o: o.manifest(
+        o.blob("application/vnd.oci.empty.v1+json", {}), [], artifactType="text/spdx"
+    ),
+    "chart": lambda o: o.manifest(o.blob("application/vnd.cncf.helm.config.v1+json", b"a: b"), []),
+    "signature": lambda o: o.image("x", kind="application/vnd.dev.cosign.simplesigning.v1+json"),
+    "attestation": lambda o: (
+        o.image("x") | {"annotations": {"vnd.docker.reference.type": "attestation-manifest"}}
+    ),
+    "foreign by its descriptor": lambda o: o.image("x") | {"platform": {"os": "unknown"}},
+    "foreign by its configuration": lambda o: o.image("x", architecture="z80"),
+    "foreign index": lambda o: o.index(o.image("x", os="windows")),
+    "empty index": lambda o: o.index(),
+    "left out": lambda o: ABSENT,
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("other", NOT_OUR_IMAGE.values(), ids=NOT_OUR_IMAGE)
+def test_an_index_may_hold_more_than_our_image(tmp_path, other, nested):
+    layout = Layout()
+    entries = other(layout), layout.image("ours"), other(layout)
+    archive = layout.archive(layout.index(*entries)) if nested else layout.archive(*entries)
+    [image] = load(tmp_path, archive, "app")
+    assert listing(image.root) == ["ours"]
+
+
+@pytest.mark.parametrize("tag", ["app:1", "1", ""])
+def test_the_first_image_for_any_processor_wins_among_those_of_one_tag(tmp_path, tag):
+    layout = Layout()
+    entries = [
+        tagged(layout.image(file), tag) | {"platform": HERE | {"variant": variant}}
+        for file, variant in (("newer", "v9"), ("first", ""), ("second", ""))
+    ]
+    [image] = load(tmp_path, layout.archive(*entries), "app")
+    assert listing(image.root) == ["first"]
+
+
+def test_names_are_found_in_nested_indexes(tmp_path):
+    layout = Layout()
+    inner = layout.index(tagged(layout.image("a"), "a:1"), tagged(layout.image("b"), "b:1"))
+    images = load(tmp_path, layout.archive(inner))
+    assert [(image.name[-3:], *listing(image.root)) for image in images] == [
+        ("a:1", "a"),
+        ("b:1", "b"),
+    ]
+
+
+def test_a_layer_of_an_unknown_type_is_ignored(tmp_path):
+    layout = Layout()
+    entry = layout.image("ours", layout.blob("text/plain", b"notes"))
+    [image] = load(tmp_path, layout.archive(tagged(entry)))
+    assert listing(image.root) == ["ours"]
+
+
+def tampered(layout):
+    entry = layout.image("x")
+    layout.blobs = {name: data + b" " for name, data in layout.blobs.items()}
+    return [entry]
+
+
+BAD_INDEXES = {
+    "it lacks 'blobs": lambda o: [tagged(o.image("x")), tagged(ABSENT, "other:1")],
+    "is for 'linux/z80'": lambda o: [o.image("x", architecture="z80")],
+    "holds no image": lambda o: [o.blob("text/html", b"<p>")],
+    "unknown type 'blocks'": lambda o: [o.image("x", rootfs={"type": "blocks"})],
+    "other than sha256": lambda o: [o.image("x", rootfs={"diff_ids": ["sha512:00"]})],
+    "nested more than 4": lambda o: [o.index(o.index(o.index(o.index(o.image("x")))))],
+    "more than 4096 entries": lambda o: [o.index(*[o.index(*[ABSENT] * 70)] * 70)],
+    "at most 64 images": lambda o: [tagged(o.image("x"), f"app:{n}") for n in range(65)],
+    "' is damaged": tampered,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INDEXES)
+def test_a_bad_index_is_refused_with_the_cause(tmp_path, cause):
+    layout = Layout()
+    with pytest.raises(ArchiveError, match=cause):
+        load(tmp_path, layout.archive(*BAD_INDEXES[cause](layout)))
 
 
 def test_an_absolute_link_leads_to_the_images_own_root(tmp_path):

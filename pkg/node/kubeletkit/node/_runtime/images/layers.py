@@ -2,10 +2,11 @@
 
 import os
 import posixpath
+import re
 import shutil
 import tarfile
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from kubeletkit.node._runtime.confined import resolve_within
@@ -14,33 +15,50 @@ from kubeletkit.node._runtime.images.tar import ArchiveError, Tar
 MAX_DEPTH = 128
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
+_IN_WHITEOUT = re.compile(r".*?/\.wh\.[^/]*(?=/)")
 
 
 def apply_layer(layer: Tar, root: Path) -> None:
-    written: set[Path] = set()  # A whiteout hides only what lower layers hold.
+    """Whiteouts hide only what lower layers hold, so they go first, wherever they stand."""
+    names = {_normalized(name) for name in layer.names()}
+    whiteouts = [name for name in names if posixpath.basename(name).startswith(_WHITEOUT)]
+    for name in sorted(whiteouts, key=lambda name: (name.count("/"), name)):
+        _white_out(name, names, root)
     for member, content in layer.members():
-        path = _locate(root, member.name)
-        if path == root:
-            continue
-        if path.name == _OPAQUE:
-            _hide_children(path.parent, written)
-        elif path.name.startswith(_WHITEOUT):
-            hidden = path.name.removeprefix(_WHITEOUT)
-            if hidden in ("", ".", ".."):
-                raise ArchiveError(f"{member.name!r} is not a valid whiteout")
-            if path.parent / hidden not in written:
-                _remove(path.parent / hidden)
-        elif not member.isdev():  # A container gets its devices from the node.
-            _make_parents(path, root, written)
+        name = _normalized(member.name)
+        if name != "/" and not posixpath.basename(name).startswith(_WHITEOUT):
+            path = _locate(root, name)
+            _make_parents(path, root)
             _write(member, content, path, root)
-            written.add(path)
+    # AUFS keeps the targets of hard links in a directory with such a name, which no image may have.
+    for name in {match[0] for name in names if (match := _IN_WHITEOUT.match(name))}:
+        _remove(_locate(root, name))
+
+
+def _white_out(name: str, names: set[str], root: Path) -> None:
+    path = _locate(root, name)
+    for parent in map(str, PurePosixPath(name).parents):
+        if parent in names and _locate(root, parent).is_symlink():
+            return  # The layer replaces this link, so what it leads to is not meant.
+    hidden = path.name.removeprefix(_WHITEOUT)
+    if hidden in ("", ".", ".."):
+        raise ArchiveError(f"{name[:200]!r} is not a valid whiteout")
+    if path.name != _OPAQUE:
+        _remove(path.parent / hidden)
+    elif _is_directory(path.parent):
+        for child in list(path.parent.iterdir()):
+            _remove(child)
+
+
+def _normalized(name: str) -> str:
+    if ".." in name.split("/"):
+        raise ArchiveError(f"{name[:200]!r} leads outside the image")
+    return posixpath.normpath("/" + name.lstrip("/"))
 
 
 def _locate(root: Path, name: str) -> Path:
     """Follow links as the container would, but for the last, which the entry replaces."""
-    if ".." in name.split("/"):
-        raise ArchiveError(f"{name[:200]!r} leads outside the image")
-    parent, base = posixpath.split(posixpath.normpath("/" + name))
+    parent, base = posixpath.split(_normalized(name))
     if parent.count("/") <= MAX_DEPTH:
         path = resolve_within(root, parent) / base
         if len(path.parts) - len(root.parts) <= MAX_DEPTH:
@@ -48,18 +66,19 @@ def _locate(root: Path, name: str) -> Path:
     raise ArchiveError(f"{name[:200]!r} is more than {MAX_DEPTH} directories deep")
 
 
-def _make_parents(path: Path, root: Path, written: set[Path]) -> None:
-    for parent in reversed(path.parents[: len(path.parts) - len(root.parts) - 1]):
-        if parent not in written or not parent.is_dir():
+def _make_parents(path: Path, root: Path) -> None:
+    if not path.parent.is_dir():
+        for parent in reversed(path.parents[: len(path.parts) - len(root.parts) - 1]):
             with suppress(FileExistsError):
                 parent.mkdir()
                 parent.chmod(0o755)
-            written.add(parent)
 
 
 def _write(member: tarfile.TarInfo, content: IO[bytes] | None, path: Path, root: Path) -> None:
     if not (member.isdir() and _is_directory(path)):
         _remove(path)
+    if member.isdev():  # A container gets its devices from the node.
+        return
     if member.islnk():
         os.link(_locate(root, member.linkname), path, follow_symlinks=False)
         return
@@ -79,14 +98,6 @@ def _write(member: tarfile.TarInfo, content: IO[bytes] | None, path: Path, root:
         path.chmod(member.mode & 0o7777 | (0o700 if member.isdir() else 0))
         with suppress(OverflowError, ValueError):
             os.utime(path, (member.mtime, member.mtime))
-
-
-def _hide_children(directory: Path, written: set[Path]) -> None:
-    for child in list(directory.iterdir()) if _is_directory(directory) else ():
-        if child in written:
-            _hide_children(child, written)
-        else:
-            _remove(child)
 
 
 def _remove(path: Path) -> None:

@@ -1,10 +1,10 @@
-"""Reads a tar file from a stranger: once, front to back, and within limits."""
+"""Reads a tar file from a stranger: front to back, and within limits."""
 
 import gzip
 import hashlib
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import IO, cast
 
@@ -48,6 +48,7 @@ class Tar:
         magic = file.peek(4)[:4]
         if magic in _UNREAD_FORMATS:
             raise ArchiveError(f"it uses {_UNREAD_FORMATS[magic]}; save it with gzip or plain")
+        self._file = file
         self._source = gzip.GzipFile(fileobj=file) if magic[:2] == b"\x1f\x8b" else file
         self._budget = budget
         self._position = 0
@@ -64,6 +65,13 @@ class Tar:
                 # The holes of a sparse file are written, though never read.
                 self._budget.spend(member.size * member.issparse(), entries=1)
                 yield member, tar.extractfile(member) if member.isreg() else None
+
+    def names(self) -> list[str]:
+        """Looks ahead at every entry's name, spending no budget. Call it before `members`."""
+        start = self._file.tell()
+        names = [member.name for member, _ in Tar(self._file, replace(self._budget)).members()]
+        self._file.seek(start)
+        return names
 
     def digest(self) -> str:
         """Of all the uncompressed bytes, which this reads to their end."""
