@@ -107,4 +107,9 @@ async def test_crash_loop(case):
     for cpu, outcome in (("999", "infeasible"), ("200m", "done")):
         _, report = await call(case, "--cpu", cpu, "--timeout", "2m")
         assert report["outcome"] == outcome
+    # It runs for a moment at each restart, and a verdict may fall into that moment.
+    stopped = await case.until(
+        "web", lambda now: "running" not in container_status(now)["state"], "down again"
+    )
+    assert "app is not running" in resize.verdict(stopped, report["generation"]).message
     assert container_status(await case.get("web"))["allocatedResources"]["cpu"] == "200m"

@@ -1,6 +1,8 @@
 import json
+import signal
 
 import pytest
+import yaml
 
 from kubeletkit import resize
 from kubeletkit.cli._main import main
@@ -124,6 +126,12 @@ def test_with_no_amounts_it_shows_the_views(call):
         (["--memory", "1 Gi"], "1Gi"),
         (["--memory", "1gb"], "1Gi"),
         (["--memory", "512m"], "512Mi"),
+        (["--memory", "128"], "128Mi"),
+        (["--cpu", "+100m"], "plus 100m"),
+        (["--cpu", "-100m"], "minus 100m"),
+        (["--cpu", "1Gi"], "for memory"),
+        (["--cpu"], "expected one argument"),
+        (["--cpus", "1"], "unrecognized arguments: --cpus"),
         (["--cpu", "NaN"], "500m"),
         (["--cpu", "1", "-c", "ap"], "choose one of app"),
         (["--cpu", "1", "--timeout", "soon"], "90s"),
@@ -135,3 +143,62 @@ def test_a_wrong_call_exits_two_and_changes_nothing(cluster, call, arguments, ad
     status, out, err = call(*arguments)
     assert (status, out, cluster.stored) == (2, "", [])
     assert advice in err
+    status, out, _ = call(*arguments, "-o", "json")
+    assert (status, json.loads(out)["outcome"], cluster.stored) == (2, "invalid", [])
+    assert advice in json.loads(out)["message"]
+
+
+@pytest.mark.parametrize("spelling", ["-oyaml", "--output=yaml", "--out yaml"])
+def test_a_wrong_call_is_a_document_however_the_format_is_asked_for(call, spelling):
+    assert yaml.safe_load(call("--timeout", "soon", *spelling.split())[1])["outcome"] == "invalid"
+
+
+def test_a_kubeconfig_that_cannot_be_read_is_a_document(capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        main(["resize", "web", "--kubeconfig", str(tmp_path / "absent"), "-o", "json"])
+    assert "absent" in json.loads(capsys.readouterr().out)["message"]
+
+
+@pytest.mark.parametrize(
+    ("step", "status", "outcome"),
+    [
+        ("get", 404, "refused"),
+        ("get", 0, "failed"),
+        ("apply", 503, "failed"),
+        ("wait", 403, "failed"),
+    ],
+)
+def test_a_failure_at_any_step_is_a_document_that_says_how_far_it_got(
+    cluster, call, step, status, outcome
+):
+    def fail(*_, **__):
+        raise resize.ApiError(status, "why")
+
+    setattr(cluster, step, fail)
+    code, out, err = call("--cpu", "1", "-o", "json")
+    report = json.loads(out)
+    assert (code, report["pod"], report["outcome"], report["message"]) == (1, "web", outcome, "why")
+    assert ("changes" in report) == ("keeps the new values" in err) == (step == "wait")
+
+
+@pytest.mark.parametrize(
+    ("number", "handler"),
+    [
+        (signal.SIGINT, signal.default_int_handler),
+        (signal.SIGTERM, signal.SIG_DFL),
+        (signal.SIGHUP, signal.SIG_DFL),
+    ],
+)
+def test_an_interruption_is_a_document(cluster, call, request, number, handler):
+    inherited = signal.signal(number, handler)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
+    cluster.wait = lambda *_, **__: signal.raise_signal(number)
+    status, out, _ = call("--cpu", "1", "-o", "json")
+    assert (status, json.loads(out)["outcome"]) == (128 + number, "interrupted")
+    assert signal.getsignal(number) == handler
+
+
+def test_a_refusal_for_a_claim_names_its_cause(cluster, call, monkeypatch):
+    monkeypatch.setitem(POD["spec"]["containers"][0]["resources"], "claims", [{"name": "card"}])
+    cluster.refusal = resize.ApiError(422, "only cpu and memory resources are mutable")
+    assert "container app uses a resource claim" in call("--cpu", "1")[2]

@@ -39,6 +39,21 @@ def test_one_amount_moves_the_limit_only_where_it_equalled_the_request(before, a
         ({"memory": "1gb"}, "did you mean 1Gi or 1G"),
         ({"memory": "Gi"}, "has no number"),
         ({"cpu": "500M"}, "did you mean 500m"),
+        ({"memory": "128"}, r"128 bytes.*did you mean 128Mi\?"),
+        ({"memory": 4096}, r"did you mean 4096Mi\?"),
+        ({"memory": "1.5"}, "did you mean 1.5Gi or 1.5Mi"),
+        ({"memory": "1/2Gi"}, "did you mean 1Gi"),
+        ({"memory": "/256"}, "did you mean 256Mi"),
+        ({"memory": "5e2"}, "500 bytes: give a unit"),
+        ({"memory": "+1Gi"}, "would set 1Gi, not add it"),
+        ({"cpu": "+100m"}, "would set 100m, not add it"),
+        ({"cpu": "1/+1"}, "the present one plus 1"),
+        ({"cpu": "1Gi"}, r"did you mean 1\? Or was 1Gi meant for memory"),
+        ({"cpu": "2G"}, r"did you mean 2\?"),
+        ({"cpu": "250Mi"}, "did you mean 250m"),
+        ({"cpu": "0.5m"}, r"did you mean 0.5\?"),
+        ({"cpu": "500n"}, "did you mean 500m"),
+        ({"cpu": "0.0001"}, "less than 1m"),
         ({"cpu": "-1"}, "is negative"),
         ({"cpu": "1/2/3"}, "REQUEST/LIMIT"),
         ({"cpu": "/"}, "REQUEST/LIMIT"),
@@ -49,6 +64,15 @@ def test_one_amount_moves_the_limit_only_where_it_equalled_the_request(before, a
 def test_a_slip_is_refused_with_advice(change, advice):
     with pytest.raises(UsageError, match=advice):
         resized(pod(container()), **change)
+
+
+@pytest.mark.parametrize(
+    ("resource", "amount"),
+    [("memory", a) for a in (0, 2**27, "129e6", "129M", "512Ki", Quantity("1.1Gi"))]
+    + [("cpu", a) for a in (0, "1m", 0.001, 96, "123456789n", "250.5m")],
+)
+def test_what_a_program_would_write_is_no_slip(resource, amount):
+    assert parse_amounts(resource, amount) == {"requests": Quantity(amount)}
 
 
 def test_of_several_containers_one_must_be_named_or_be_the_default():

@@ -6,7 +6,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.resize import ApiError, AsyncClient, Client, Outcome, resized
+from kubeletkit.core._tasks import Backoff
+from kubeletkit.resize import ApiError, AsyncClient, Client, Outcome, _waiting, resized
 
 from .fakes import condition, container, pod, reported
 
@@ -16,23 +17,36 @@ DEFERRED = reported(NEW, OLD, condition("Pending", "Deferred"))
 
 
 class Script:
-    """An API server that answers each list with the next of `lists`, then sends `changes`."""
+    """An API server that answers each list with the next of `lists`, then sends `changes`.
+
+    Watches take what `watches` holds first. A response among either is sent as it is.
+    """
 
     def __init__(self):
-        self.lists, self.changes, self.writes = [UNSEEN], [], []
+        self.lists, self.changes, self.watches, self.writes = [UNSEEN], [], [], []
+        self.reads, self.stored = [], UNSEEN
         self.kubelet = web.HTTPNotFound(text="404 page not found\n")
 
     async def handle(self, request):
         if request.method != "GET":
             self.writes.append((request.method, request.path_qs, await request.json()))
-            return web.json_response(UNSEEN)
+            return web.json_response(self.stored)
         if "/proxy/" in request.path:
             raise self.kubelet
         if "watch" in request.query:
-            changes, self.changes = self.changes, []
+            self.reads.append(f"watch from {request.query['resourceVersion']}")
+            if self.watches:
+                changes = self.watches.pop(0)
+            else:
+                changes, self.changes = self.changes, []
+            if isinstance(changes, web.Response):
+                return changes
             lines = (json.dumps({"type": kind, "object": obj}) + "\n" for kind, obj in changes)
             return web.Response(text="".join(lines))
+        self.reads.append("list")
         state = self.lists.pop(0) if len(self.lists) > 1 else self.lists[0]
+        if isinstance(state, web.Response):
+            return state
         if isinstance(state, int):
             return web.json_response({"message": "refused"}, status=state)
         items = [state] if state else []
@@ -101,6 +115,105 @@ async def test_a_wait_follows_its_own_pod_and_its_own_values(server, client, sta
 async def test_a_wait_outlasts_an_outage_and_an_expired_watch(server, client):
     server.lists, server.changes = [503, UNSEEN, DONE], [("ERROR", {"code": 410})]
     assert await client.wait(UNSEEN)
+
+
+async def test_a_watch_resumes_where_it_ended_without_a_new_list(server, client):
+    bookmark = {"metadata": {"resourceVersion": "9"}}
+    outage = web.json_response({"message": "down"}, status=503)
+    server.watches = [[], [("BOOKMARK", bookmark)], outage, [("MODIFIED", DONE)]]
+    assert await client.wait(UNSEEN)
+    assert server.reads == ["list", *(f"watch from {version}" for version in "5599")]
+
+
+async def test_a_wait_pauses_for_as_long_as_the_server_asks(server, client, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(Backoff, "next", lambda _, at_least: pauses.append(at_least) or 0)
+    busy = {"code": 429, "details": {"retryAfterSeconds": 30}}
+    server.watches = [[("ERROR", busy)], [("MODIFIED", DONE)]]
+    assert await client.wait(UNSEEN)
+    assert pauses[0] == 30
+
+
+NOT_PODS = [
+    {},
+    {"kind": "Status", "metadata": {"resourceVersion": "6"}},
+    DONE | {"metadata": {"name": "p", "resourceVersion": "6"}},
+    DONE | {"spec": None},
+    DONE | {"status": {"conditions": ["Ready"]}},
+    DONE | {"status": {"observedGeneration": "two"}},
+]
+
+
+@pytest.mark.parametrize("junk", [*NOT_PODS, {"metadata": {"resourceVersion": "6"}, "items": [1]}])
+async def test_a_wait_outlasts_replies_of_the_wrong_shape(server, client, junk):
+    server.lists = [web.json_response(junk), UNSEEN, DONE]
+    server.watches = [[("MODIFIED", junk)]]
+    assert await client.wait(UNSEEN)
+
+
+@pytest.mark.parametrize("junk", NOT_PODS)
+async def test_a_reply_that_is_no_pod_is_the_servers_fault(server, client, junk):
+    server.stored = junk
+    with pytest.raises(ApiError, match="API server") as raised:
+        await client.apply(OLD, NEW)
+    assert raised.value.transient
+
+
+async def test_what_on_change_raises_reaches_the_caller(client):
+    with pytest.raises(KeyError, match="mine"):
+        await client.wait(UNSEEN, on_change=lambda _: {}["mine"])
+
+
+def on_1_33(reason, message, **fields):
+    """What a kubelet that reports no generations says of NEW, or of the resize before it."""
+    if reason == "Error":
+        return reported(NEW, NEW, condition("InProgress", reason, None, message), observed=0)
+    return reported(NEW, OLD, condition("Pending", reason, None, message) | fields, observed=0)
+
+
+UNCREATED = reported(NEW, observed=0)
+UNCREATED["status"]["containerStatuses"] = [{"name": "c1", "state": {"waiting": {}}}]
+TOO_LARGE = "Node didn't have enough capacity: cpu, requested: {}, capacity: 24"
+DOUBTFUL = [
+    (on_1_33("Infeasible", "the CPUs are pinned"), "infeasible"),
+    (on_1_33("Infeasible", TOO_LARGE.format(99)), "infeasible"),
+    (on_1_33("Deferred", ""), "deferred"),
+    (on_1_33("Error", "the runtime refused"), "error"),
+    (UNCREATED, "done"),
+]
+
+
+@pytest.mark.parametrize("before", [state for state, _ in DOUBTFUL])
+async def test_a_verdict_that_may_be_older_than_the_resize_is_held_back(
+    server, client, monkeypatch, before
+):
+    monkeypatch.setattr(_waiting, "GRACE_SECONDS", 3600)
+    server.lists, server.changes = [before], [("MODIFIED", reported(NEW, observed=0))]
+    assert str(await client.wait(before)) == "done"
+
+
+@pytest.mark.parametrize(("state", "outcome"), DOUBTFUL)
+async def test_a_verdict_that_stands_is_reported_in_the_end(
+    server, client, monkeypatch, state, outcome
+):
+    monkeypatch.setattr(_waiting, "GRACE_SECONDS", 0)
+    server.lists = [state]
+    assert (await client.wait(state)).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (on_1_33("Infeasible", TOO_LARGE.format(25)), on_1_33("Infeasible", TOO_LARGE.format(25))),
+        (on_1_33("Infeasible", "pinned"), on_1_33("Infeasible", "pinned", lastProbeTime="later")),
+        (reported(NEW, OLD, observed=0), on_1_33("Infeasible", "pinned")),
+    ],
+    ids=["names this size", "renewed", "new"],
+)
+async def test_a_verdict_on_this_resize_needs_no_grace(server, client, monkeypatch, before, after):
+    monkeypatch.setattr(_waiting, "GRACE_SECONDS", 3600)
+    server.lists = [after]
+    assert (await client.wait(before)).outcome == "infeasible"
 
 
 async def test_a_wait_without_the_right_to_watch_fails_at_once(server, client):

@@ -44,6 +44,19 @@ def pod_level(cpu):
     return pod(container(), resources={"requests": {"cpu": cpu}})
 
 
+def with_claim(cpu, **fields):
+    user = container("user", cpu, **fields)
+    user["resources"]["claims"] = [{"name": "card"}]
+    return pod(container(), initContainers=[user]) if fields else pod(user)
+
+
+@pytest.mark.parametrize("fields", [{}, {"restartPolicy": "Always"}], ids=["app", "sidecar"])
+@pytest.mark.parametrize("minor", range(33, 38))
+def test_a_pod_with_claims_is_refused_before_1_37(minor, fields):
+    errors = plan(with_claim("1", **fields), with_claim("2", **fields), version=f"1.{minor}").errors
+    assert ["only cpu and memory resources" in error for error in errors] == [True] * (minor < 37)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "last_to_refuse", "first_to_accept", "text"),
     [

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
+import signal
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from kubeletkit.cli._output import document, safe, table
-from kubeletkit.core import Quantity, UsageError
+from kubeletkit.core import KubeletKitError, Quantity, UsageError
 
 if TYPE_CHECKING:
     from kubeletkit.core._model import Json
     from kubeletkit.resize import CgroupReading, Client, Resources, Verdict, Views
 
 _RESOURCES = ("cpu", "memory")
+_DOCUMENTS = ("json", "yaml")
+_KEPT = "The pod's spec keeps the new values until you change them."
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _SPAN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)"
 
@@ -35,12 +40,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_duration, default=300.0, metavar="T", help="such as 90s (default: 5m)")
     add("--keep-waiting", action="store_true", help="wait on while the node defers it or retries")
     add("--cgroups", action="store_true", help="when showing, read cgroups by running grep inside")
-    add("-o", "--output", choices=["table", "json", "yaml"], default="table")
+    add("-o", "--output", choices=["table", *_DOCUMENTS], default="table")
     add("--kubeconfig", metavar="FILE")
     add("--context")
+    parser.set_defaults(on_wrong_call=_report_wrong_call)
 
 
 def run(args: argparse.Namespace) -> int:
+    # It is filled in step by step, so that a failure's document says how far the resize got.
+    report: Json = {"pod": re.sub(r"^(pods?|po)/", "", args.pod), "namespace": args.namespace}
+    try:
+        with _exiting_on_signals():
+            return _run(args, report)
+    except BrokenPipeError:
+        raise
+    except BaseException as error:
+        stored = "generation" in report and not args.dry_run
+        if stored:
+            print(_KEPT, file=sys.stderr)
+        if args.output in _DOCUMENTS:
+            document(report | _failure(error, accepted="generation" in report), args.output)
+        raise
+
+
+def _failure(error: BaseException, *, accepted: bool) -> Json:
+    from kubeletkit.resize import ApiError
+
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return {"outcome": "interrupted", "message": "a signal ended the command"}
+    outcome = "failed"
+    if isinstance(error, UsageError):
+        outcome = "invalid"
+    elif isinstance(error, ApiError) and not error.transient and not accepted:
+        outcome = "refused"
+    expected = isinstance(error, KubeletKitError)
+    return {"outcome": outcome, "message": str(error) if expected else repr(error)}
+
+
+def _report_wrong_call(given: Sequence[str], message: str) -> None:
+    """The parser may have stopped before `-o`, so this looks for that option alone."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-o", "--output", nargs="?")
+    if (output := parser.parse_known_args(given)[0].output) in _DOCUMENTS:
+        document({"pod": None, "namespace": None, "outcome": "invalid", "message": message}, output)
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored."""
+
+    def leave(number: int, _: object) -> NoReturn:
+        raise SystemExit(128 + number)
+
+    numbers = [n for n in signal.Signals if n.name in ("SIGTERM", "SIGHUP")]  # Windows lacks one.
+    may_handle = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            if may_handle and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, leave))
+        yield
+
+
+def _run(args: argparse.Namespace, report: Json) -> int:
     from kubeletkit.resize import Client
     from kubeletkit.resize._changes import find_container, parse_amounts
 
@@ -49,35 +110,30 @@ def run(args: argparse.Namespace) -> int:
         parse_amounts(resource, text)  # A typing mistake should not have to wait for a cluster.
     if not asked and (args.dry_run or args.keep_waiting):
         raise UsageError("there is nothing to change: give --cpu or --memory")
-    name = re.sub(r"^(pods?|po)/", "", args.pod)
-    if "/" in name:
+    if "/" in report["pod"]:
         raise UsageError(f"{args.pod!r} is not a pod's name: only pods are resized in place")
 
     with Client(kubeconfig=args.kubeconfig, context=args.context) as client:
-        pod = client.get(name, args.namespace)
+        pod = client.get(report["pod"], args.namespace)
+        report["namespace"] = pod["metadata"].get("namespace")
         if asked:
-            return _resize(client, pod, args)
+            return _resize(client, pod, args, report)
         only = None if args.container is None else find_container(pod, args.container)["name"]
         views = client.views(pod, cgroups=args.cgroups)
         _show({name: view for name, view in views.items() if only in (None, name)}, args.output)
         return 0
 
 
-def _resize(client: Client, pod: Json, args: argparse.Namespace) -> int:
+def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -> int:
     from kubeletkit import resize
 
     desired = resize.resized(pod, args.container, cpu=args.cpu, memory=args.memory)
-    report: Json = {"pod": pod["metadata"]["name"], "namespace": pod["metadata"]["namespace"]}
-    try:
-        applied = client.apply(pod, desired, dry_run=args.dry_run)
-    except resize.ApiError as error:
-        if args.output == "table" or error.transient:
-            raise
-        document(report | {"outcome": "refused", "message": error.message}, args.output)
-        return 1
+    applied = _apply(client, pod, desired, args.dry_run)
+    report |= {"generation": applied["metadata"].get("generation"), "dryRun": args.dry_run}
 
     plan = client.plan(pod, applied) if args.dry_run else resize.plan(pod, applied)
     changes = list(_changes(resize.views(pod), resize.views(applied), plan.restarts))
+    report["changes"] = changes
     if args.output == "table" and changes:
         rows = (row | {"restart": "yes" if row["restart"] else "no"} for row in changes)
         table(list(changes[0]), (list(row.values()) for row in rows))
@@ -95,25 +151,42 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace) -> int:
 
         verdict = client.wait(applied, timeout=args.timeout, through=through, on_change=progress)
         if verdict.outcome in (*retried, resize.Outcome.INFEASIBLE, resize.Outcome.TIMED_OUT):
-            print("The pod's spec keeps the new values until you change them.", file=sys.stderr)
+            print(_KEPT, file=sys.stderr)
 
     if args.output == "table":
         print(safe(f"pod/{report['pod']} {'(dry run) ' * args.dry_run}{verdict}"))
     else:
-        report |= {"generation": applied["metadata"].get("generation"), "dryRun": args.dry_run}
-        report |= {"outcome": str(verdict.outcome), "message": verdict.message, "changes": changes}
+        report |= {"outcome": str(verdict.outcome), "message": verdict.message}
         document(report, args.output)
     return 0 if verdict else 1
 
 
+def _apply(client: Client, pod: Json, desired: Json, dry_run: bool) -> Json:
+    """Explains the one refusal whose words point away from its cause."""
+    from kubeletkit.core._model import all_containers
+    from kubeletkit.resize import ApiError
+
+    try:
+        return client.apply(pod, desired, dry_run=dry_run)
+    except ApiError as error:
+        users = [c["name"] for c in all_containers(pod) if (c.get("resources") or {}).get("claims")]
+        if not users or "only cpu and memory resources" not in error.message:
+            raise
+        cause = f"container {users[0]} uses a resource claim, which rules out a resize before 1.37"
+        raise ApiError(error.status, f"{error.message} ({cause})", error.body) from error
+
+
 def _forecast(applied: Json, fit: Verdict | None) -> Verdict:
     from kubeletkit.resize import Outcome, Verdict, verdict
+    from kubeletkit.resize._status import not_running
 
     now = verdict(applied, applied["metadata"].get("generation", 0))
     if now.outcome is Outcome.GONE or not applied["spec"].get("nodeName"):
         return now
     if fit is None:
         return Verdict(Outcome.DONE, "it is valid; without rights to read the node, fit is unknown")
+    if fit and (stopped := not_running(applied)):
+        return Verdict(Outcome.DONE, stopped)
     return fit
 
 

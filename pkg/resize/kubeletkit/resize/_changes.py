@@ -11,6 +11,7 @@ from kubeletkit.resize._sizes import CONTAINER_LISTS, SIDES, amounts, as_pod
 Amount: TypeAlias = str | int | float | Quantity
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_LEAST_PLAUSIBLE = {"cpu": Quantity("1m"), "memory": Quantity("1Mi")}
 
 
 def resized(
@@ -53,19 +54,48 @@ def parse_amounts(resource: str, text: Amount) -> dict[str, Quantity]:
 def _amount(resource: str, text: str) -> Quantity:
     """Refuses what is a valid quantity but a slip of the keyboard."""
     amount = Quantity(text)
-    if not re.match(r" *[+-]?\.?[0-9]", text):
+    parts = re.fullmatch(r"([+-]?)([0-9.]*[0-9][0-9.]*)(.*)", text.strip())
+    if not parts:
         raise UsageError(f"{resource} {text!r} has no number, so it would be read as 0")
-    if amount < Quantity(0):
-        raise UsageError(f"{resource} {text!r} is negative: give the new amount, not a difference")
-    number = text.strip().rstrip("Mmi")
-    if resource == "memory" and amount and text.strip().endswith("m"):
+    sign, number, suffix = parts.groups()
+    if sign == "+":
         raise UsageError(
-            f"memory {text!r} is {amount.milli / 1000:g} bytes, since m means a thousandth: "
-            f"did you mean {number}Mi?"
+            f"{resource} {text!r} would set {number}{suffix}, not add it: "
+            f"give the new amount, which is the present one plus {number}{suffix}"
         )
-    if resource == "cpu" and amount and text.strip().endswith(("M", "Mi")):
-        raise UsageError(f"cpu {text!r} is {amount.value:,} CPUs: did you mean {number}m?")
+    if sign == "-":
+        raise UsageError(
+            f"{resource} {text!r} is negative: "
+            f"give the new amount, which is the present one minus {number}{suffix}"
+        )
+    slip = _cpu_slip if resource == "cpu" else _memory_slip
+    if amount and (advice := slip(amount, number, suffix)):
+        raise UsageError(f"{resource} {text!r} is {advice}")
     return amount
+
+
+def _cpu_slip(amount: Quantity, number: str, suffix: str) -> str | None:
+    if amount < _LEAST_PLAUSIBLE["cpu"]:
+        meant = number if Quantity(number) < Quantity(1) else f"{number}m"
+        advice = f": did you mean {meant}?" if suffix in ("n", "u", "m") else ""
+        return f"less than 1m, the smallest amount of CPU{advice}"
+    if not re.fullmatch(r"[kKMGTPE]i?", suffix):
+        return None
+    meant = f"{number}m" if suffix[0] == "M" else number
+    return f"{amount.value:,} CPUs: did you mean {meant}? Or was {number}{suffix} meant for memory?"
+
+
+def _memory_slip(amount: Quantity, number: str, suffix: str) -> str | None:
+    # A large count of bytes is what programs write, and `k` or `Ki` is no accident.
+    if amount >= _LEAST_PLAUSIBLE["memory"] or re.fullmatch(r"[kKMGTPE]i?", suffix):
+        return None
+    size = f"{amount.milli / 1000:.10g} bytes"
+    if suffix == "m":
+        return f"{size}, since m means a thousandth: did you mean {number}Mi?"
+    if suffix:
+        return f"{size}: give a unit, as in 128Mi"
+    meant = f"{number}Gi or {number}Mi" if amount <= Quantity(64) else f"{number}Mi"
+    return f"{size}, since it has no unit: did you mean {meant}?"
 
 
 def find_container(pod: Json, name: str | None) -> Json:

@@ -8,11 +8,12 @@ from urllib.parse import quote
 
 from kubeletkit.core import KubeletKitError, UsageError, _kube, _model
 from kubeletkit.core._cgroups import Reading
-from kubeletkit.core._kube import ApiError, url
+from kubeletkit.core._kube import ApiError, expected_shape, url
 from kubeletkit.core._model import Json
 from kubeletkit.core._paths import StrPath
 from kubeletkit.resize._changes import strategic_patch
 from kubeletkit.resize._plan import Plan, plan
+from kubeletkit.resize._replies import checked_pod
 from kubeletkit.resize._sizes import as_pod, is_running, statuses
 from kubeletkit.resize._verdict import Outcome, Verdict
 from kubeletkit.resize._views import READ_CGROUP, Views, parse_cgroup, views
@@ -59,14 +60,16 @@ class AsyncClient:
     async def get(self, name: str, namespace: str | None = None) -> Json:
         """Reads a pod, by default from the namespace of the current context."""
         where = self._api.namespace if namespace is None else namespace
-        return await self._api.get(url("pods", where, name))
+        return checked_pod(await self._api.get(url("pods", where, name)))
 
     async def plan(self, pod: object, desired: object) -> Plan:
         """Like the function `plan`, with the server's version and the pod's node filled in.
 
         `fit` is None for a pod on no node, or a caller who may not read the node and its pods.
         """
-        version = (await self._api.get("/version"))["gitVersion"]
+        reply = await self._api.get("/version")
+        with expected_shape():
+            version = reply["gitVersion"].strip()
         if node_name := as_pod(pod)["spec"].get("nodeName"):
             try:
                 node = await self._api.get(url("nodes", None, node_name))
@@ -107,10 +110,11 @@ class AsyncClient:
         flag = "All" if dry_run else None
         if method == "patch":
             patch = strategic_patch(current, wanted) | {"metadata": preconditions}
-            return await self._api.patch(path, patch, "strategic", dryRun=flag)
+            return checked_pod(await self._api.patch(path, patch, "strategic", dryRun=flag))
         if method == "replace":
             metadata = {"name": _model.name(current)} | preconditions
-            return await self._api.replace(path, wanted | {"metadata": metadata}, dryRun=flag)
+            body = wanted | {"metadata": metadata}
+            return checked_pod(await self._api.replace(path, body, dryRun=flag))
         raise UsageError(f"method must be 'patch' or 'replace', not {method!r}")
 
     async def wait(
@@ -126,6 +130,9 @@ class AsyncClient:
         Any outcome but `WAITING` ends the wait, unless it is in `through`: `DEFERRED` and `ERROR`
         make sense there, since the node retries both. `on_change` gets each new verdict and must
         not block. An outage of the API server is waited out. A timeout undoes nothing.
+
+        A 1.33 kubelet does not say which resize it has seen, so a verdict that it may have reached
+        before this one counts only once it has stood for 10 seconds.
         """
         pod = as_pod(applied)
         if not (pod.get("metadata") or {}).get("uid"):
@@ -138,7 +145,7 @@ class AsyncClient:
         With `cgroups`, it runs `grep` in each running container to read the files. A view that
         the node, the image or the caller's rights do not allow is None.
         """
-        current = await self._api.get(self._path(as_pod(pod)))
+        current = checked_pod(await self._api.get(self._path(as_pod(pod))))
         allocated = None
         with contextlib.suppress(KubeletKitError):
             allocated = await self.allocated_pod(current)
@@ -182,7 +189,8 @@ class AsyncClient:
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(2):
                 reply = await self._api.get(url("nodes", None, node, "proxy/configz"))
-                return bool(reply.get("kubeletconfig", {}).get("cpuManagerPolicy") == "static")
+                with expected_shape():
+                    return bool(reply["kubeletconfig"]["cpuManagerPolicy"] == "static")
         return False
 
     async def _read_cgroup(self, pod: Json, container: str) -> Reading | None:

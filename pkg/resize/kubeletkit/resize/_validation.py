@@ -47,7 +47,7 @@ class Rules:
         return cls(
             lowers_memory_in_place=minor >= 34,
             resizes_init_containers=minor >= 36,
-            tolerates_claims=minor >= 35,
+            tolerates_claims=minor >= 37,
             checks_node_size=minor >= 36,
             pod_level_refusal=_POD_LEVEL_REFUSALS.get(max(minor, 34)),
         )
@@ -239,7 +239,7 @@ def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -
 def _meddles(before: Json, after: Json, rules: Rules) -> bool:
     """Whether a container changes in more than its CPU and memory."""
     old, new = before["resources"], after["resources"]
-    # Older servers drop the new claims before comparing, and so refuse any pod that uses some.
+    # Up to 1.36, servers drop the new claims before comparing, and so refuse any pod with some.
     claims = new.get("claims") if rules.tolerates_claims else None
     return (
         before["resizePolicy"] != after["resizePolicy"]

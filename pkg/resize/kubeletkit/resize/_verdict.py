@@ -1,19 +1,28 @@
-"""How a resize went, read from the pod alone."""
+"""How a resize went, read from the pod alone.
+
+A condition outlives the resize that it speaks of, until the kubelet looks at the next one. From
+1.34 its `observedGeneration` says which resize that is. Before, the pod's figures often tell, and
+where they do not, only time does: `unconfirmed` marks the verdicts on which a wait holds back.
+"""
 
 import enum
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kubeletkit.core._cgroups import container_limits
-from kubeletkit.core._model import Json, all_containers, is_finished
+from kubeletkit.core import Quantity
+from kubeletkit.core._model import Json, is_finished, pod_requests
+from kubeletkit.resize import _status
 from kubeletkit.resize._decisions import ERROR, IN_PROGRESS, INFEASIBLE, PENDING
-from kubeletkit.resize._sizes import amounts, as_pod, statuses
+from kubeletkit.resize._sizes import as_pod
+
+_SHORTAGE = re.compile(r"(cpu|memory), requested: (\d+)(?:, used: (\d+))?, capacity: (\d+)")
 
 
 class Outcome(enum.StrEnum):
     WAITING = "waiting"
     """The node has not seen it yet, or is carrying it out."""
     DONE = "done"
+    """Running containers have the new values. The message names any that are not running."""
     DEFERRED = "deferred"
     """There is no room now. The node keeps trying."""
     INFEASIBLE = "infeasible"
@@ -45,6 +54,8 @@ def verdict(pod: object, generation: int) -> Verdict:
     """Judges the resize that gave a pod this `metadata.generation`. None is a deleted pod.
 
     A copy of the pod from before that generation gives `WAITING`, so a stale cache is safe.
+    A 1.33 kubelet does not say which resize a condition speaks of. Where the pod's figures do not
+    tell either, the condition is believed; a client's `wait` first gives the node time.
     """
     if pod is None:
         return Verdict(Outcome.GONE, "the pod was deleted")
@@ -64,25 +75,60 @@ def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
     if generation_of(pod) < generation:
         return unseen
     if not pod["spec"].get("nodeName"):
-        return Verdict(Outcome.DONE, "the pod is not on a node yet, and will start at this size")
-
-    def covers(part: Json) -> bool:
-        # Kubelets before 1.34 report no generations. There, only the values can tell.
-        return int(part.get("observedGeneration") or generation) >= generation
-
-    if not covers(status):
+        return Verdict(Outcome.DONE, "the pod is not running: it is not on a node yet")
+    if int(status.get("observedGeneration") or generation) < generation:
         return unseen
+    if obstacle := _obstacle(pod, generation):
+        outcome = Outcome.INFEASIBLE if obstacle.get("reason") == INFEASIBLE else Outcome.DEFERRED
+        failed = obstacle["type"] == IN_PROGRESS
+        return Verdict(Outcome.ERROR if failed else outcome, obstacle.get("message", ""))
     present = conditions(pod)
-    if (pending := present.get(PENDING)) and covers(pending):
-        outcome = Outcome.INFEASIBLE if pending.get("reason") == INFEASIBLE else Outcome.DEFERRED
-        return Verdict(outcome, pending.get("message", ""))
     progress = present.get(IN_PROGRESS, {})
-    message = progress.get("message", "")
-    if progress.get("reason") == ERROR and covers(progress) and not _lacks_statistics(message):
-        return Verdict(Outcome.ERROR, message)
-    if present or not _status_matches_spec(pod):
-        return Verdict(Outcome.WAITING, message or "the node is carrying it out")
-    return Verdict(Outcome.DONE)
+    if _lacks_statistics(progress):
+        return Verdict(Outcome.WAITING, progress["message"])
+    if PENDING in present or progress.get("reason") == ERROR:  # An earlier resize left it.
+        return unseen
+    # A kubelet can report a generation as seen a moment before it sets either condition.
+    if present or not _status.matches_spec(pod):
+        return Verdict(Outcome.WAITING, progress.get("message") or "the node is carrying it out")
+    return Verdict(Outcome.DONE, _status.not_running(pod))
+
+
+def unconfirmed(pod: Json, applied: Json) -> bool:
+    """Whether `pod` would get the same verdict if its kubelet had not seen `applied` at all."""
+    if (obstacle := _obstacle(pod, generation_of(applied))) is None:
+        silent = not (pod.get("status") or {}).get("observedGeneration")
+        return silent and bool(pod["spec"].get("nodeName")) and not _status.reports_every_size(pod)
+    inherited = obstacle == conditions(applied).get(obstacle["type"])
+    return inherited and _concerns(obstacle, pod, generation_of(applied)) is None
+
+
+def _obstacle(pod: Json, generation: int) -> Json | None:
+    """The condition that holds the resize up, leaving out any known to speak of an earlier one."""
+    present = conditions(pod)
+    if PENDING in present and _concerns(present[PENDING], pod, generation) is not False:
+        return present[PENDING]
+    progress = present.get(IN_PROGRESS, {})
+    if progress.get("reason") != ERROR or _lacks_statistics(progress):
+        return None
+    return None if _concerns(progress, pod, generation) is False else progress
+
+
+def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
+    """Whether a condition speaks of the pod's present size. None if the pod cannot tell."""
+    if observed := condition.get("observedGeneration"):
+        return int(observed) >= generation
+    if condition["type"] == IN_PROGRESS:  # Only what is allocated can fail.
+        return False if _status.holds_other_requests(pod) else None
+    if shortage := _SHORTAGE.search(condition.get("message", "")):
+        resource, requested, used, capacity = shortage.groups("0")
+        request = pod_requests(pod).get(resource, Quantity(0))
+        wanted = request.milli if resource == "cpu" else request.value
+        if wanted == int(requested):
+            return True
+        return None if wanted + int(used) > int(capacity) else False
+    taken_back = _status.reports_every_size(pod) and _status.matches_spec(pod)
+    return False if taken_back else None
 
 
 def conditions(pod: Json) -> dict[str, Json]:
@@ -95,23 +141,7 @@ def generation_of(pod: Json) -> int:
     return int(pod["metadata"].get("generation") or 0)
 
 
-def _lacks_statistics(message: str) -> bool:
+def _lacks_statistics(condition: Json) -> bool:
     """A kubelet says this of any young pod, until it has measured it."""
+    message = condition.get("message", "")
     return bool(re.search(r"missing .*memory usage", message)) and "below" not in message
-
-
-def _status_matches_spec(pod: Json) -> bool:
-    """A kubelet can report a generation as seen a moment before it sets either condition."""
-    reported = statuses(pod)
-    for container in all_containers(pod):
-        status = reported.get(container["name"], {})
-        # One that waits to restart shows its allocation. One that has ended may show anything.
-        if "terminated" in (status.get("state") or {}) or status.get("resources") is None:
-            continue
-        asked, got = (amounts(c.get("resources"), "requests") for c in (container, status))
-        goal, actual = container_limits(pod, container), container_limits(pod, status)
-        # The systemd cgroup driver rounds quotas up to 10m, which is 1000 microseconds.
-        rounded = replace(goal, cpu_quota=goal.cpu_quota and -(-goal.cpu_quota // 1000) * 1000)
-        if asked.get("memory") != got.get("memory") or actual not in (goal, rounded):
-            return False
-    return True
