@@ -90,6 +90,62 @@ def test_a_broken_file_spoils_only_its_own_devices_and_a_mended_one_is_read_agai
     assert resolve([f"{KIND}=b"], [tmp_path]) == env(B="1")
 
 
+def holding(content):
+    return lambda path: path.write_bytes(content)
+
+
+def sparse(path):
+    path.touch()
+    os.truncate(path, 2**36)
+
+
+BAD_FILES = {
+    "link loop": lambda path: path.symlink_to(path.name),
+    "dangling link": lambda path: path.symlink_to("nowhere"),
+    "link through a file": lambda path: path.symlink_to("/dev/null/x"),
+    "link to a long name": lambda path: path.symlink_to("x" * 300),
+    "link to an endless device": lambda path: path.symlink_to("/dev/zero"),
+    "unreadable": lambda path: path.symlink_to("/proc/self/mem"),
+    "no permission": lambda path: path.touch(0),
+    "fifo": os.mkfifo,
+    "folder": Path.mkdir,
+    "empty": Path.touch,
+    "huge": sparse,
+    "deep": holding(b"a: " + b"{a: " * 2000),
+    "binary": holding(bytes(range(256))),
+    "escape past Unicode": holding(rb'kind: "\U99999999"'),
+    "wrong tag": holding(b"kind: !!float ''"),
+    "own ancestor": holding(b"&a {devices: [*a]}"),
+    "list as a key": holding(b"[a]: b"),
+    "vast number as a key": holding(b"? 0x" + b"f" * 9000 + b"\n: 1"),
+    "long key": holding(b'{"%s": 1}' % (b"k" * 99999)),
+    "two documents": holding(b"a: 1\n---\nb: 2"),
+}
+
+
+@pytest.mark.parametrize("name", ["0.yaml", os.fsdecode(b"z\xff.json")], ids=["first", "last"])
+@pytest.mark.parametrize("make", BAD_FILES.values(), ids=BAD_FILES)
+def test_no_kind_of_bad_file_spoils_another(tmp_path, make, name):
+    write_spec(tmp_path, Spec(KIND, {"a": env(A="1")}))
+    make(tmp_path / name)
+    assert resolve([f"{KIND}=a"], [tmp_path / name, tmp_path]) == env(A="1")
+    with pytest.raises(CdiError, match=f"^unresolvable CDI devices {KIND}=b") as caught:
+        resolve([f"{KIND}=b"], [tmp_path])
+    assert len(str(caught.value).encode()) < 2000
+
+
+@pytest.mark.parametrize(
+    ("written", "access"),
+    [(None, "rwm"), ("", "rwm"), ("none", ""), ("r", "r"), ("mwrr", "rwm")],
+)
+def test_permissions_mean_what_they_mean_to_a_runtime(written, access):
+    edits = {"deviceNodes": [{"path": "/dev/a", "permissions": written}]}
+    devices = [{"name": "a", "containerEdits": edits}]
+    spec = Spec.from_json({"cdiVersion": "0.3.0", "kind": KIND, "devices": devices})
+    assert [node.access for node in spec.devices["a"].device_nodes] == [access]
+    assert Spec.from_json(spec.to_json()) == spec
+
+
 @pytest.mark.parametrize(
     ("content", "limit"), [(" " * 2**20 + "{}", "1 MiB"), ("[" * 9999 + "]" * 9999, "64")], ids=len
 )
@@ -123,6 +179,8 @@ def test_a_name_splits_into_kind_and_device():
         (lambda: ContainerEdits(additional_gids=[-1]), "whole number"),
         (lambda: DeviceNode("dev/a"), "must be absolute"),
         (lambda: DeviceNode("/dev/a", permissions="rx"), "made of r, w and m"),
+        (lambda: DeviceNode("/dev/a", permissions=""), "'none' for no access"),
+        (lambda: DeviceNode("/dev/a", permissions="rnone"), "made of r, w and m"),
         (lambda: DeviceNode("/dev/a", type="char"), "b, c, u or p"),
         (lambda: Mount("/a", "/b", options="ro"), "must be a list of str"),
         (lambda: Hook("start", "/bin/true"), "must be one of"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -32,6 +33,8 @@ class DeviceNode:
     """A device file at `path` in the container.
 
     The runtime takes whatever is left unset from `host_path`, which defaults to `path`.
+    `permissions` is made of r (read), w (write) and m (mknod), or is "none" for a file that the
+    container can see but not open. Only runtimes with a recent CDI library read "none".
     """
 
     path: str
@@ -54,13 +57,20 @@ class DeviceNode:
             )
         if self.type not in (None, "b", "c", "u", "p"):
             raise CdiError(f"a device node's type must be b, c, u or p, not {self.type!r}")
-        if not set(_text("a device node's permissions", self.permissions)) <= set("rwm"):
+        # Empty permissions are refused because a runtime reads them as "rwm".
+        if not re.fullmatch("[rwm]+|none", _text("a device node's permissions", self.permissions)):
             raise CdiError(
-                f"a device node's permissions must be made of r, w and m, not {self.permissions!r}"
+                "a device node's permissions must be made of r, w and m, or be 'none' for no "
+                f"access, not {self.permissions!r}"
             )
         for name in ("major", "minor", "file_mode", "uid", "gid"):
             if (value := getattr(self, name)) is not None:
                 _number(f"a device node's {name}", value)
+
+    @property
+    def access(self) -> str:
+        """The letters for the device cgroup's rule, each once. Empty for "none"."""
+        return "".join(letter for letter in "rwm" if letter in self.permissions)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """CDI files on disk: writing one, and looking names up in folders of them."""
 
-import contextlib
 import functools
 import json
 import os
@@ -17,6 +16,7 @@ from kubeletkit.core._store import write_atomic
 
 _IDENTIFIER = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _FAULTS_SHOWN = 3
+_FAULT_LENGTH = 500
 
 
 def spec_path(directory: Path, kind: str, identifier: str | None = None) -> Path:
@@ -44,13 +44,14 @@ def write_spec(directory: Path, spec: Spec, identifier: str | None = None) -> Pa
 def load_spec(path: Path) -> Spec:
     """Read a JSON or YAML file, within the limits of `load_document`, or raise `CdiError`."""
     try:
-        document = load_document(path)
-    except KubeletKitError as error:
-        raise CdiError(str(error)) from error
-    try:
-        return Spec.from_json(document)
+        return Spec.from_json(load_document(path))
     except CdiError as error:
         raise CdiError(f"{path}: {error}") from None
+    except KubeletKitError as error:
+        raise CdiError(str(error)) from error.__cause__
+    except Exception as error:
+        # The file is another vendor's, and a YAML parser can raise nearly anything.
+        raise CdiError(f"{path}: {type(error).__name__}: {error}") from error
 
 
 def resolve(names: Iterable[str], directories: Iterable[Path]) -> ContainerEdits:
@@ -79,7 +80,9 @@ def resolve(names: Iterable[str], directories: Iterable[Path]) -> ContainerEdits
                     found.pop(name, None)
                     faults.insert(0, f"both {seen[name]} and {path} define {name}")
     if missing := [name for name in wanted if name not in found]:
-        hint = f" ({'; '.join(faults[:_FAULTS_SHOWN])})" if faults else ""
+        # The text travels in gRPC headers and events, which take only so much, and only UTF-8.
+        shown = "; ".join(fault[:_FAULT_LENGTH] for fault in faults[:_FAULTS_SHOWN])
+        hint = f" ({shown.encode(errors='replace').decode()})" if faults else ""
         raise CdiError(f"unresolvable CDI devices {', '.join(missing)}{hint}")
 
     edits: list[ContainerEdits] = []
@@ -102,17 +105,30 @@ def _specs(directory: Path, faults: list[str]) -> Iterator[tuple[Path, Spec]]:
         faults.append(f"{directory}: {error.strerror}")
         return
     for entry in entries:
-        # A driver may remove its file at any moment.
-        with contextlib.suppress(FileNotFoundError):
-            if entry.name.endswith((".json", ".yaml")) and entry.is_file():
-                stat = entry.stat()
-                try:
-                    yield _cached(entry.path, (stat.st_ino, stat.st_ctime_ns, stat.st_size))
-                except CdiError as error:
-                    faults.append(str(error))
+        if not entry.name.endswith((".json", ".yaml")):
+            continue
+        try:
+            # Opening a FIFO or a device could block for ever.
+            if not entry.is_file():
+                continue
+            stat = entry.stat()
+            spec = _cached(entry.path, (stat.st_ino, stat.st_ctime_ns, stat.st_size))
+        except FileNotFoundError:
+            continue  # A driver may remove its file at any moment.
+        except OSError as error:
+            spec = f"cannot read {entry.path}: {error.strerror}"
+        if isinstance(spec, Spec):
+            yield Path(entry.path), spec
+        else:
+            faults.append(spec)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached(path: str, _revision: tuple[int, int, int]) -> tuple[Path, Spec]:
-    """Keeps a container's start from parsing the files of every other container."""
-    return Path(path), load_spec(Path(path))
+def _cached(path: str, _revision: tuple[int, int, int]) -> Spec | str:
+    """The file's content or its fault, so that a container's start parses only what changed."""
+    try:
+        return load_spec(Path(path))
+    except CdiError as error:
+        if isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None  # It may pass, so it is not remembered.
+        return str(error)
