@@ -8,6 +8,7 @@ resources:
     paths:
       - /dev/ttyUSB*
       - /dev/ttyACM*
+      - /dev/serial/by-id/* # A port and its link are one device, with both names.
   - name: example.com/sound
     paths: [/dev/snd/*]
     together: true

@@ -5,6 +5,7 @@ import pytest
 
 from kubeletkit.cli._main import main
 from kubeletkit.core import KubeletPaths
+from kubeletkit.core._cdi import resolve
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 
 
@@ -58,3 +59,25 @@ async def test_it_serves_until_it_is_told_to_stop(short_tmp):
         finally:
             child.terminate()
             assert await child.wait() == 0
+
+
+async def test_with_cdi_it_hands_out_names_that_outlive_it(short_tmp, monkeypatch):
+    monkeypatch.setenv("CDI_ROOT", str(short_tmp / "cdi"))
+    container = {"name": "c", "resources": {"limits": {"3a.com/b": "1"}}}
+    pod = {"metadata": {"uid": "p"}, "spec": {"containers": [container]}}
+    listed = asyncio.Event()
+    async with DeviceManager(KubeletPaths(short_tmp), on_capacity=listed.set) as manager:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", "from kubeletkit.cli._main import main; main()", "plugin"),
+            *("--resource", "3a.com/b", "--path", "/dev/null", "--permissions", "r", "--cdi"),
+            *("--kubelet-root", short_tmp),
+        )
+        try:
+            await asyncio.wait_for(listed.wait(), 60)
+            options = await manager.run_options(pod, container)
+        finally:
+            child.terminate()
+            assert await child.wait() == 0
+    [node] = resolve(options.cdi_devices, [short_tmp / "cdi"]).device_nodes
+    assert (node.path, node.permissions, options.devices) == ("/dev/null", "r", ())
+    assert (short_tmp / "device-plugins/.kubeletkit/3a.com/b/allocations").is_file()

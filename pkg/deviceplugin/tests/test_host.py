@@ -97,7 +97,7 @@ def test_a_file_is_offered_once_and_what_cannot_be_used_is_not(dev):
     (dev / "folder").mkdir()
     (dev / os.fsdecode(b"\xff")).touch()
     [unit] = scan(HostResource(WIDGET, (f"{dev}/*", "/dev/null")))
-    assert unit.device_files == (f"{dev}/a-link",)
+    assert unit.device_files == (f"{dev}/a-link", "/dev/null")
 
 
 def test_long_paths_get_distinct_ids_that_fit(dev):

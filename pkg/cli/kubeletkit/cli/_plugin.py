@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what("--together", action="store_true", default=None, help="offer all the files as one device")
 
     how = parser.add_argument_group("serving").add_argument
+    how("--cdi", action="store_true", help="follow a replug, by CDI in $CDI_ROOT or /var/run/cdi")
     how("--kubelet-root", metavar="DIR", help="default: $KUBELET_ROOT or /var/lib/kubelet")
     how("--device-plugins-dir", metavar="DIR", help="default: device-plugins in the root")
     how("--registration", choices=("direct", "watcher"), default="direct", help="default: direct")
@@ -40,9 +41,13 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         _show(resources)
     else:
+        paths = KubeletPaths(args.kubelet_root, device_plugins=args.device_plugins_dir)
+        # The directory with the plugin's socket is the only one that its pod is sure to mount.
+        state = paths.device_plugins if args.registration == "direct" else paths.plugins_registry
+        cdi = paths.cdi if args.cdi else None
         deviceplugin.run(
-            *map(host_plugin, resources),
-            paths=KubeletPaths(args.kubelet_root, device_plugins=args.device_plugins_dir),
+            *(host_plugin(resource, state=state, cdi=cdi) for resource in resources),
+            paths=paths,
             registration=args.registration,
             heal=not args.no_heal,
             status_address=args.status_address,

@@ -1,0 +1,128 @@
+"""`kubeletkit plugin` and a real container that restarts after its USB stick was replugged.
+
+KUBELETKIT_E2E_NODE=kubelet runs this on the real kubelet.
+"""
+
+import asyncio
+import json
+import os
+
+import pytest
+
+from kubeletkit.cluster import ClusterOptions, local_cluster
+from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin
+
+from .clusters import PATIENCE, container_status, kubectl, run_pod
+
+NODE = os.environ.get("KUBELETKIT_E2E_NODE", "builtin")
+# Made-up device files lead to these two, which a container tells apart by their numbers.
+OURS, OURS_NUMBER, OTHER = "/dev/zero", "1:5", "/dev/full"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    running = local_cluster(ClusterOptions(node=NODE))
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        yield runner.run(running.__aenter__())
+        runner.run(running.__aexit__(None, None, None))
+
+
+def plug(root, port, address, vendor, node):
+    (folder := root / "sys/bus/usb/devices" / port).mkdir(parents=True, exist_ok=True)
+    facts = {"idVendor": vendor, "idProduct": "089a", "busnum": 1, "devnum": address}
+    for name, value in facts.items():
+        (folder / name).write_text(f"{value}\n")
+    (path := root / f"dev/bus/usb/001/{address:03}").parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(node)
+
+
+async def eventually(look):
+    """The plugin answers on this event loop, so kubectl must not block it."""
+    async with asyncio.timeout(PATIENCE):
+        while not (result := await asyncio.to_thread(look)):
+            await asyncio.sleep(0.2)
+    return result
+
+
+class Holder:
+    """A pod that asks for one stick."""
+
+    def __init__(self, cluster, root, name):
+        self.cluster, self.root, self.name = cluster, root, name
+        self.resource = f"example.com/{name}"
+
+    def plugin(self, **options):
+        paths = self.cluster.paths
+        resource = HostResource(self.resource, usb=(UsbMatch("1a6e"),))
+        plugin = host_plugin(resource, self.root, state=paths.device_plugins, **options)
+        return plugin.serve(paths=paths)
+
+    def offered(self):
+        node = json.loads(kubectl(self.cluster, "get", "node", self.cluster.node_name, "-ojson"))
+        return node["status"]["allocatable"].get(self.resource) == "1"
+
+    async def start(self):
+        await eventually(self.offered)
+        await asyncio.to_thread(
+            run_pod,
+            self.cluster,
+            self.name,
+            command=["sh", "-c", "trap exit TERM; sleep 3600 & wait"],
+            resources={"limits": {self.resource: 1}},
+        )
+
+    def run(self, script):
+        return kubectl(self.cluster, "exec", self.name, "--", "sh", "-c", script)
+
+    def devices(self):
+        listed = self.run(f"cd {self.root}/dev/bus/usb/001 && stat -c '%n %t:%T' *")
+        return dict(map(str.split, listed.splitlines()))
+
+    def crash(self):
+        self.run("(sleep 1; kill 1) >/dev/null 2>&1 &")
+
+    def restarted(self):
+        status = container_status(self.cluster, self.name)
+        return status["restartCount"] and "running" in status["state"]
+
+    def refusals(self):
+        selector = f"--field-selector=involvedObject.name={self.name},type=Warning"
+        events = json.loads(kubectl(self.cluster, "get", "events", selector, "-ojson"))["items"]
+        return [event["message"] for event in events if "has moved" in event["message"]]
+
+
+def replug(root):
+    plug(root, "1-3", 5, "dead", OTHER)
+    plug(root, "1-2", 6, "1a6e", OURS)
+
+
+async def test_without_cdi_the_restart_is_refused_until_the_stick_is_back(cluster, short_tmp):
+    holder = Holder(cluster, short_tmp, "plain")
+    plug(short_tmp, "1-2", 5, "1a6e", OURS)
+    async with holder.plugin():
+        await holder.start()
+        assert holder.devices() == {"005": OURS_NUMBER}
+    replug(short_tmp)
+    async with holder.plugin():
+        holder.crash()
+        message, *_ = await eventually(holder.refusals)
+        assert f"from {short_tmp}/dev/bus/usb/001/005 to {short_tmp}/dev/bus/usb/001/006" in message
+        assert "running" not in container_status(cluster, holder.name)["state"]
+        plug(short_tmp, "1-3", 7, "dead", OTHER)
+        plug(short_tmp, "1-2", 5, "1a6e", OURS)
+        await eventually(holder.restarted)
+        assert holder.devices() == {"005": OURS_NUMBER}
+
+
+async def test_with_cdi_the_restarted_container_gets_its_stick(cluster, short_tmp):
+    holder = Holder(cluster, short_tmp, "followed")
+    plug(short_tmp, "1-2", 5, "1a6e", OURS)
+    async with holder.plugin(cdi=cluster.paths.cdi):
+        await holder.start()
+        assert holder.devices() == {"005": OURS_NUMBER}
+    replug(short_tmp)
+    async with holder.plugin(cdi=cluster.paths.cdi):
+        holder.crash()
+        await eventually(holder.restarted)
+        assert holder.devices() == {"006": OURS_NUMBER}
