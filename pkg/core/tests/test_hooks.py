@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from kubeletkit.core._executor import Executor
 from kubeletkit.core._hooks import DeviceFeed, HookError, HookRunner, _call, _runner, clip
 
 
@@ -124,6 +125,32 @@ async def test_stuck_hooks_starve_neither_other_hooks_nor_the_default_executor(r
     assert await asyncio.to_thread(abs, -2) == 2
     gate.set()
     assert [await call.result() for call in stuck] == [True] * 40
+
+
+async def test_a_job_that_an_async_hook_is_stuck_in_counts_as_its_thread(runner, gate):
+    asyncio.get_running_loop().set_default_executor(Executor(max_workers=1))
+    began = threading.Event()
+
+    async def hook():
+        await asyncio.to_thread(lambda: (began.set(), gate.wait()))
+
+    call = runner.start("reset", hook)
+    await until(began.is_set)
+    await call.stop()
+    assert await asyncio.to_thread(abs, -1) == 1
+    assert not call.ended
+    gate.set()
+    await call.wait()
+
+
+async def test_a_job_that_a_hook_leaves_running_on_purpose_does_not_prolong_its_call(runner, gate):
+    (loop := asyncio.get_running_loop()).set_default_executor(Executor())
+
+    async def hook():
+        loop.run_in_executor(None, gate.wait)
+
+    await (call := runner.start("reset", hook)).result()
+    assert call.ended
 
 
 async def test_a_call_ends_with_its_thread_and_not_with_its_waiter(runner, gate):

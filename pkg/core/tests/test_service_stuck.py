@@ -56,25 +56,25 @@ def outcome(hook, close=600, blocked=600):
     )
 
 
-def test_a_stuck_thread_does_not_hold_up_the_exit():
-    assert outcome("def hook(): terminate(); time.sleep(600)").returncode == 0
-
-
 @pytest.mark.parametrize(
     "hook",
     [
+        "def hook(): terminate(); time.sleep(600)",
         "async def hook(): await asyncio.to_thread(lambda: (terminate(), time.sleep(600)))",
-        """
+    ],
+)
+def test_a_stuck_thread_does_not_hold_up_the_exit(hook):
+    assert outcome(hook).returncode == 0
+
+
+def test_a_hook_that_ignores_its_cancellation_is_left_behind():
+    hook = """
         async def hook():
             terminate()
             while True:
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(600)
-        """,
-    ],
-    ids=["executor", "deaf"],
-)
-def test_what_ignores_its_cancellation_is_left_behind(hook):
+    """
     ended = outcome(hook, close=0.1)
     assert (ended.returncode, "exiting without waiting" in ended.stderr) == (0, True)
 

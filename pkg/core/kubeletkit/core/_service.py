@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from kubeletkit.core import _watchdog
 from kubeletkit.core._errors import KubeletKitError, UsageError
+from kubeletkit.core._executor import Executor, in_daemon_thread, settle
 
 _log = logging.getLogger("kubeletkit")
 
@@ -46,6 +47,7 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     runner, status = asyncio.Runner(), 1
+    runner.get_loop().set_default_executor(Executor())
     try:
         _hold(runner.get_loop(), service)
         status = 0
@@ -54,7 +56,7 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
         status = 2 if isinstance(error, UsageError) else 1
         raise SystemExit(status) from None
     finally:
-        # Closing waits for tasks that ignore their cancellation, and for `asyncio.to_thread`.
+        # Closing waits for tasks that ignore their cancellation, and for the executor's pool.
         reason = "a task or thread that a hook started is stuck"
         deadline = threading.Timer(_CLOSE_TIMEOUT, _exit, (status, reason, sys.exception()))
         deadline.start()
@@ -139,11 +141,10 @@ async def serve_status(
     loop = asyncio.get_running_loop()
     listening: Future[int] = Future()
     stop: Future[None] = Future()
-    stopped: Future[None] = Future()
 
     async def ask(question: Callable[[], T], if_blocked: Callable[[], T]) -> T:
         answer: Future[T] = Future()
-        loop.call_soon_threadsafe(_settle, answer, question)
+        loop.call_soon_threadsafe(settle, answer, question)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(answer), _watchdog.BLOCKED)
         except TimeoutError:
@@ -177,21 +178,12 @@ async def serve_status(
             await asyncio.wrap_future(stop)
 
     listening.set_running_or_notify_cancel()
-    work = stopped, lambda: asyncio.run(serve())
-    threading.Thread(target=_settle, args=work, name="status", daemon=True).start()
+    stopped = in_daemon_thread(lambda: asyncio.run(serve()), Future[None]())
     try:
         yield await asyncio.wrap_future(listening)
     finally:
         stop.set_result(None)
         await asyncio.wrap_future(stopped)
-
-
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
 
 
 async def _answer(

@@ -17,13 +17,17 @@ import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
+from kubeletkit.core._executor import adopter
 from kubeletkit.core._hooks._failures import HookError, clip, error_text
 
 _log = logging.getLogger("kubeletkit")
 
 _Jobs: TypeAlias = queue.SimpleQueue[Callable[[], None] | None]
+
+_MAX_ADOPTED = 32  # A hook that fans out wider is using the executor as a pool.
 
 SLOW = 10.0
 """The seconds after which a hook is reported as running long."""
@@ -56,6 +60,7 @@ class HookCall:
         self._reminder: asyncio.TimerHandle | None = None
         self._jobs: _Jobs | None = None
         self._unfinished_jobs = 0
+        self._adopted: set[Future[Any]] = set()
         self._ended = asyncio.Event()
         self._on_end: list[Callable[[], object]] = []
         self.start_clock()
@@ -146,8 +151,7 @@ class HookCall:
                 outcome = function(*args), None
             except BaseException as error:
                 outcome = None, error  # type: ignore[assignment]
-            with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
-                self._loop.call_soon_threadsafe(done, outcome)
+            self._on_loop(done, outcome)
 
         def done(outcome: tuple[Any, BaseException | None]) -> None:
             self._unfinished_jobs -= 1
@@ -169,12 +173,28 @@ class HookCall:
         return future
 
     async def _run(self, body: Callable[[Self], Awaitable[Any]]) -> None:
+        adopter.set(self._adopt)
         try:
             self._value = await body(self)
         except BaseException as error:
             self.error = HookError(error_text(error))
             self.error.__cause__ = error
         self._ran = True
+
+    def _adopt(self, job: Future[Any]) -> bool:
+        def done() -> None:
+            self._adopted.remove(job)
+            self._end_if_idle()
+
+        if len(self._adopted) >= _MAX_ADOPTED:
+            return False
+        self._adopted.add(job)
+        job.add_done_callback(lambda _: self._on_loop(done))
+        return True
+
+    def _on_loop(self, callback: Callable[..., None], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
+            self._loop.call_soon_threadsafe(callback, *args)
 
     def _task_done(self, task: object) -> None:
         if not self._ran:
@@ -184,7 +204,9 @@ class HookCall:
         self._end_if_idle()
 
     def _end_if_idle(self) -> None:
-        if self._task.done() and not self._unfinished_jobs and not self.ended:
+        # A hook that returned may have left an executor's job running on purpose.
+        busy = self._unfinished_jobs or (self.abandoned and self._adopted)
+        if self._task.done() and not busy and not self.ended:
             self._ended.set()
             self.stop_clock()
             while self._on_end:

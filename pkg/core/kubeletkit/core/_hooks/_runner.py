@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
+from kubeletkit.core._executor import adopter
 from kubeletkit.core._hooks import _call
 from kubeletkit.core._hooks._call import HookCall
 from kubeletkit.core._hooks._failures import HookError
@@ -171,7 +172,8 @@ class HookRunner:
                 raise _own_error(call)
             # The other hooks see the context variables that this one set.
             for variable, value in context.items():
-                variable.set(value)
+                if variable is not adopter:
+                    variable.set(value)
             serving = True
             try:
                 yield
