@@ -138,7 +138,7 @@ async def test_300_members_are_bound_on_one_claim_that_only_ever_holds_the_group
     group, seen = await space.group(), []
 
     async def record():
-        async with space.client.watch(claims, resourceVersion=start) as changes:
+        async with space.client.watch(claims, resourceVersion=start, timeoutSeconds=300) as changes:
             async for _, claim in changes:
                 seen.append(claim)
 

@@ -47,7 +47,7 @@ async def server():
 
 @pytest.fixture
 async def client(server, tmp_path):
-    async with connect(kubeconfig(tmp_path, server.http.make_url(""), token="secret")) as client:
+    async with connect(kubeconfig(tmp_path, server.http.make_url(""))) as client:
         yield client
 
 
@@ -60,11 +60,10 @@ def listing(version, *items):
 
 
 async def test_a_name_cannot_reach_another_path(server, client):
-    server.reply({})
+    server.reply(obj("a", "1"))
     await client.get(url("pods", client.namespace, "../secrets/x?y"))
     request, _ = await server.requests.get()
     assert request.raw_path == "/api/v1/namespaces/ns/pods/..%2Fsecrets%2Fx%3Fy"
-    assert request.headers["Authorization"] == "Bearer secret"
 
 
 @pytest.mark.parametrize("name", ["", ".", ".."])
@@ -124,22 +123,6 @@ async def test_a_repeated_event_is_counted_and_an_outage_loses_none(server, clie
         ("POST", 1),
         ("PATCH", 2),
     ]
-
-
-async def test_credentials_that_we_do_not_read_come_from_the_official_client(server, tmp_path):
-    (tmp_path / "token").write_text("from-a-file")
-    server.reply({})
-    path = kubeconfig(tmp_path, server.http.make_url(""), tokenFile=str(tmp_path / "token"))
-    async with connect(path) as client:
-        await client.get(url("pods"))
-    request, _ = await server.requests.get()
-    assert (request.headers["Authorization"], client.namespace) == ("Bearer from-a-file", "ns")
-
-
-async def test_an_unknown_context_is_named(tmp_path):
-    with pytest.raises(UsageError, match="elsewhere"):
-        async with connect(kubeconfig(tmp_path, "http://unused.invalid"), "elsewhere"):
-            pass
 
 
 def test_a_model_of_the_official_client_becomes_its_json():

@@ -44,7 +44,8 @@ async def _fill_state_folder(world: World) -> None:
 
 async def _expire_watches(world: World) -> None:
     """Compact etcd and restart it: the API server cannot resume watches from before that."""
-    async with world.client.watch(url("priorityclasses", api="scheduling.k8s.io/v1")) as quiet:
+    classes = url("priorityclasses", api="scheduling.k8s.io/v1")
+    async with world.client.watch(classes, timeoutSeconds=300) as quiet:
         for _ in range(2):  # History to discard, however idle the cluster is.
             await world.client.create(
                 url("configmaps", "default"), {"metadata": {"generateName": "history-"}}

@@ -15,7 +15,7 @@ from kubeletkit.core._paths import StrPath
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
-MAX_VALUES = 100_000  # counted with aliases expanded
+MAX_VALUES = 100_000  # for each MiB allowed, counted with aliases expanded
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -40,24 +40,24 @@ def load_document(path: StrPath) -> Any:
     return documents[0] if documents else None
 
 
-def load_documents(path: StrPath) -> list[Any]:
+def load_documents(path: StrPath, *, max_bytes: int = MAX_BYTES) -> list[Any]:
     """All documents in a file but the empty ones. Raises `UsageError`."""
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    return parse_documents(data, source=str(path))
+    return parse_documents(data, source=str(path), max_bytes=max_bytes)
 
 
-def parse_documents(data: bytes, source: str) -> list[Any]:
+def parse_documents(data: bytes, source: str, *, max_bytes: int = MAX_BYTES) -> list[Any]:
     """Like `load_documents`, for content that `source` names in errors."""
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    if len(data) > max_bytes:
+        raise UsageError(f"{source}: larger than the limit of {max_bytes >> 20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         documents = _parse(data.decode("utf-16" if wide else "utf-8-sig"))
-        _check_extent(documents)
+        _check_extent(documents, MAX_VALUES * max_bytes // MAX_BYTES)
     except UnicodeError as error:
         raise UsageError(f"{source}: not UTF-8 text; save it as UTF-8") from error
     except RecursionError as error:
@@ -94,9 +94,9 @@ def _refuse_repeats(keys: Iterable[str]) -> None:
             raise ValueError(f"the key {key!r} is given more than once")
 
 
-def _check_extent(documents: list[Any]) -> None:
+def _check_extent(documents: list[Any], max_values: int) -> None:
     pending = [(document, 1) for document in documents]
-    for _ in range(MAX_VALUES):
+    for _ in range(max_values):
         if not pending:
             return
         value, depth = pending.pop()
@@ -105,7 +105,7 @@ def _check_extent(documents: list[Any]) -> None:
         if isinstance(value, dict | list):
             children = value.values() if isinstance(value, dict) else value
             pending.extend((child, depth + 1) for child in children)
-    raise ValueError(f"holds more than the limit of {MAX_VALUES} values")
+    raise ValueError(f"holds more than the limit of {max_values} values")
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,7 +1,8 @@
 """The Kubernetes API as JSON over asyncio."""
 
-from kubeletkit.core._kube._client import ApiError, Client, Unreachable, connect, url
+from kubeletkit.core._kube._client import Client, connect, url
 from kubeletkit.core._kube._credentials import Credentials
+from kubeletkit.core._kube._errors import ApiError, Unreachable
 from kubeletkit.core._kube._events import Events
 from kubeletkit.core._kube._informer import Informer
 from kubeletkit.core._kube._json import as_json, parse_timestamp, timestamp

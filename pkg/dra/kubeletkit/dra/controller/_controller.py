@@ -164,7 +164,7 @@ class _Controller:
         except ApiError as error:
             if error.status != 422 or key.kind is not Kind.CLAIM:
                 raise
-            await _verbatim.apply(self._client.credentials, key.url(subresource), patch)
+            await _verbatim.apply(self._client, key.url(subresource), patch)
 
     def _report(self, key: Key, owner: Json, entry: str, cause: str) -> None:
         kind = key.kind

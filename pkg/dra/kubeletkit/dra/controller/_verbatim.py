@@ -8,40 +8,22 @@ the immutable spec or allocation. Only a round trip in protobuf keeps them as th
 import functools
 from typing import Any
 
-import aiohttp
-
-from kubeletkit.core._kube import ApiError, Credentials, Unreachable
+from kubeletkit.core._kube import Client
 from kubeletkit.core._model import Json
 
 _MEDIA_TYPE = "application/vnd.kubernetes.protobuf"
 _MAGIC = b"k8s\0"
 
 
-async def apply(credentials: Credentials, path: str, patch: Json) -> None:
+async def apply(client: Client, path: str, patch: Json) -> None:
     """Do to the claim at `path` what the merge patch would. Raises `ApiError`.
 
     `patch` has `metadata.resourceVersion`, and `metadata.finalizers` or `status.reservedFor`.
     """
-    headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE}
-    if authorization := await credentials.authorization():
-        headers["Authorization"] = authorization
-    try:
-        async with aiohttp.ClientSession(headers=headers, raise_for_status=True) as session:
-            send = functools.partial(
-                session.request,
-                url=credentials.server.rstrip("/") + path,
-                ssl=credentials.tls,
-                proxy=credentials.proxy,
-                server_hostname=credentials.server_name,
-            )
-            async with send("GET") as answer:
-                changed = patched(await answer.read(), patch)
-            async with send("PUT", data=changed):
-                pass
-    except aiohttp.ClientResponseError as error:
-        raise ApiError(error.status, f"cannot update the claim: {error.message}") from error
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise Unreachable(0, f"cannot update the claim: {error}") from error
+    async with client.stream("GET", path, accept=_MEDIA_TYPE) as answer:
+        changed = patched(await answer.read(), patch)
+    async with client.stream("PUT", path, changed, _MEDIA_TYPE, accept=_MEDIA_TYPE):
+        pass
 
 
 def patched(encoded: bytes, patch: Json) -> bytes:
