@@ -151,6 +151,15 @@ async def test_a_wait_outlasts_replies_of_the_wrong_shape(server, client, junk):
     assert await client.wait(UNSEEN)
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["<html>", "[]", "{}", '{"type": "ADDED", "object": 1}', '{"type": "ERROR", "object": null}'],
+)
+async def test_a_wait_outlasts_a_watch_that_sends_no_events(server, client, line):
+    server.lists, server.watches = [UNSEEN, DONE], [web.Response(text=f"{line}\n")]
+    assert await client.wait(UNSEEN)
+
+
 @pytest.mark.parametrize("junk", NOT_PODS)
 async def test_a_reply_that_is_no_pod_is_the_servers_fault(server, client, junk):
     server.stored = junk
