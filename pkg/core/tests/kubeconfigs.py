@@ -1,8 +1,8 @@
 """Builders of kubeconfigs, certificates and credential plugins."""
 
-import datetime
 import json
 import shlex
+from datetime import UTC, datetime
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -27,7 +27,7 @@ def key_pair():
     """A self-signed certificate and its key, in PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name.from_rfc4514_string("CN=test")
-    start, end = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
+    start, end = (datetime(year, 1, 1, tzinfo=UTC) for year in (2020, 2120))
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, start, end)
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     return (

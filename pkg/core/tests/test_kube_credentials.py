@@ -1,4 +1,4 @@
-"""Credentials over time, and what is refused. e2e/tests/test_kubeconfig.py compares with kubectl."""
+"""Credentials over time, and what is refused. The comparison with kubectl is in e2e/tests."""
 
 import asyncio
 import json
@@ -232,7 +232,7 @@ async def test_a_failing_plugin_is_an_error_to_retry(load, plugin, script, cause
 async def test_a_cancelled_request_ends_its_plugin(load, plugin):
     plugin.script("exec sleep 600")
     asking = asyncio.create_task(load(plugin.user).identify(None))
-    while not plugin.runs:  # noqa: ASYNC110
+    while not plugin.runs:
         await asyncio.sleep(0.01)
     asking.cancel()
     await asyncio.wait([asking])

@@ -111,9 +111,11 @@ async def test_a_websocket_renews_its_credentials_too():
         await connection.send_str(request.headers["Authorization"])
         return connection
 
-    async with scripted(reply(401), accept, tokens="ab") as (client, _):
-        async with client.websocket(ONE, []) as connection:
-            assert await connection.receive_str() == "Bearer b"
+    async with (
+        scripted(reply(401), accept, tokens="ab") as (client, _),
+        client.websocket(ONE, []) as connection,
+    ):
+        assert await connection.receive_str() == "Bearer b"
 
 
 async def test_a_redirect_within_the_server_keeps_method_body_and_credentials():
