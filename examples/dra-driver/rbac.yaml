@@ -12,6 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes] # The node owns the slices, so that they go when it does.
     verbs: [get]
+  - apiGroups: [""]
+    resources: [pods] # An orphaned claim is cleaned up only if no pod may still use it.
+    verbs: [list]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]

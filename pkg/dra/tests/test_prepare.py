@@ -8,7 +8,7 @@ import pytest
 
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.core._cdi import resolve
-from kubeletkit.dra import ContainerEdits, Device, Driver, _journal
+from kubeletkit.dra import ContainerEdits, Device, Driver, Hook, _journal
 from kubeletkit.proto.dra.v1beta1 import api_pb2 as beta_pb2
 from kubeletkit.proto.dra.v1beta1 import api_pb2_grpc as beta_grpc
 
@@ -136,8 +136,8 @@ async def test_one_claims_failure_is_not_the_others(node):
             if claim.name == "state":
                 claim.state["handle"] = object()
 
-    for name in ("good", "raises", "state", "damaged"):
-        node.api.claim(name)
+    for name, device in {"good": "w0", "raises": "w1", "state": "w2", "damaged": "w2"}.items():
+        node.api.claim(name, [device])
     node.api.claim("config", config=[opaque({"sped": 1})])
     node.api.claim("replaced", uid="new")
     node.api.claim("unknown", ["w9"])
@@ -162,17 +162,26 @@ async def test_one_claims_failure_is_not_the_others(node):
     assert {name for _, name in driver.calls} == {"good", "raises", "state"}
 
 
-async def test_a_hook_that_leaks_a_cancellation_fails_only_its_own_claim(node):
-    class Leaky(Widgets):
-        async def before(self, hook, claim):
-            if claim.name == "leaks":
-                raise asyncio.CancelledError
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("hook", ["prepare", "unprepare"])
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, SystemExit, KeyboardInterrupt])
+async def test_whatever_a_hook_raises_fails_only_its_own_claim(node, kind, hook, blocking):
+    def plain(claim):
+        if claim.name == "bad":
+            raise kind
 
-    node.api.claim("leaks")
-    node.api.claim("good")
-    async with node.calling(Leaky()) as call:
-        results = await call.prepare("leaks", "good")
-    assert [bool(result.error) for result in results.values()] == [True, False]
+    async def coroutine(claim):
+        plain(claim)
+
+    driver = Widgets()
+    setattr(driver, hook, plain if blocking else coroutine)
+    node.api.claim("bad", ["w0"])
+    node.api.claim("good", ["w1"])
+    async with node.calling(driver) as call:
+        results = await call.prepare("bad", "good")
+        if hook == "unprepare":
+            results = await call.unprepare("bad", "good")
+    assert [result.error for result in results.values()] == [kind.__name__, ""]
 
 
 async def test_a_failed_prepare_is_undone_before_the_next_and_a_failed_unprepare_repeats(node):
@@ -211,7 +220,7 @@ async def test_no_uid_can_place_a_file(node, uid):
     assert (driver.calls, files(node)) == ([], [])
 
 
-@pytest.mark.parametrize("answer", [[], ContainerEdits(), {"w0": ContainerEdits()}])
+@pytest.mark.parametrize("answer", [[], "W=1", {"w0": ContainerEdits()}])
 async def test_a_wrong_answer_from_the_hook_is_explained(node, answer):
     class Wrong(Widgets):
         async def prepare(self, claim):
@@ -220,6 +229,44 @@ async def test_a_wrong_answer_from_the_hook_is_explained(node, answer):
     node.api.claim()
     async with node.calling(Wrong()) as call:
         assert (await call.prepare()).error.startswith("prepare() must return a dict from items")
+
+
+@pytest.mark.parametrize("env", [{}, {"ALL": "w0,w1"}])
+@pytest.mark.parametrize("alone", [True, False])
+async def test_edits_for_the_whole_claim_come_once_with_any_of_its_devices(node, alone, env):
+    common = ContainerEdits(env=env, hooks=[Hook("createContainer", "/bin/setup")])
+
+    class Whole(Widgets):
+        async def prepare(self, claim):
+            own = ContainerEdits(env={"FIRST": "1"})
+            return common if alone else {claim: common, claim.devices[0]: own}
+
+    node.api.claim(devices=["w0", {"device": "w1", "request": "other"}])
+    async with node.calling(Whole()) as call:
+        (first,), (second,) = (d.cdi_device_ids for d in (await call.prepare()).devices)
+    for names in ([first], [second], [first, second]):
+        edits = resolve(names, [node.paths.cdi])
+        assert edits.hooks == common.hooks
+        assert edits.env.items() >= env.items()
+        assert ("FIRST" in edits.env) == (first in names and not alone)
+
+
+async def test_a_variable_with_two_values_is_reported_without_them(node, caplog):
+    class Clashing(Widgets):
+        async def prepare(self, claim):
+            edits = {
+                d: ContainerEdits(env={"KEY": f"secret-{d.name}", "SAME": "1", "MODE": "a"})
+                for d in claim.devices
+            }
+            return edits | {claim: ContainerEdits(env={"MODE": "b"})}
+
+    node.api.claim(devices=["w0", "w1"])
+    async with node.calling(Clashing()) as call:
+        assert (await call.prepare()).error == ""
+    assert "ns/c: w0 and w1 set the variable 'KEY' differently" in caplog.text
+    assert "the claim and w0 and w1 set the variable 'MODE'" in caplog.text
+    assert "SAME" not in caplog.text
+    assert "secret" not in caplog.text
 
 
 async def test_a_driver_needs_no_more_than_a_name_and_devices(node):
@@ -265,8 +312,8 @@ async def test_two_instances_take_turns_and_finish_each_others_work(node):
             inside.clear()
 
     inside = []
-    drivers = Exclusive(), Exclusive()
-    names = [node.api.claim(f"c{n}")["metadata"]["name"] for n in range(4)]
+    drivers = [Exclusive([Device(f"w{n}") for n in range(4)]) for _ in range(2)]
+    names = [node.api.claim(f"c{n}", [f"w{n}"])["metadata"]["name"] for n in range(4)]
     async with node.calling(drivers[0]) as old, node.calling(drivers[1]) as new:
         answers = await asyncio.gather(old.prepare(*names), new.prepare(*reversed(names)))
         assert answers[0] == answers[1]
@@ -285,6 +332,6 @@ async def test_without_serialize_a_slow_claim_holds_up_no_other(node):
 
     meeting = asyncio.Barrier(2)
     node.api.claim("c")
-    node.api.claim("d")
+    node.api.claim("d", ["w1"])
     async with node.calling(Parallel()) as call:
         assert [result.error for result in (await call.prepare("c", "d")).values()] == ["", ""]

@@ -1,6 +1,7 @@
 """The class that authors extend, and the two ways to start it."""
 
 import contextlib
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -8,7 +9,7 @@ from typing import Generic, TypeAlias, TypedDict, TypeVar, Unpack
 
 from kubeletkit.core import KubeletPaths, UsageError, _service
 from kubeletkit.core._cdi import ContainerEdits
-from kubeletkit.core._hooks import around_hook
+from kubeletkit.core._hooks import HookRunner
 from kubeletkit.core._paths import StrPath
 from kubeletkit.dra._claim import AllocatedDevice, Claim, ConfigT
 from kubeletkit.dra._config import config_reader
@@ -24,6 +25,7 @@ class _Options(TypedDict, total=False):
     node_name: str | None
     kubeconfig: StrPath | None
     status_address: str | int | None
+    orphan_delay: float | None
 
 
 class Driver(Generic[ConfigT]):
@@ -57,13 +59,22 @@ class Driver(Generic[ConfigT]):
 
     def prepare(
         self, claim: Claim[ConfigT]
-    ) -> _Result[Mapping[AllocatedDevice[ConfigT], ContainerEdits] | None]:
+    ) -> _Result[
+        Mapping[AllocatedDevice[ConfigT], ContainerEdits]
+        | Mapping[AllocatedDevice[ConfigT] | Claim[ConfigT], ContainerEdits]
+        | ContainerEdits
+        | None
+    ]:
         """Make `claim.devices` ready, and return what each of them adds to a container.
 
+        Edits for the claim as a whole go under the key `claim`, or are returned alone. A container
+        gets them once, whichever of the devices it uses.
+
         Called before the first pod that uses the claim starts on this node. By then the claim's
-        UID is checked, its configuration is valid, and `devices` lists all its devices. It is not
-        repeated for more pods or after a restart. It is repeated after a reboot, with
-        `claim.state` as you left it.
+        UID is checked, its configuration is valid, and `devices` lists all its devices. No other
+        claim holds them, or the counters that they need, unless they are shared or the access is
+        administrative. It is not repeated for more pods or after a restart. It is repeated after a
+        reboot, with `claim.state` as you left it.
 
         Raising fails this claim alone. The text goes to the pod's events, and the kubelet tries
         again later, as it does after 45 seconds without an answer. If a first call raises or the
@@ -76,7 +87,8 @@ class Driver(Generic[ConfigT]):
 
         Called after the claim's last pod on this node has stopped, perhaps in another process
         than `prepare`, and perhaps when the claim is gone from the API. It is also called after a
-        `prepare` or an `unprepare` that got only halfway, so expect things to be missing.
+        `prepare` or an `unprepare` that got only halfway, so expect things to be missing. And it
+        is called for a claim that the kubelet has forgotten: see `orphan_delay` of `serve`.
 
         Raising keeps the pod from being deleted, and the kubelet tries again later.
         """
@@ -93,7 +105,8 @@ class Driver(Generic[ConfigT]):
         """Optional: set up, `yield` once, clean up.
 
         The first half runs before any other hook, and raising there stops the driver. The second
-        runs after the socket is gone. Pods outlive the driver, so leave what they still use.
+        runs after the socket is gone and every `prepare` and `unprepare` has ended. Pods outlive
+        the driver, so leave what they still use.
         """
         return contextlib.nullcontext()
 
@@ -112,17 +125,21 @@ class Driver(Generic[ConfigT]):
         node_name: str | None = None,
         kubeconfig: StrPath | None = None,
         status_address: str | int | None = None,
+        orphan_delay: float | None = 300.0,
     ) -> AsyncIterator[None]:
         """Serve for the length of an `async with` block.
 
         Registering and publishing go on in the background, so neither the kubelet nor the API
         server need be there yet. On leaving, hooks that are running get 20 seconds to finish.
+        Then an `async def` is cancelled. A plain `def` cannot be, so it is waited for.
 
         Args:
             paths: the kubelet's directories; by default from `$KUBELET_ROOT` and `$CDI_ROOT`.
             node_name: by default `$NODE_NAME`.
             kubeconfig: by default what kubectl would use, or else the pod's service account.
             status_address: a port or "HOST:PORT" on which to serve /healthz and /metrics.
+            orphan_delay: the seconds for which a prepared claim must be gone from the API, with no
+                sign of a container, before it is unprepared with no kubelet asking. None is never.
         """
         # Imported here, so that a unit test of a driver's hooks loads neither gRPC nor HTTP.
         from kubeletkit.core._kube import connect
@@ -136,14 +153,21 @@ class Driver(Generic[ConfigT]):
                 "or pass node_name"
             )
         check_subdomain("the node name", node)
+        if orphan_delay is not None and not (
+            isinstance(orphan_delay, int | float)
+            and not isinstance(orphan_delay, bool)
+            and 0 <= orphan_delay < math.inf
+        ):
+            raise UsageError(f"orphan_delay must be seconds, or None, not {orphan_delay!r}")
         async with contextlib.AsyncExitStack() as stack:
             client = await stack.enter_async_context(connect(kubeconfig))
-            await stack.enter_async_context(around_hook(self.lifespan))
-            instance = Instance(self, self.devices, paths or KubeletPaths(), client, node)
+            runner = HookRunner(self.name)
+            instance = Instance(self, self.devices, runner, paths or KubeletPaths(), client, node)
             if status_address is not None:
                 status = _service.serve_status(status_address, instance.problem, instance.metrics)
                 await stack.enter_async_context(status)
-            await stack.enter_async_context(instance.running())
+            await stack.enter_async_context(runner.lifespan(self.lifespan))
+            await stack.enter_async_context(instance.running(orphan_delay))
             yield
 
 

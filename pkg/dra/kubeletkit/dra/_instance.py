@@ -2,19 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
+from kubeletkit.core._hooks import HookRunner
 from kubeletkit.core._kube import Client
+from kubeletkit.core._model import uid
 from kubeletkit.core._paths import KubeletPaths
 from kubeletkit.core._rpc import DirectoryWatch, Listener, Registration, serve
 from kubeletkit.core._service import Metric
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core._tasks import Backoff, Tasks
 from kubeletkit.dra import _socket
+from kubeletkit.dra._attempts import Attempts, Job
 from kubeletkit.dra._inventory import Inventory
+from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
+from kubeletkit.dra._orphans import Orphans
 from kubeletkit.dra._preparer import Hooks, Preparer
 from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
 from kubeletkit.dra._publisher import Publisher
@@ -31,37 +37,58 @@ class Instance:
         self,
         hooks: Hooks,
         devices: Callable[[], object],
+        runner: HookRunner,
         paths: KubeletPaths,
         client: Client,
         node: str,
     ) -> None:
         self._name = hooks.name
         self._paths = paths
-        self._tasks = Tasks()
-        self._inventory = Inventory(devices, lambda listed: self._publisher.offer(listed))
-        self._preparer = Preparer(hooks, paths, client, node, self._inventory.current)
-        self._publisher: Publisher = Publisher(client, hooks.name, node, self._preparer.journal)
-        self._services = Services(self._preparer, self._inventory, node, self._tasks)
+        self._runner = runner
+        self._work = Tasks()
+        self._journal = Journal(paths.plugins / hooks.name / "claims", hooks.name)
+        self._publisher = Publisher(client, hooks.name, node, self._journal)
+        self._inventory = Inventory(devices, self._publisher.offer, runner)
+        self._preparer = Preparer(
+            hooks, runner, self._journal, paths, client, node, self._inventory.current
+        )
+        self._attempts = Attempts(self._work, self._preparer.waits_for)
+        self._orphans = Orphans(self._journal, client, paths, node, self._clean_up)
+        self._services = Services(
+            self._preparer, self._attempts, self._inventory, node, self._orphans.suspect
+        )
+        self._lock_problem: str | None = None
         self._registered = asyncio.Event()
         self._refusal: str | None = f"no kubelet has registered {self._name} yet"
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, orphan_delay: float | None) -> AsyncIterator[None]:
         _socket.remove_abandoned(self._paths.plugins_registry, self._name)
-        async with contextlib.AsyncExitStack() as server, self._tasks:
+        # The work on claims ends last. If a hook holds it up, another instance can take over the
+        # kubelet's calls and the slices meanwhile.
+        async with self._work, contextlib.AsyncExitStack() as server, Tasks() as tasks:
             watch = server.enter_context(DirectoryWatch(self._paths.plugins_registry))
             sockets = await server.enter_async_context(contextlib.AsyncExitStack())
-            self._tasks.spawn(self._stay_reachable(await self._listen(sockets), sockets, watch))
-            self._tasks.spawn(self._inventory.run())
-            self._tasks.spawn(self._publish())
+            tasks.spawn(self._stay_reachable(await self._listen(sockets), sockets, watch))
+            tasks.spawn(self._inventory.run())
+            tasks.spawn(self._publish())
+            tasks.spawn(self._preparer.adopt())
+            if orphan_delay is not None:
+                tasks.spawn(self._orphans.run(orphan_delay))
             try:
                 yield
             finally:
-                await self._services.drain(_DRAIN_SECONDS)
+                await self._attempts.drain(_DRAIN_SECONDS)
 
     def problem(self) -> str | None:
-        """Why this instance is of no use. An API server that is down is no reason to restart it."""
-        return self._refusal or self._inventory.problem or self._publisher.problem
+        """Why this instance is of no use."""
+        return (
+            self._runner.problem()
+            or self._refusal
+            or self._inventory.problem
+            or self._lock_problem
+            or self._publisher.problem
+        )
 
     def metrics(self) -> Iterator[Metric]:
         driver = {"driver": self._name}
@@ -79,17 +106,22 @@ class Instance:
             "kubeletkit_dra_claims",
             "gauge",
             "Claims that are prepared on this node, in whole or in part.",
-            [(driver, len(self._preparer.journal.uids()))],
+            [(driver, len(self._journal.uids()))],
         )
         yield Metric(
             "kubeletkit_dra_operations_total",
             "counter",
-            "Claims that the kubelet asked to prepare or unprepare.",
+            "Claims that the kubelet asked to prepare or unprepare, and orphans cleaned up.",
             [
                 ({**driver, "operation": operation, "result": result}, count)
-                for (operation, result), count in self._services.calls.items()
+                for (operation, result), count in self._attempts.counts.items()
             ],
         )
+        yield from self._runner.metrics("kubeletkit_dra", driver)
+
+    async def _clean_up(self, entry: Entry) -> None:
+        work = functools.partial(self._preparer.unprepare, uid(entry.claim), if_orphaned=True)
+        await self._attempts.run("cleanup", [Job(uid(entry.claim), entry.title, work)])
 
     async def _listen(self, sockets: contextlib.AsyncExitStack) -> Listener:
         path = _socket.fresh_path(self._paths.plugins_registry, self._name)
@@ -123,5 +155,15 @@ class Instance:
         await self._registered.wait()
         # Two versions of a driver may list different devices. Only the elder publishes, so that
         # they cannot overwrite each other without end.
-        async with Locks(self._paths.plugins / self._name).shared("publish"):
+        locks, backoff = Locks(self._paths.plugins / self._name), Backoff(1.0, 30.0)
+        async with contextlib.AsyncExitStack() as held:
+            while True:
+                try:
+                    await held.enter_async_context(locks.shared("publish"))
+                    break
+                except OSError as error:  # On a full disk, claims must still be unprepared.
+                    self._lock_problem = f"cannot publish ResourceSlices: {error}"
+                    _log.error("%s", self._lock_problem)
+                    await backoff.sleep()
+                    self._lock_problem = None
             await self._publisher.run()

@@ -47,6 +47,10 @@ class Entry:
     cdi_names: list[list[str]] = field(default_factory=list)
     devices: Json = field(default_factory=dict)
 
+    @property
+    def title(self) -> str:
+        return f"{_model.namespace(self.claim)}/{_model.name(self.claim)}"
+
     def results(self, driver: str) -> list[Json]:
         """The scheduler's results for `driver`."""
         return [r for r in _rules.allocated_devices(self.claim) if r["driver"] == driver]

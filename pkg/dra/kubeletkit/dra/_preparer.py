@@ -8,33 +8,46 @@ is written. So wherever the process dies, the next call finds one of:
     half done                            unprepare, then the hook    the hook
     prepared                             the recorded answer         the hook
     prepared, then a reboot or CDI loss  the hook, with state kept   the hook
+
+A claim holds its devices for as long as it has an entry, and gets one only if they are free.
+
+There are three locks, taken in this order. The claim's local lock keeps its calls in order. The
+lock between instances, one for the claim or with `serialize` one for all, is held for as long as a
+hook's code runs, and for every write. The directory's lock makes one step of finding the devices
+free and journalling them. An answer that needs no hook waits for the first lock alone.
 """
 
+import asyncio
 import contextlib
 import copy
+import functools
 import logging
-import reprlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from kubeletkit.core._cdi import ContainerEdits, Spec, spec_path, write_spec
-from kubeletkit.core._errors import KubeletKitError, UsageError
+from kubeletkit.core._cdi import spec_path, write_spec
+from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._hooks import HookCall, HookRunner
 from kubeletkit.core._kube import ApiError, Client, url
 from kubeletkit.core._model import Json, name, namespace, quantities, uid
 from kubeletkit.core._paths import KubeletPaths
 from kubeletkit.core._store import discard
-from kubeletkit.core._tasks import call_hook
-from kubeletkit.dra import _journal, _rules
+from kubeletkit.dra import _journal, _orphans, _ownership
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
 from kubeletkit.dra._config import ConfigError, config_reader, parameters_for
 from kubeletkit.dra._device import Device
+from kubeletkit.dra._edits import Edits
 from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._protocol import RESOURCE_API
 
+T = TypeVar("T")
+
 _log = logging.getLogger(__name__)
+
+_SERIALIZE = "serialize"
 
 
 class Hooks(Protocol):
@@ -68,97 +81,208 @@ class _Work:
         self.entry = entry
 
 
+class _Undoing(_Work):
+    """Carries on when the disk is full, since `unprepare` may be what frees it."""
+
+    def record(self, **changes: Any) -> None:
+        try:
+            super().record(**changes)
+        except OSError as error:
+            self.journal.mark_half_done(uid(self.entry.claim))
+            self.entry = replace(self.entry, **changes)
+            _log.warning("unpreparing %s without saving its state: %s", self.entry.title, error)
+
+
 class Preparer:
     """`devices()` gives the driver's current devices by name."""
 
     def __init__(
         self,
         hooks: Hooks,
+        runner: HookRunner,
+        journal: Journal,
         paths: KubeletPaths,
         client: Client,
         node: str,
         devices: Callable[[], Awaitable[Mapping[str, Device]]],
     ) -> None:
-        self.journal = Journal(paths.plugins / hooks.name / "claims", hooks.name)
         self._hooks = hooks
+        self._runner = runner
+        self._journal = journal
         self._read_config = config_reader(hooks.config)
         self._client = client
         self._node = node
         self._devices = devices
-        self._locks = Locks(paths.plugins / hooks.name)
+        self._locks = Locks(paths.plugins / hooks.name, self._guards_a_claim)
         self._cdi = paths.cdi
         # A driver's name may begin with a digit, and a CDI vendor may not.
         self._kind = f"k8s.{hooks.name}/claim"
+        self._running: dict[str, HookCall] = {}
+        self._queued: set[str] = set()
 
     async def prepare(
         self, claim_namespace: str, claim_name: str, claim_uid: str
     ) -> list[Prepared]:
-        _journal.check_uid(claim_uid)
         # Taken before the first wait, so that a later unprepare cannot overtake this call.
-        async with self._locks.local(claim_uid):
+        async with self._in_order(claim_uid):
             claim = await self._fetch(claim_namespace, claim_name, claim_uid)
-            offered = await self._devices()
-            async with self._exclusive(claim_uid):
-                entry = self.journal.load(claim_uid)
-                if entry and (entry.boot is None or self._differ(entry.claim, claim)):
-                    await self._undo(entry, offered)
-                    entry = None
-                if entry is None or not self._in_effect(entry):
-                    entry = await self._do(entry or Entry(claim), offered)
-        return list(map(Prepared, self._results(entry.claim), entry.cdi_names))
+            entry = self._journal.load(claim_uid)
+            if entry is None or self._differ(entry, claim) or not self._in_effect(entry):
+                await self._devices()  # Not under a lock that another instance could use.
+                async with self._exclusive(claim_uid):
+                    entry = self._journal.load(claim_uid)
+                    if entry and (entry.boot is None or self._differ(entry, claim)):
+                        await self._undo(entry, await self._devices())
+                        entry = None
+                    if entry is None or not self._in_effect(entry):
+                        entry = await self._do(entry or Entry(claim), await self._devices())
+        return list(map(Prepared, self._results(entry), entry.cdi_names))
 
-    async def unprepare(self, claim_uid: str) -> None:
-        _journal.check_uid(claim_uid)
-        async with self._locks.local(claim_uid):
-            offered = await self._devices()
+    async def unprepare(self, claim_uid: str, *, if_orphaned: bool = False) -> None:
+        async with self._in_order(claim_uid):
+            if self._journal.load(claim_uid) is None:
+                # A process may have died while it wrote the first entry, and left files behind.
+                with contextlib.suppress(OSError):
+                    async with self._locks.shared(self._lock_name(claim_uid), wait=False):
+                        if self._journal.load(claim_uid) is None:
+                            self._journal.remove(claim_uid)
+                return
+            offered = await self._devices_if_any()
             async with self._exclusive(claim_uid):
-                if entry := self.journal.load(claim_uid):
+                if entry := self._journal.load(claim_uid):
+                    if if_orphaned:
+                        await self._check_orphaned(entry)
                     await self._undo(entry, offered)
-                else:
-                    # A process may have died while it wrote the first entry.
-                    self.journal.remove(claim_uid)
+
+    async def adopt(self) -> None:
+        """Give entries of the first release what they lack: a lock file, and their devices."""
+        offered = await self._devices_if_any()
+        for claim_uid, seen in self._journal.entries().items():
+            if seen.devices:
+                continue
+            try:
+                async with self._locks.shared(self._lock_name(claim_uid)):
+                    if entry := self._journal.load(claim_uid):
+                        self._journal.save(claim_uid, entry.described(self._hooks.name, offered))
+            except (OSError, KubeletKitError) as error:
+                _log.warning("cannot record the devices of %s: %s", seen.title, error)
+
+    def waits_for(self, claim_uid: str) -> None:
+        """A call for this claim has to wait, so its hook, if one runs, is holding up work."""
+        if call := self._running.get(claim_uid):
+            call.blocks_work()
 
     async def _do(self, entry: Entry, offered: Mapping[str, Device]) -> Entry:
         devices = []
-        for result in self._results(entry.claim):
+        for result in self._results(entry):
             if result["pool"] != self._node or result["device"] not in offered:
                 raise KubeletKitError(
                     f"the device {result['pool']}/{result['device']} is not among those that "
                     f"this driver now has on node {self._node}"
                 )
             devices.append(_allocated(result, self._config(entry.claim, result), offered))
-        work = _Work(self.journal, entry.described(self._hooks.name, offered))
-        work.record()
-        answer = await _call(self._hooks.prepare, work, devices)
-        edits = _edits_by_device(answer, devices)
-
         claim_uid = uid(entry.claim)
-        # The position tells apart two shares of one device.
-        labels = {d: f"{claim_uid}-{position}-{d.name}" for position, d in enumerate(devices)}
-        if edits:
-            spec = Spec(self._kind, {labels[device]: edits[device] for device in edits})
+        work = _Work(self._journal, replace(entry, devices={}).described(self._hooks.name, offered))
+        async with self._locks.directory(entry.title):
+            others = [hold for hold in self._journal.holds(offered) if hold.uid != claim_uid]
+            _ownership.check(list(work.entry.holds(self._hooks.name)), others, offered)
+            work.record()
+
+        edits = await self._call("prepare", work, devices, Edits.read)
+        for variable, setters in edits.conflicts():
+            _log.warning(
+                "%s: %s set the variable %r differently, and a container gets only one value. "
+                "Give each device its own variable, or set it once for the claim as a whole",
+                entry.title,
+                " and ".join(setters),
+                variable,
+            )
+        spec, cdi_names = edits.to_cdi(self._kind)
+        if spec:
             write_spec(self._cdi, spec, claim_uid)
-        work.record(
-            boot=_journal.current_boot(),
-            cdi_names=[[f"{self._kind}={labels[d]}"] if d in edits else [] for d in devices],
-        )
-        _log.info("prepared %s/%s", namespace(entry.claim), name(entry.claim))
+        work.record(boot=_journal.current_boot(), cdi_names=cdi_names)
+        _log.info("prepared %s", entry.title)
         return work.entry
 
     async def _undo(self, entry: Entry, offered: Mapping[str, Device]) -> None:
         devices = []
-        for result in self._results(entry.claim):
+        for result in self._results(entry):
             config = None
             # Only a newer version of the driver can refuse it now, and that must not strand a pod.
             with contextlib.suppress(ConfigError):
                 config = self._config(entry.claim, result)
             devices.append(_allocated(result, config, offered))
-        work = _Work(self.journal, entry)
+        work = _Undoing(self._journal, entry)
         work.record(boot=None)
         discard(self._spec_file(entry))
-        await _call(self._hooks.unprepare, work, devices)
-        self.journal.remove(uid(entry.claim))
-        _log.info("unprepared %s/%s", namespace(entry.claim), name(entry.claim))
+        await self._call("unprepare", work, devices, lambda *_: None)
+        self._journal.remove(uid(entry.claim))
+        _log.info("unprepared %s", entry.title)
+
+    async def _call(
+        self,
+        hook: str,
+        work: _Work,
+        devices: list[AllocatedDevice],
+        read: Callable[[Claim, object], T],
+    ) -> T:
+        """`read` the hook's answer. Even if cancelled, this ends only when the hook has."""
+
+        def save(values: Json) -> None:
+            if values != work.entry.state:
+                work.record(state=values)
+
+        raw, title = copy.deepcopy(work.entry.claim), work.entry.title
+        state = State(work.entry.state, save)
+        claim = Claim(
+            namespace=namespace(raw),
+            name=name(raw),
+            uid=uid(raw),
+            devices=tuple(devices),
+            state=state,
+            raw=raw,
+        )
+        call = self._runner.start(
+            hook,
+            getattr(self._hooks, hook),
+            claim,
+            subject=title,
+            patience=None,
+            read=functools.partial(read, claim),
+        )
+        self._running[claim.uid] = call
+        if self._hooks.serialize and self._queued:
+            call.blocks_work()
+        try:
+            return cast(T, await call.result())
+        except asyncio.CancelledError:
+            _log.warning("stopping as soon as %s has ended", call.title)
+            call.abandon()
+            raise
+        finally:
+            while not call.ended:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await call.wait()
+            del self._running[claim.uid]
+            try:
+                state.close()
+            except Exception as error:
+                if not call.error:
+                    raise
+                _log.error("cannot save the state of %s: %s", title, error)
+
+    async def _devices_if_any(self) -> Mapping[str, Device]:
+        """For work that a stuck `devices` hook must not hold up for ever."""
+        try:
+            return await self._devices()
+        except KubeletKitError:
+            return {}
+
+    async def _check_orphaned(self, entry: Entry) -> None:
+        """The claim may have been allocated and asked for again while its clean-up queued."""
+        current = await _orphans.find_claim(self._client, entry.claim)
+        if current and _orphans.has_allocation_of(current, entry.claim):
+            raise KubeletKitError("it is allocated again")
 
     async def _fetch(self, claim_namespace: str, claim_name: str, claim_uid: str) -> Json:
         what = f"ResourceClaim {claim_namespace}/{claim_name}"
@@ -169,20 +293,41 @@ class Preparer:
             raise KubeletKitError(f"cannot read {what}: {error}") from error
         if uid(claim) != claim_uid:
             raise KubeletKitError(f"{what} was replaced: its UID is {uid(claim)}, not {claim_uid}")
-        if not self._results(claim):
+        if not self._results(Entry(claim)):
             raise KubeletKitError(f"{what} is not allocated any device of {self._hooks.name}")
         claim["metadata"].pop("managedFields", None)
         return claim
 
-    def _exclusive(self, claim_uid: str) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._locks.shared("serialize" if self._hooks.serialize else claim_uid)
+    def _in_order(self, claim_uid: str) -> asyncio.Lock:
+        _journal.check_uid(claim_uid)
+        self.waits_for(claim_uid)
+        return self._locks.local(claim_uid)
 
-    def _results(self, claim: Json) -> list[Json]:
-        return [r for r in _rules.allocated_devices(claim) if r["driver"] == self._hooks.name]
+    @contextlib.asynccontextmanager
+    async def _exclusive(self, claim_uid: str) -> AsyncIterator[None]:
+        if self._hooks.serialize:
+            for call in self._running.values():
+                call.blocks_work()
+        self._queued.add(claim_uid)
+        try:
+            async with self._locks.shared(self._lock_name(claim_uid), who=f"claim {claim_uid}"):
+                self._queued.remove(claim_uid)
+                yield
+        finally:
+            self._queued.discard(claim_uid)
 
-    def _differ(self, recorded: Json, claim: Json) -> bool:
+    def _lock_name(self, claim_uid: str) -> str:
+        return _SERIALIZE if self._hooks.serialize else claim_uid
+
+    def _guards_a_claim(self, lock: str) -> bool:
+        return lock in map(self._lock_name, self._journal.uids())
+
+    def _results(self, entry: Entry) -> list[Json]:
+        return entry.results(self._hooks.name)
+
+    def _differ(self, entry: Entry, claim: Json) -> bool:
         """A claim whose pod was force-deleted can be allocated anew before it is unprepared."""
-        return self._results(recorded) != self._results(claim)
+        return self._results(entry) != self._results(Entry(claim))
 
     def _config(self, claim: Json, result: Json) -> Any:
         entries = claim["status"]["allocation"]["devices"].get("config") or ()
@@ -196,31 +341,6 @@ class Preparer:
         return spec_path(self._cdi, self._kind, uid(entry.claim))
 
 
-async def _call(
-    hook: Callable[[Claim], object], work: _Work, devices: list[AllocatedDevice]
-) -> object:
-    def save(values: Json) -> None:
-        if values != work.entry.state:
-            work.record(state=values)
-
-    claim = work.entry.claim
-    state = State(work.entry.state, save)
-    try:
-        return await call_hook(
-            hook,
-            Claim(
-                namespace=namespace(claim),
-                name=name(claim),
-                uid=uid(claim),
-                devices=tuple(devices),
-                state=state,
-                raw=copy.deepcopy(claim),
-            ),
-        )
-    finally:
-        state.close()
-
-
 def _allocated(result: Json, config: Any, offered: Mapping[str, Device]) -> AllocatedDevice:
     device = offered.get(result["device"])
     return AllocatedDevice(
@@ -232,18 +352,3 @@ def _allocated(result: Json, config: Any, offered: Mapping[str, Device]) -> Allo
         share_id=result.get("shareID"),
         consumed_capacity=quantities(result.get("consumedCapacity")),
     )
-
-
-def _edits_by_device(
-    answer: object, devices: list[AllocatedDevice]
-) -> dict[AllocatedDevice, ContainerEdits]:
-    if answer is None:
-        return {}
-    if not isinstance(answer, Mapping) or not all(
-        device in devices and isinstance(edits, ContainerEdits) for device, edits in answer.items()
-    ):
-        raise UsageError(
-            "prepare() must return a dict from items of claim.devices to ContainerEdits, "
-            f"not {reprlib.repr(answer)}"
-        )
-    return {device: edits for device, edits in answer.items() if edits}

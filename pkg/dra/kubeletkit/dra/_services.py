@@ -1,45 +1,50 @@
 """The gRPC services that a kubelet calls on a driver."""
 
-import asyncio
-import contextlib
-import logging
+import functools
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import grpc
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._hooks import stray_cancellation_fails
-from kubeletkit.core._rpc import Context
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core._hooks import clip
+from kubeletkit.core._rpc import MAX_MESSAGE, Context
+from kubeletkit.dra._attempts import Attempts, Job, Outcome
+from kubeletkit.dra._device import Device
 from kubeletkit.dra._inventory import Inventory
+from kubeletkit.dra._ownership import StillHeld
 from kubeletkit.dra._preparer import Prepared, Preparer
 from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES
 from kubeletkit.proto.dra.v1 import api_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2
 
-T = TypeVar("T")
-
-_log = logging.getLogger(__name__)
-
 # A kubelet forgets a device's health unless it hears of it again in time.
 _HEALTH_TIMEOUT = 30
 _HEALTH_PERIOD = 5.0
+# Short enough for an event, and for a pod's status.
 _MAX_TEXT = 1024
+_MIN_TEXT = 32
+# What protobuf adds to an entry at most: the tags and lengths of the entry and of its text.
+_FRAMING = 16
+_TOO_LARGE = f"the reply would pass gRPC's limit of {MAX_MESSAGE >> 20} MiB: use fewer claims"
 
 
 class Services:
-    """Answers for every version at once. `calls` counts claims by operation and outcome."""
+    """Answers for every version at once. `on_held` gets the claims that are in another's way."""
 
-    def __init__(self, preparer: Preparer, inventory: Inventory, pool: str, tasks: Tasks) -> None:
-        self.calls: Counter[tuple[str, str]] = Counter()
+    def __init__(
+        self,
+        preparer: Preparer,
+        attempts: Attempts,
+        inventory: Inventory,
+        pool: str,
+        on_held: Callable[[set[str]], None],
+    ) -> None:
         self._preparer = preparer
+        self._attempts = attempts
         self._inventory = inventory
         self._pool = pool
-        self._tasks = tasks
-        self._in_flight: set[asyncio.Task[Any]] = set()
+        self._on_held = on_held
 
     def add_to(self, server: grpc.aio.Server) -> None:
         claims: dict[str, Any] = {
@@ -66,88 +71,102 @@ class Services:
             + [grpc.method_handlers_generic_handler(name, health) for name in HEALTH_SERVICES]
         )
 
-    async def drain(self, seconds: float) -> None:
-        """Wait for the hooks that are running, for `seconds` at most."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._in_flight:
-                    await asyncio.wait(self._in_flight)
-
     async def _prepare(
         self, request: api_pb2.NodePrepareResourcesRequest, context: Context
     ) -> api_pb2.NodePrepareResourcesResponse:
-        outcomes = await self._each(
-            "prepare", request.claims, lambda c: self._preparer.prepare(c.namespace, c.name, c.uid)
-        )
-        return api_pb2.NodePrepareResourcesResponse(
-            claims={
-                uid: api_pb2.NodePrepareResourceResponse(
-                    devices=map(_device, prepared or ()), error=error
-                )
-                for uid, (prepared, error) in outcomes.items()
-            }
-        )
+        async def prepare(claim: api_pb2.Claim) -> list[Prepared]:
+            try:
+                return await self._preparer.prepare(claim.namespace, claim.name, claim.uid)
+            except StillHeld as refusal:
+                self._on_held(refusal.holders)
+                raise
+
+        reply = api_pb2.NodePrepareResourcesResponse()
+        outcomes = await self._each("prepare", request.claims, prepare)
+        for uid, (prepared, error) in outcomes.items():
+            reply.claims[uid].error = error
+            reply.claims[uid].devices.extend(map(_device, prepared or ()))
+        await _fit(reply, context)
+        return reply
 
     async def _unprepare(
         self, request: api_pb2.NodeUnprepareResourcesRequest, context: Context
     ) -> api_pb2.NodeUnprepareResourcesResponse:
+        reply = api_pb2.NodeUnprepareResourcesResponse()
         outcomes = await self._each(
             "unprepare", request.claims, lambda claim: self._preparer.unprepare(claim.uid)
         )
-        return api_pb2.NodeUnprepareResourcesResponse(
-            claims={
-                uid: api_pb2.NodeUnprepareResourceResponse(error=error)
-                for uid, (_, error) in outcomes.items()
-            }
-        )
+        for uid, (_, error) in outcomes.items():
+            reply.claims[uid].error = error
+        await _fit(reply, context)
+        return reply
 
     async def _each(
         self,
         operation: str,
         claims: Iterable[api_pb2.Claim],
-        work: Callable[[api_pb2.Claim], Awaitable[T]],
-    ) -> dict[str, tuple[T | None, str]]:
-        """Each claim's result or error, by UID."""
-
-        async def attempt(claim: api_pb2.Claim) -> tuple[T | None, str]:
-            try:
-                with stray_cancellation_fails():
-                    result = await work(claim)
-            except Exception as error:
-                expected = isinstance(error, KubeletKitError)
-                text = _text(str(error) if expected else f"{type(error).__name__}: {error}")
-                where = f"{claim.namespace}/{claim.name}"
-                _log.error("cannot %s %r: %s", operation, where, text, exc_info=not expected)
-                self.calls[operation, "error"] += 1
-                return None, text or "no reason given"
-            self.calls[operation, "ok"] += 1
-            return result, ""
-
-        # In tasks of their own: a kubelet that hangs up must not interrupt a hook halfway.
-        attempts = {claim.uid: self._tasks.spawn(attempt(claim)) for claim in claims}
-        for task in attempts.values():
-            self._in_flight.add(task)
-            task.add_done_callback(self._in_flight.discard)
-        return {uid: await asyncio.shield(task) for uid, task in attempts.items()}
+        work: Callable[[api_pb2.Claim], Awaitable[object]],
+    ) -> dict[str, Outcome]:
+        jobs = (Job(c.uid, f"{c.namespace}/{c.name}", functools.partial(work, c)) for c in claims)
+        return await self._attempts.run(operation, jobs)
 
     async def _watch(
         self, request: health_pb2.NodeWatchResourcesRequest, context: Context
     ) -> AsyncIterator[health_pb2.NodeWatchResourcesResponse]:
         async for devices in self._inventory.follow(_HEALTH_PERIOD):
-            yield health_pb2.NodeWatchResourcesResponse(
-                devices=(
-                    health_pb2.DeviceHealth(
-                        device=health_pb2.DeviceIdentifier(
-                            pool_name=self._pool, device_name=device.name
-                        ),
-                        health=health_pb2.HEALTHY if device.healthy else health_pb2.UNHEALTHY,
-                        last_updated_time=int(time.time()),
-                        health_check_timeout_seconds=_HEALTH_TIMEOUT,
-                        message=_text(device.message),
-                    )
-                    for device in devices
-                )
-            )
+            for report in health_reports(self._pool, devices):
+                yield report
+
+
+def health_reports(
+    pool: str, devices: Sequence[Device]
+) -> Iterator[health_pb2.NodeWatchResourcesResponse]:
+    """One message, with texts cut to fit, unless the devices are too many even so.
+
+    A kubelet keeps the health of a device that a message leaves out, until it expires.
+    """
+    entries = [
+        health_pb2.DeviceHealth(
+            device=health_pb2.DeviceIdentifier(pool_name=pool, device_name=device.name),
+            health=health_pb2.HEALTHY if device.healthy else health_pb2.UNHEALTHY,
+            last_updated_time=int(time.time()),
+            health_check_timeout_seconds=_HEALTH_TIMEOUT,
+        )
+        for device in devices
+    ]
+    bare = sum(entry.ByteSize() + _FRAMING for entry in entries)
+    share = _share(MAX_MESSAGE - bare, sum(bool(device.message) for device in devices))
+    report, size = health_pb2.NodeWatchResourcesResponse(), 0
+    for entry, device in zip(entries, devices, strict=True):
+        needs = entry.ByteSize() + _FRAMING
+        entry.message = clip(device.message, share)
+        needs += len(entry.message.encode())
+        if size + needs > MAX_MESSAGE:
+            yield report
+            report, size = health_pb2.NodeWatchResourcesResponse(), 0
+        report.devices.append(entry)
+        size += needs
+    yield report
+
+
+async def _fit(
+    reply: api_pb2.NodePrepareResourcesResponse | api_pb2.NodeUnprepareResourcesResponse,
+    context: Context,
+) -> None:
+    """Cut the errors in `reply` so that it can be sent, or else fail the call with the reason."""
+    errors = {uid: result.error for uid, result in reply.claims.items() if result.error}
+    for uid in errors:
+        reply.claims[uid].error = ""
+    share = _share(MAX_MESSAGE - reply.ByteSize() - _FRAMING * len(errors), len(errors))
+    for uid, error in errors.items():
+        reply.claims[uid].error = clip(error, share)
+    if reply.ByteSize() > MAX_MESSAGE:
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _TOO_LARGE)
+
+
+def _share(room: int, texts: int) -> int:
+    """The bytes that each of several texts may have."""
+    return max(_MIN_TEXT, min(_MAX_TEXT, room // max(texts, 1)))
 
 
 def _device(prepared: Prepared) -> api_pb2.Device:
@@ -160,8 +179,3 @@ def _device(prepared: Prepared) -> api_pb2.Device:
         cdi_device_ids=prepared.cdi_names,
         share_id=result.get("shareID"),
     )
-
-
-def _text(text: str) -> str:
-    """Short enough for an event, and free of what protobuf refuses to encode."""
-    return text[:_MAX_TEXT].encode(errors="backslashreplace").decode()

@@ -1,0 +1,90 @@
+"""Work on claims that outlasts the call that asked for it.
+
+A kubelet hangs up after 45 s and asks again later. That must not interrupt a hook halfway, so each
+attempt has a task of its own. A repeat joins the attempt that is under way. A success is in the
+journal for any later repeat to find, and a failure is kept here until a caller has been told of it.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple
+
+from kubeletkit.core._errors import KubeletKitError
+from kubeletkit.core._hooks import error_text
+from kubeletkit.core._tasks import Tasks
+from kubeletkit.dra._ownership import StillHeld
+
+_log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    """`work` for the claim with this UID, which is `title` in the log."""
+
+    uid: str
+    title: str
+    work: Callable[[], Awaitable[Any]]
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: str = ""
+
+
+class Attempts:
+    """`counts` is by operation and result. `on_repeat(uid)` tells of a caller that has to wait."""
+
+    def __init__(self, tasks: Tasks, on_repeat: Callable[[str], None]) -> None:
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self._tasks = tasks
+        self._on_repeat = on_repeat
+        self._running: set[asyncio.Task[Outcome]] = set()
+        # Only a claim's latest attempt may be joined, or a prepare could overtake an unprepare.
+        self._latest: dict[str, tuple[str, asyncio.Task[Outcome]]] = {}
+
+    async def run(self, operation: str, jobs: Iterable[Job]) -> dict[str, Outcome]:
+        """Each job's outcome, by UID. Cancelling this leaves the work running."""
+        attempts = {job.uid: self._start(operation, job) for job in jobs}
+        outcomes = {uid: await asyncio.shield(task) for uid, task in attempts.items()}
+        for uid, task in attempts.items():
+            self._forget(uid, task)
+        return outcomes
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for the attempts that are under way, for `seconds` at most."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._running:
+                    await asyncio.wait(self._running)
+
+    def _start(self, operation: str, job: Job) -> asyncio.Task[Outcome]:
+        match self._latest.get(job.uid):
+            case (latest, task) if latest == operation:
+                self._on_repeat(job.uid)
+                return task
+        task = self._tasks.spawn(self._attempt(operation, job))
+        self._latest[job.uid] = operation, task
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    async def _attempt(self, operation: str, job: Job) -> Outcome:
+        keep = False
+        try:
+            outcome = Outcome(await job.work())
+        except Exception as error:
+            outcome = Outcome(error=error_text(error))
+            unexpected = not isinstance(error, KubeletKitError)
+            _log.error("cannot %s %r: %s", operation, job.title, outcome.error, exc_info=unexpected)
+            # The device may be free by the time of the retry.
+            keep = not isinstance(error, StillHeld)
+        self.counts[operation, "error" if outcome.error else "ok"] += 1
+        if not keep:
+            self._forget(job.uid, asyncio.current_task())
+        return outcome
+
+    def _forget(self, uid: str, task: object) -> None:
+        if uid in self._latest and self._latest[uid][1] is task:
+            del self._latest[uid]

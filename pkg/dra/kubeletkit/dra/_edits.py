@@ -1,0 +1,66 @@
+"""From what `prepare` returned to the devices of the claim's CDI file."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from kubeletkit.core._cdi import ContainerEdits, Spec
+from kubeletkit.core._errors import UsageError
+from kubeletkit.dra._claim import AllocatedDevice, Claim
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What each device adds to a container, and what any of them adds, once."""
+
+    claim: Claim
+    devices: Mapping[AllocatedDevice, ContainerEdits]
+    common: ContainerEdits
+
+    @classmethod
+    def read(cls, claim: Claim, answer: object) -> Self:
+        if answer is None:
+            answer = {}
+        elif isinstance(answer, ContainerEdits):
+            answer = {claim: answer}
+        if not isinstance(answer, Mapping) or not all(
+            (key is claim or key in claim.devices) and isinstance(edits, ContainerEdits)
+            for key, edits in answer.items()
+        ):
+            raise UsageError(
+                "prepare() must return a dict from items of claim.devices, or the claim itself, "
+                f"to ContainerEdits, or one ContainerEdits, not {reprlib.repr(answer)}"
+            )
+        devices = {device: answer[device] for device in claim.devices if answer.get(device)}
+        return cls(claim, devices, answer.get(claim, ContainerEdits()))
+
+    def conflicts(self) -> Iterator[tuple[str, list[str]]]:
+        """Each variable that gets several values, and who sets it. A container sees only one."""
+        sources = [("the claim", self.common), *((d.name, e) for d, e in self.devices.items())]
+        for variable in dict.fromkeys(name for _, edits in sources for name in edits.env):
+            setters = [
+                (who, edits.env[variable]) for who, edits in sources if variable in edits.env
+            ]
+            if len({value for _, value in setters}) > 1:
+                yield variable, [who for who, _ in setters]
+
+    def to_cdi(self, kind: str) -> tuple[Spec | None, list[list[str]]]:
+        """The file, if any is needed, and the CDI names of each of the claim's devices."""
+        devices, names = {}, []
+        for position, device in enumerate(self.claim.devices):
+            # The position tells apart two shares of one device.
+            label = f"{self.claim.uid}-{position}-{device.name}"
+            if edits := self.devices.get(device) or self._stand_in():
+                devices[label] = edits
+            names.append([f"{kind}={label}"] if edits else [])
+        return Spec(kind, devices, self.common) if devices else None, names
+
+    def _stand_in(self) -> ContainerEdits | None:
+        """Common edits need a CDI device to bring them in, and that must have edits of its own.
+
+        It repeats them, which changes nothing, but for hooks: those would run again.
+        """
+        if not self.common:
+            return None
+        return replace(self.common, hooks=()) or ContainerEdits(env={"KUBELETKIT_DRA": "1"})
