@@ -1,4 +1,4 @@
-"""`kubeletkit plugin` and a real container that restarts after its USB stick was replugged.
+"""Host devices in real containers: restarts after a replug, and CDI's permissions.
 
 KUBELETKIT_E2E_NODE=kubelet runs this on the real kubelet.
 """
@@ -6,13 +6,19 @@ KUBELETKIT_E2E_NODE=kubelet runs this on the real kubelet.
 import asyncio
 import json
 import os
+import stat
+import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
+from kubeletkit.core import _cdi
+from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin
 
-from .clusters import PATIENCE, container_status, kubectl, run_pod
+from .clusters import PATIENCE, ROOT_ONLY, container_status, kubectl, run_pod
 
 NODE = os.environ.get("KUBELETKIT_E2E_NODE", "builtin")
 # Made-up device files lead to these two, which a container tells apart by their numbers.
@@ -126,3 +132,44 @@ async def test_with_cdi_the_restarted_container_gets_its_stick(cluster, short_tm
         holder.crash()
         await eventually(holder.restarted)
         assert holder.devices() == {"006": OURS_NUMBER}
+
+
+def test_the_example_daemon_set_offers_a_device_by_cdi(cluster):
+    example = Path(__file__).parents[2] / "examples/device-plugin/host-daemonset.yaml"
+    daemon_set = yaml.safe_load(example.read_text())
+    (container,) = daemon_set["spec"]["template"]["spec"]["containers"]
+    container["image"], container["imagePullPolicy"] = "kubeletkit.invalid/host", "Never"
+    container["command"] = [sys.executable, "-c", "from kubeletkit.cli import main; main()"]
+    container["args"] = [a.replace("/dev/ttyUSB*", OURS) for a in container["args"]]
+    container["args"].remove("--path=/dev/serial/by-id/*")
+    kubectl(cluster, "create", "-f-", stdin=json.dumps(daemon_set))
+    run_pod(cluster, "serial", resources={"limits": {"example.com/serial": 1}})
+    (written,) = cluster.paths.cdi.glob("*example.com_serial*")
+    (edits,) = _cdi.load_spec(written).devices.values()
+    assert [node.path for node in edits.device_nodes] == [OURS]
+
+
+@ROOT_ONLY
+@pytest.mark.parametrize(("permissions", "opens"), [("none", False), ("rw", True)])
+async def test_a_cdi_device_opens_only_with_permission(cluster, short_tmp, permissions, opens):
+    # Not one of the devices that every container may open. Merely opening it does nothing.
+    os.mknod(source := short_tmp / "kmsg", stat.S_IFCHR | 0o666, os.makedev(1, 11))
+    holder = Holder(cluster, short_tmp, permissions)
+    node = _cdi.DeviceNode("/dev/probe", source, permissions=permissions)
+    spec = _cdi.Spec(holder.resource, {"a": _cdi.ContainerEdits(device_nodes=[node])})
+    _cdi.write_spec(cluster.paths.cdi, spec)
+    (cluster.paths.cdi / f"{permissions}-loop.json").symlink_to(f"{permissions}-loop.json")
+
+    class Probe(DevicePlugin):
+        resource = holder.resource
+
+        def devices(self):
+            return [Device("a")]
+
+        def allocate(self, devices):
+            return Allocation(cdi_devices=[f"{self.resource}=a"])
+
+    async with Probe().serve(paths=cluster.paths):
+        await holder.start()
+    script = "test -c /dev/probe && if (: >/dev/probe); then echo True; else echo False; fi"
+    assert holder.run(script) == f"{opens}\n"

@@ -57,6 +57,13 @@ def test_cdi_devices_become_variables_devices_mounts_and_groups():
     assert not config.cdi_devices
 
 
+@pytest.mark.parametrize(("permissions", "sent"), [("none", "m"), ("wr", "rw")])
+def test_a_device_gets_no_more_access_than_its_cdi_file_grants(permissions, sent):
+    edits = ContainerEdits(device_nodes=[DeviceNode("/dev/a", permissions=permissions)])
+    config = edited({"cdi_devices": [{"name": "a.com/b=c"}]}, edits={"a.com/b=c": edits})
+    assert [device.permissions for device in config.devices] == [sent]
+
+
 @pytest.mark.parametrize(
     "edits",
     [

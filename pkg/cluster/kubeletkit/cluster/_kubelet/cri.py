@@ -97,7 +97,8 @@ def _apply(config: Any, edits: ContainerEdits) -> None:
         config.devices.add(
             container_path=node.path,
             host_path=node.host_path or node.path,
-            permissions=node.permissions or "rwm",
+            # The CRI cannot say "none", and every container has "m" for all devices anyway.
+            permissions=node.access or "m",
         )
     for mount in edits.mounts:
         _drop(config.mounts, mount.container_path)

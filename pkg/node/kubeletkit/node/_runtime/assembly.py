@@ -60,9 +60,11 @@ class Assembler:
         asked = [*plugins.mounts, *asked]
         mounts.create_sources([mount for mount in asked if mount.type is None])
         asked += cdi.mounts
+        devices = edits.device_nodes
         if not rights.privileged:
-            asked = [mounts.without_devices(mount, edits.device_nodes) for mount in asked]
-        binds, nodes = mounts.device_files(edits.device_nodes, may_make=not rootless)
+            devices, closed = mounts.split_closed(devices)
+            asked = [*(mounts.without_devices(mount, devices) for mount in asked), *closed]
+        binds, nodes = mounts.device_files(devices, may_make=not rootless)
         own = self._own_mounts(request, home, files, cgroup)
         if rights.privileged:
             own += mounts.host_devices()

@@ -70,6 +70,23 @@ def without_devices(mount: Mount, granted: Sequence[DeviceNode]) -> Mount:
     return replace(mount, options=(*mount.options, "nodev"))
 
 
+def split_closed(devices: Sequence[DeviceNode]) -> tuple[list[DeviceNode], list[Mount]]:
+    """The devices that may be opened, and mounts that show the others but refuse to open them."""
+    usable, closed = [], []
+    for device in devices:
+        source = device.host_path or device.path
+        # On a real node, too, permissions bind neither a FIFO nor what every container has.
+        free = device.type == "p" or Path(source).is_fifo() or source in _ALWAYS_ALLOWED
+        if free or device.access.strip("m"):
+            usable.append(device)
+        else:
+            shown = (
+                "/dev/null" if device.major is not None and not Path(source).exists() else source
+            )
+            closed.append(Mount(shown, clean(device.path), ("rbind", "nodev")))
+    return usable, closed
+
+
 def device_files(
     devices: Sequence[DeviceNode], *, may_make: bool
 ) -> tuple[list[Mount], list[DeviceNode]]:
