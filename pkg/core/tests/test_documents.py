@@ -51,6 +51,7 @@ def doubling(template):
         (b'{"a": 1, "a": 2}', "'a' is given more than once"),
         (b"a: 1\n b: 2", "line 2: not valid YAML"),
         (b"a: \xe9", "not UTF-8"),
+        (rb'a: "\UFFFFFFFF"', "^f: "),
         ("a:\n\xa0\xa0b: 1".encode(), "line 2 has a no-break space"),
         ("a:\xa01".encode(), "line 1 has a no-break space"),
         (b"[" * 100 + b"]" * 100, "nested deeper than the limit of 64"),

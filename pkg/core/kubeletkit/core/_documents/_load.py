@@ -65,8 +65,8 @@ def parse_documents(data: bytes, source: str, *, max_bytes: int = MAX_BYTES) -> 
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{source}{line}: not valid YAML: {error.problem}") from error
-    # PyYAML lets the last three escape for a value that does not fit its explicit tag.
-    except (yaml.YAMLError, ValueError, LookupError, TypeError) as error:
+    # PyYAML lets these escape for a value that does not fit its tag, or an impossible `\U` escape.
+    except (yaml.YAMLError, ValueError, LookupError, TypeError, OverflowError) as error:
         raise UsageError(f"{source}: {error}") from error
     return [document for document in documents if document is not None]
 
