@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import replace
 
-from kubeletkit.core._tasks import stop_signals
+from kubeletkit.core._tasks import being_cancelled, stop_signals
 from kubeletkit.e2e._harness import evidence
 from kubeletkit.e2e._harness.case import Case
 from kubeletkit.e2e._harness.node import Node, open_node
@@ -103,18 +103,13 @@ async def run_case(scenario: Scenario, node: Node) -> Result:
     try:
         result = await _attempt(scenario, case)
     finally:
-        discarded = node.target.temporary and _is_cancelled()
+        discarded = node.target.temporary and being_cancelled()
         problems = await _uninterrupted(case.close(tidy=not discarded))
     if problems and result.outcome is Outcome.FAILED:
         result = replace(result, evidence="\n\n".join([result.evidence, *problems]))
     elif problems:
         result = Result(Outcome.FAILED, reason="\n".join(problems))
     return replace(result, seconds=time.monotonic() - started, notes=case.notes)
-
-
-def _is_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
 
 
 async def _uninterrupted(work: Awaitable[list[str]]) -> list[str]:

@@ -13,6 +13,7 @@ import grpc
 
 from kubeletkit.core import UsageError
 from kubeletkit.core._rpc import describe
+from kubeletkit.core._tasks import being_cancelled
 
 T = TypeVar("T")
 
@@ -146,8 +147,7 @@ async def answer(what: str, call: Awaitable[T]) -> T:
     except grpc.aio.AioRpcError as error:
         raise CallFailure(f"{what} failed: {describe(error)}") from None
     except asyncio.CancelledError:
-        task = asyncio.current_task()
-        if task is None or task.cancelling():
+        if being_cancelled():
             raise
         raise Failure(f"the connection was lost during {what}") from None
     if reply is None:
