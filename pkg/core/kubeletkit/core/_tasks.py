@@ -122,7 +122,7 @@ def being_cancelled() -> bool:
 
 
 async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
-    """Call an author's hook. A plain `def` may block, so it runs in a thread."""
+    """Call back a caller, a plain `def` in a thread. Plugins and drivers use HookRunner."""
     if inspect.iscoroutinefunction(hook):
         return await hook(*args)
 

@@ -19,9 +19,9 @@ class Inventory(DeviceFeed[Mapping[str, Device]]):
         self,
         hook: Callable[[], object],
         on_change: Callable[[Sequence[Device]], None],
-        runner: HookRunner | None = None,
+        runner: HookRunner,
     ) -> None:
-        super().__init__(hook, runner or HookRunner("driver"))
+        super().__init__(hook, runner)
         self.devices: Mapping[str, Device] = {}
         self._on_change = on_change
         self._listeners: set[Signal] = set()

@@ -3,7 +3,6 @@
 from kubeletkit.core._hooks._call import HookCall
 from kubeletkit.core._hooks._failures import HookError, clip, error_text
 from kubeletkit.core._hooks._feed import DeviceFeed, unhealthy
-from kubeletkit.core._hooks._old import around_hook, stray_cancellation_fails
 from kubeletkit.core._hooks._runner import HookRunner
 
 __all__ = [
@@ -11,9 +10,7 @@ __all__ = [
     "HookCall",
     "HookError",
     "HookRunner",
-    "around_hook",
     "clip",
     "error_text",
-    "stray_cancellation_fails",
     "unhealthy",
 ]

@@ -10,7 +10,7 @@ import grpc
 
 from kubeletkit.core._errors import KubeletKitError
 from kubeletkit.core._rpc import channel, describe
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core._tasks import Tasks, being_cancelled
 from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES
 from kubeletkit.dra._rules import ClaimError
 from kubeletkit.dra.kubelet._health import HealthBook
@@ -81,7 +81,7 @@ class Instance:
             raise ClaimError(f"{method}: {describe(error)}") from None
         except asyncio.CancelledError:
             # Closing a channel cancels its calls. That is the driver's failure, not our end.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if being_cancelled():
                 raise
             raise ClaimError(
                 f"{method}: rpc error: code = Canceled desc = "
