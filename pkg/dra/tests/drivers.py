@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from kubeletkit.dra import ContainerEdits, Device, Driver
+from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver
 
 from .fakes import DRIVER
 
@@ -11,6 +11,13 @@ from .fakes import DRIVER
 @dataclass(frozen=True)
 class Settings:
     speed: int = 1
+
+
+def card(*names, **fields):
+    """Some or all of a card, `whole`, and its halves, `left` and `right`."""
+    counters = CounterSet("card", {"memory": "80Gi"})
+    sizes = {"whole": "80Gi", "left": "40Gi", "right": "40Gi"}
+    return [Device(n, consumes={counters: {"memory": sizes[n]}}, **fields) for n in names or sizes]
 
 
 class Widgets(Driver):

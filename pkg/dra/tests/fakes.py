@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import socket
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -29,12 +30,24 @@ async def until(check):
     return value
 
 
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 class Api:
-    """`writes` lists the methods of all changing requests; `trim` edits each slice it stores."""
+    """`writes` lists the methods of all changing requests; `trim` edits each slice it stores.
+
+    `reads` lists the claims that were asked for. With `pods` None, listing them is forbidden.
+    """
 
     def __init__(self):
         self.claims = {}
         self.slices = {}
+        self.pods = []
+        self.ready = {"type": "Ready", "status": "True"}
+        self.reads = []
         self.writes = []
         self.minor = "37"
         self.trim = lambda spec: None
@@ -52,6 +65,7 @@ class Api:
         app.router.add_get(
             "/apis/resource.k8s.io/v1/namespaces/ns/resourceclaims/{name}", self._get
         )
+        app.router.add_get("/api/v1/namespaces/ns/pods", self._pods)
         app.router.add_get(slices, self._list)
         app.router.add_post(slices, self._write)
         app.router.add_put(slices + "/{name}", self._write)
@@ -136,10 +150,18 @@ class Api:
         return web.json_response({"minor": self.minor})
 
     async def _node(self, request):
-        return web.json_response({"metadata": {"name": NODE, "uid": "uid-node"}})
+        status = {"conditions": [self.ready]}
+        return web.json_response({"metadata": {"name": NODE, "uid": "uid-node"}, "status": status})
+
+    async def _pods(self, request):
+        assert request.query["fieldSelector"] == f"spec.nodeName={NODE}"
+        if self.pods is None:
+            return web.json_response({"message": "pods is forbidden"}, status=403)
+        return web.json_response({"metadata": {}, "items": self.pods})
 
     async def _get(self, request):
         name = request.match_info["name"]
+        self.reads.append(name)
         if name not in self.claims:
             return web.json_response({"message": f'"{name}" not found'}, status=404)
         return web.json_response(self.claims[name])

@@ -1,10 +1,11 @@
-"""A driver that really makes something for a claim, and a program in which it gets killed.
+"""Drivers that really make something for a claim, and a program in which they get killed.
 
-For each line `N` on stdin, the program forks a driver that dies by SIGKILL just before its Nth
-step of a call, a step being any change to a file.
+Its arguments are the kubelet's root and the driver's class. For each line `N` on stdin, it forks a
+driver that dies by SIGKILL just before its Nth step, a step being any change to a file.
 """
 
 import asyncio
+import contextlib
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ import sys
 from pathlib import Path
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.dra import ContainerEdits, Device, Driver, _instance  # noqa: F401 - before forking
+from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver, _instance  # noqa: F401 - before forking
 
 STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.chmod", "fcntl.flock"}
 
@@ -39,7 +40,51 @@ class Partitions(Driver):
             (self.folder / name).unlink(missing_ok=True)
 
 
-async def live(root, fatal_step):
+class Cards(Driver):
+    """Two cards of four quarters, whole and in parts. Each hook is noted in `folder/events`.
+
+    The link `folder/faults` names the devices that are unhealthy (`-name`) or not listed (`!name`).
+    """
+
+    name = "widgets.example.com"
+    serialize = False
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    async def devices(self):
+        while True:
+            faults = str((self.folder / "faults").readlink()).split()
+            yield [
+                Device(name, healthy=f"-{name}" not in faults, **fields)
+                for name, fields in self._all()
+                if f"!{name}" not in faults
+            ]
+            await asyncio.sleep(0.01)
+
+    def _all(self):
+        for card in "ab":
+            counters = CounterSet(card, {"memory": "4Gi"})
+            for part, size in ("whole", "4Gi"), ("big", "3Gi"), ("half", "2Gi"), ("bit", "1024Mi"):
+                consumes = {counters: {"memory": size}}
+                yield f"{card}-{part}", {"consumes": consumes, "shared": part == "bit"}
+        yield "plain", {}
+
+    def prepare(self, claim):
+        self._note("takes", claim)
+        if claim.name.endswith("flaky"):
+            raise OSError("halfway")
+
+    def unprepare(self, claim):
+        self._note("frees", claim)
+
+    def _note(self, event, claim):
+        devices = [device.name for device in claim.devices if not device.admin_access]
+        with (self.folder / "events").open("a") as events:
+            print(event, claim.name, *devices, file=events)
+
+
+async def live(root, kind, fatal_step):
     steps = itertools.count(1)
     paths = KubeletPaths(root, cdi=root / "cdi")
 
@@ -50,18 +95,36 @@ async def live(root, fatal_step):
 
     armed = False
     sys.addaudithook(audit)
-    driver = Partitions(root / "made")
-    async with driver.serve(paths=paths, node_name="node-1", kubeconfig=root / "kubeconfig"):
+    driver = kind(root / "made")
+    delay = 0 if kind is Cards else None
+    async with driver.serve(
+        paths=paths, node_name="node-1", kubeconfig=root / "kubeconfig", orphan_delay=delay
+    ):
         armed = True
         print(os.getpid(), flush=True)
         await asyncio.sleep(120)
+
+
+@contextlib.asynccontextmanager
+async def program(root, kind):
+    """Run this file, with pipes for its stdin and stdout."""
+    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    parent = await asyncio.create_subprocess_exec(
+        sys.executable, __file__, root, kind.__name__, env=environment, process_group=0, **pipes
+    )
+    try:
+        yield parent
+    finally:
+        os.killpg(parent.pid, signal.SIGKILL)
+        await parent.wait()
 
 
 if __name__ == "__main__":
     for line in sys.stdin:
         if not os.fork():
             try:
-                asyncio.run(live(Path(sys.argv[1]), int(line)))
+                asyncio.run(live(Path(sys.argv[1]), globals()[sys.argv[2]], int(line)))
             finally:
                 os._exit(1)
         print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)

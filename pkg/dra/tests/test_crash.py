@@ -1,11 +1,9 @@
 """A driver killed at any step leaves nothing half done once the kubelet has tried again."""
 
-import asyncio
 import itertools
 import os
 import shutil
 import signal
-import sys
 
 import grpc
 import pytest
@@ -20,11 +18,6 @@ from .fakes import Caller
 @pytest.fixture
 async def killed_in(node):
     """`await killed_in(operation, step)` is false if the operation has fewer steps."""
-    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
-    parent = await asyncio.create_subprocess_exec(
-        sys.executable, mortal.__file__, node.paths.root, env=environment, **pipes
-    )
 
     async def attempt(operation, step):
         parent.stdin.write(b"%d\n" % step)
@@ -42,9 +35,8 @@ async def killed_in(node):
         assert int(await parent.stdout.readline()) == -signal.SIGKILL
         return died
 
-    yield attempt
-    parent.stdin.close()
-    await parent.wait()
+    async with mortal.program(node.paths.root, mortal.Partitions) as parent:
+        yield attempt
 
 
 @pytest.mark.parametrize("retry", ["prepare", "unprepare"])

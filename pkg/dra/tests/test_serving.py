@@ -11,7 +11,7 @@ from kubeletkit.core import UsageError
 from kubeletkit.dra import CounterSet, Device, Driver
 
 from .drivers import Widgets
-from .fakes import DRIVER, NODE, container, pod, until
+from .fakes import DRIVER, NODE, container, free_address, pod, until
 
 
 def devices(count, **fields):
@@ -147,9 +147,7 @@ async def test_the_longest_name_fits_in_a_socket_path_and_in_cdi(node):
 
 
 async def test_the_probe_fails_while_slices_are_refused_and_metrics_count_claims(node):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     node.api.claim()
     node.api.refusal = "forbidden"
     async with (
