@@ -1,7 +1,10 @@
 """The built-in node goes on, and tells the truth, whatever others write to the API."""
 
+import asyncio
+
 from kubeletkit.core._kube import url
-from kubeletkit.e2e._harness import container, is_ready, phase, pod, scenario
+from kubeletkit.deviceplugin import Device, DevicePlugin
+from kubeletkit.e2e._harness import container, eventually, is_ready, needs, phase, pod, scenario
 
 ABSURD = "1e2000"
 
@@ -50,3 +53,41 @@ async def test_ephemeral_container(case):
 async def test_configz(case):
     answer = await case.client.get(url("nodes", None, case.node.name, "proxy/configz"))
     assert answer["kubeletconfig"]["cpuManagerPolicy"] == "none"
+
+
+class SlowToStart(DevicePlugin):
+    resource = "example.com/slow"
+
+    def __init__(self):
+        self.calls = asyncio.Queue()
+
+    async def devices(self):
+        yield [Device("only")]
+
+    async def pre_start(self, devices):
+        go_on = asyncio.Event()
+        self.calls.put_nowait(go_on)
+        await go_on.wait()
+
+
+@scenario("NR-6", "a pod force-deleted in PreStartContainer never starts", needs=[needs.sockets])
+async def test_force_deleted_in_pre_start(case):
+    plugin = SlowToStart()
+    case.defer(lambda: case.node.forget(plugin.resource))
+    await case.enter(plugin.serve(paths=case.node.paths))
+    main = container(resources={plugin.resource: 1})
+    old = await case.create(pod("old", main))
+    old_call = await plugin.calls.get()
+    await case.delete("old", grace=0)
+    await case.create(pod("new", main))
+    new_call = await plugin.calls.get()
+
+    async def old_is_cleared_away():
+        assert not (case.node.paths.root / "pods" / old["metadata"]["uid"]).exists()
+
+    old_call.set()
+    await eventually(old_is_cleared_away, "the old pod's folder to go")
+    new_call.set()
+    await case.event("new", "Started")
+    started = [e["involvedObject"]["name"] for e in await case.events() if e["reason"] == "Started"]
+    assert started == ["new"]
