@@ -11,8 +11,10 @@ from kubeletkit.core._model import Json, is_finished
 from kubeletkit.e2e._harness import container_status, eventually, is_ready, phase
 from kubeletkit.e2e._harness.pods import container_statuses, describe
 from kubeletkit.e2e._harness.waiting import Objects
+from kubeletkit.e2e._programs.soak_plugin import GADGET, WIDGET, WIDGETS
 from kubeletkit.e2e._soak.operations import Wanted
-from kubeletkit.e2e._soak.world import RESOURCE, WIDGETS, World
+from kubeletkit.e2e._soak.owners import HookRecords, allocated
+from kubeletkit.e2e._soak.world import World
 
 
 class Audit:
@@ -20,6 +22,7 @@ class Audit:
 
     def __init__(self, world: World) -> None:
         self.rejected = 0
+        self.hooks = HookRecords()
         self._world = world
         self._running: dict[str, tuple[podresources.Pod, list[str]]] = {}
         self._failed: set[str] = set()
@@ -75,8 +78,10 @@ class Audit:
 
     async def _plugins_are_back(self) -> None:
         node = await self._world.client.get(url("nodes", name=self._world.cluster.node_name))
-        assert int(node["status"]["allocatable"][RESOURCE]) >= WIDGETS - 1
-        assert len((await self._world.kubelet.allocatable()).devices) >= WIDGETS - 1
+        assert int(node["status"]["allocatable"][WIDGET]) >= WIDGETS - 1
+        assert int(node["status"]["allocatable"][GADGET]) == 1
+        ids = {device.id for device in (await self._world.kubelet.allocatable()).devices}
+        assert len(ids - {"w0"}) == WIDGETS  # with the gadget
 
     async def _listing(self, active: set[str]) -> tuple[podresources.Pod, ...]:
         listed = await self._world.kubelet.list()
@@ -87,11 +92,16 @@ class Audit:
     async def _has_what_it_asked_for(self, held: podresources.Pod, wanted: Wanted) -> None:
         main = next(container for container in held.containers if container.name == "main")
         counts = len(main.devices), len(main.cpus), bool(main.claims)
-        assert counts == (wanted.widgets, wanted.cpus, wanted.claim), f"{held} for {wanted}"
+        assert counts == (wanted.widgets, wanted.cpus, bool(wanted.role)), f"{held} for {wanted}"
         variables = _environment(self._cgroup(self._world.pods.objects[held.name]))
         received = set(filter(None, variables.get("WIDGETS", "").split(",")))
         assert received == {device.id for device in main.devices}, f"{held} received {received}"
-        assert ("PREPARE_CALLS" in variables) == wanted.claim, f"{held} received {variables}"
+        assert ("CLAIM" in variables) == bool(wanted.role), f"{held} received {variables}"
+        if main.claims:
+            await self._world.claims.until(
+                lambda claims: allocated(claims[main.claims[0].name]) == [variables["CLAIMED"]],
+                f"{held.name} to have received what its claim was allocated",
+            )
 
     def _limit_is_enforced(self, pod: Json, wanted: Wanted) -> None:
         cgroup = self._cgroup(pod)
@@ -101,22 +111,19 @@ class Audit:
 
     def _cgroup(self, pod: Json) -> Path:
         container_id = container_status(pod)["containerID"].partition("://")[2]
-        return next(self._kubepods().glob(f"**/{container_id}"))
-
-    def _kubepods(self) -> Path:
-        assert self._world.cluster.cgroup, "the soak needs cgroups"
-        return self._world.cluster.cgroup.directory("memory") / "kubepods"
+        return next(self._world.kubepods.glob(f"**/{container_id}"))
 
     async def _nothing_is_left(self) -> None:
         paths = self._world.cluster.paths
         left = [
-            *self._kubepods().glob("**/pod*"),
+            *self._world.kubepods.glob("**/pod*"),
             *paths.cdi.glob("*.json"),
             *paths.plugins.glob("*/claims/*.json"),
             *paths.root.glob("pods/*"),
             *paths.root.glob("allocated_pods/[!.]*"),
         ]
         assert not left, f"these remain: {[str(path) for path in left]}"
+        assert not self.hooks.held, f"unprepare has not been called for {self.hooks.held}"
 
 
 def _at_rest(pods: Objects, wanted: Mapping[str, Wanted]) -> bool:

@@ -2,7 +2,10 @@
 
 import argparse
 import asyncio
+import fnmatch
+import itertools
 import logging
+import math
 import os
 import random
 import secrets
@@ -13,13 +16,15 @@ from collections.abc import Iterator
 
 from kubeletkit.cluster import _namespaces
 from kubeletkit.core import UsageError
-from kubeletkit.core._tasks import run_until_terminated
+from kubeletkit.core._linux import Namespace
+from kubeletkit.core._tasks import Tasks, run_until_terminated
 from kubeletkit.e2e._harness import together
 from kubeletkit.e2e._runner.command import run_under_absl
 from kubeletkit.e2e._runner.results import printable
 from kubeletkit.e2e._soak.audit import Audit
 from kubeletkit.e2e._soak.faults import KILLS, OUTAGES, REJECTIONS
 from kubeletkit.e2e._soak.operations import Operations
+from kubeletkit.e2e._soak.owners import follow_scheduler
 from kubeletkit.e2e._soak.usage import Usage, growth, usage
 from kubeletkit.e2e._soak.world import World, running_world
 
@@ -36,25 +41,37 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--seed", type=int, help="repeat the choices of an earlier run, though not its timing")
     add("--operations", type=int, default=10_000, help="at least this many (default: %(default)s)")
+    add("--only", default="*", metavar="PATTERN", help="just the faults that match, as '*hung*'")
 
 
 def _run(args: argparse.Namespace) -> int:
+    kills, outages = fnmatch.filter(KILLS, args.only), fnmatch.filter(OUTAGES, args.only)
+    if not kills + outages:
+        raise UsageError(f"no fault matches {args.only!r}. There are: {', '.join(KILLS | OUTAGES)}")
     if os.geteuid():
         raise UsageError("the soak needs root, to read cgroups and to mount a small file system")
-    _namespaces.unshare(_namespaces.Namespace.MOUNT)
+    _namespaces.unshare(Namespace.MOUNT)
     logging.getLogger("kubeletkit").setLevel(logging.ERROR)  # Outages are the point.
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
     print(f"seed {seed}", flush=True)
-    return run_until_terminated(_soak(random.Random(seed), args.operations))
+    return run_until_terminated(_soak(random.Random(seed), args.operations, kills, outages))
 
 
-async def _soak(chance: random.Random, count: int) -> int:
+async def _soak(chance: random.Random, count: int, kills: list[str], outages: list[str]) -> int:
     async with running_world() as world:
         run = _Run(world, chance, rounds_a_fault=max(1, count // _ROUND // _FAULTS))
         try:
-            await run.lap(count * 2 // 3, _deck(chance, [*KILLS, *OUTAGES]))
-            outages = _deck(chance, [*OUTAGES])
-            laps = [await run.lap(count // 3 // _LAPS + 1, outages) for _ in range(_LAPS)]
+            async with Tasks() as tasks:
+                tasks.spawn(follow_scheduler(world.claims))
+                tasks.spawn(run.audit.hooks.follow(world.controls("driver").records))
+                # However short the run, it meets each fault: the kills first, the outages last.
+                deck: Iterator[str] = itertools.chain(
+                    chance.sample(kills, len(kills)), _deck(chance, kills + outages)
+                )
+                await run.lap(max(math.ceil(count * 2 / 3 / _ROUND), len(kills)), deck)
+                deck = _deck(chance, outages)
+                rounds = max(math.ceil(count / 3 / _ROUND), len(outages), _LAPS)
+                laps = [await run.lap((rounds + lap) // _LAPS, deck) for lap in range(_LAPS)]
             problems = list(growth(laps[0], laps[-1]))
         except AssertionError as error:
             for name in ("node", "claim-controller", *world.programs):
@@ -65,6 +82,7 @@ async def _soak(chance: random.Random, count: int) -> int:
         print(f"{process}, {measure}:", *(lap[process, measure] for lap in laps))
     print("operations:", dict(run.operations.done))
     print("faults:", dict(run.faults))
+    print("records of the driver's hooks:", run.audit.hooks.count)
     print(f"{run.progress()}; {run.audit.rejected} pods rejected with cause")
     print("\n".join(f"FAILED: {printable(problem)}" for problem in problems) or "PASSED")
     return 1 if problems else 0
@@ -72,7 +90,7 @@ async def _soak(chance: random.Random, count: int) -> int:
 
 def _deck(chance: random.Random, faults: list[str]) -> Iterator[str]:
     """In a random order, but each once before any comes again."""
-    while True:
+    while faults:
         yield from chance.sample(faults, len(faults))
 
 
@@ -91,11 +109,11 @@ class _Run:
         done, faults = self.operations.done.total(), self.faults.total()
         return f"{done} operations and {faults} faults in {time.monotonic() - self._began:.0f} s"
 
-    async def lap(self, count: int, deck: Iterator[str]) -> Usage:
-        """Run at least `count` operations, from an empty node to an empty node."""
+    async def lap(self, rounds: int, deck: Iterator[str]) -> Usage:
+        """Go from an empty node to an empty node."""
         await self.audit.empty()
-        for number in range(1, -(-count // _ROUND) + 1):
-            fault = None if number % self._rounds_a_fault else next(deck)
+        for number in range(1, rounds + 1):
+            fault = None if number % self._rounds_a_fault else next(deck, None)
             before = self._chance.randrange(_ROUND // 2) if fault else _ROUND
             await self._operate(before)
             if fault:

@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from kubeletkit.core._kube import ApiError, url
-from kubeletkit.e2e._soak.world import World
+from kubeletkit.e2e._soak import contests
+from kubeletkit.e2e._soak.world import PLUGINS, World
 
 Fault = Callable[[World], Awaitable[None]]
 
@@ -21,10 +22,7 @@ async def _kill_component(name: str, world: World) -> None:
 
 
 async def _kill_programs(names: tuple[str, ...], world: World) -> None:
-    for name in names:
-        await world.kill(name)
-    for name in names:
-        world.start(name)
+    await world.restart(*names)
 
 
 async def _fill_state_folder(world: World) -> None:
@@ -76,6 +74,9 @@ OUTAGES: dict[str, Fault] = {
     "API server killed": functools.partial(_kill_component, "apiserver"),
     "watches expired": _expire_watches,
     "state folder full": _fill_state_folder,
+    "holder force-deleted": contests.force_delete,
+    "partitions failed": contests.fail_partitions,
+    "hooks hung": contests.hang_all,
 }
 """Faults that the processes under test outlive."""
 
@@ -83,8 +84,12 @@ KILLS: dict[str, Fault] = {
     "node killed": functools.partial(_kill_component, "node"),
     "claim controller killed": functools.partial(_kill_component, "claim-controller"),
     "one plugin killed": functools.partial(_kill_programs, ("plugin-a",)),
-    "both plugins killed": functools.partial(_kill_programs, ("plugin-a", "plugin-b")),
+    "both plugins killed": functools.partial(_kill_programs, PLUGINS),
     "driver killed": functools.partial(_kill_programs, ("driver",)),
+    "holder force-deleted with the node down": functools.partial(contests.force_delete, kill=True),
+    "driver killed with partitions failed": functools.partial(contests.fail_partitions, kill=True),
+    "driver killed in hung hooks": functools.partial(contests.hang_driver, kill=True),
+    "plugins killed in hung hooks": functools.partial(contests.hang_plugins, kill=True),
 }
 
 _ANY = ("Pod was rejected",)
@@ -92,6 +97,8 @@ REJECTIONS: dict[str | None, tuple[str, ...]] = {
     "node killed": _ANY,
     "both plugins killed": _ANY,
     "state folder full": _ANY,
+    "holder force-deleted with the node down": _ANY,
+    "plugins killed in hung hooks": _ANY,
     # Only a call that was under way is lost. The other plugin gets all later ones.
     "one plugin killed": ("code = Canceled", "code = Unavailable"),
 }

@@ -2,20 +2,18 @@
 
 import itertools
 import random
-import signal
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from kubeletkit.core._kube import ApiError, url
-from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import container, eventually, pod, sidecar
-from kubeletkit.e2e._harness.pods import placed
-from kubeletkit.e2e._soak.world import RESOURCE, World
-from kubeletkit.node._runtime import HOST_IMAGE
+from kubeletkit.core._kube import url
+from kubeletkit.e2e._harness import container, sidecar
+from kubeletkit.e2e._programs.soak_driver import COMMON_CARDS
+from kubeletkit.e2e._programs.soak_plugin import WIDGET
+from kubeletkit.e2e._soak.world import PLUGINS, World, insist
 
 _MOST_PODS = 16
+_CARD_ROLES = ("whole", "half")
 
 
 @dataclass
@@ -24,7 +22,7 @@ class Wanted:
 
     widgets: int
     cpus: int
-    claim: bool
+    role: str | None
     ends: bool
     memory: str = "32Mi"
 
@@ -51,33 +49,22 @@ class Operations:
 
     async def create(self) -> None:
         pick, name = self._chance.choice, f"pod-{next(self._numbers)}"
-        claim = pick(
-            [{}, {}, {"resourceClaimTemplateName": "own"}, {"resourceClaimName": "shared"}]
-        )
-        wanted = Wanted(pick([0, 1, 2]), pick([0, 0, 1]), bool(claim), ends=pick([0, 1, 2, 3]) == 0)
+        role = pick([None, None, None, "shared", "plain", *self._card_roles()])
+        wanted = Wanted(pick([0, 1, 2]), pick([0, 0, 1]), role, ends=pick([0, 1, 2, 3]) == 0)
         size = {"cpu": "1" if wanted.cpus else "10m/-", "memory": wanted.memory}
         main = container(
             "main",
             "true",
             stay=not wanted.ends,
-            resources=size | ({RESOURCE: str(wanted.widgets)} if wanted.widgets else {}),
+            resources=size | ({WIDGET: str(wanted.widgets)} if wanted.widgets else {}),
         )
-        if claim:
-            main["resources"]["claims"] = [{"name": "device"}]
         helpers = [
-            container("init", "true", stay=False, resources=size | {RESOURCE: "1"}),
-            sidecar("sidecar", resources=size | {RESOURCE: "1"}),
+            container("init", "true", stay=False, resources=size | {WIDGET: "1"}),
+            sidecar("sidecar", resources=size | {WIDGET: "1"}),
         ]
-        manifest = pod(
-            name,
-            main,
-            init=[helper for helper in helpers if pick([0, 1, 2, 3]) == 0],
-            restart="OnFailure",
-            resourceClaims=[{"name": "device", **claim}] if claim else [],
-        )
-        manifest = placed(manifest, node=self._world.cluster.node_name, image=HOST_IMAGE)
+        init = [helper for helper in helpers if pick([0, 1, 2, 3]) == 0]
         self.wanted[name] = wanted
-        await _insist(lambda: self._world.client.create(url("pods", "default"), manifest))
+        await self._world.create_pod(name, main, init=init, role=role)
 
     async def resize(self) -> None:
         name = self._chance.choice(self._resizable())
@@ -85,7 +72,7 @@ class Operations:
         resources = {"requests": {"memory": memory}, "limits": {"memory": memory}}
         patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}
         path = url("pods", "default", name, "resize")
-        await _insist(lambda: self._world.client.patch(path, patch, "strategic"))
+        await insist(lambda: self._world.client.patch(path, patch, "strategic"))
 
     async def delete(self) -> None:
         name = self._chance.choice(list(self.wanted))
@@ -93,31 +80,19 @@ class Operations:
 
     async def remove(self, name: str, *, force: bool = False) -> None:
         del self.wanted[name]
-        options: Json = {"gracePeriodSeconds": 0} if force else {}
-        await _insist(lambda: self._world.client.delete(url("pods", "default", name), options))
+        await self._world.delete_pod(name, force=force)
 
     async def flip(self) -> None:
-        program = self._world.programs[self._chance.choice(list(self._world.programs))]
-        # A program that has only just been started would die of the signal.
-        if program.poll() is None and _handles(program.pid, signal.SIGUSR1):
-            program.send_signal(signal.SIGUSR1)
+        program = self._chance.choice(list(self._world.programs))
+        card = COMMON_CARDS[0]
+        devices = ["w0"] if program in PLUGINS else ["plain0", card, f"{card}-0"]
+        self._world.controls(program).flip(f"unhealthy.{self._chance.choice(devices)}")
+
+    def _card_roles(self) -> tuple[str, ...]:
+        # Each pod may take a card to itself, and the first card may be broken.
+        taken = sum(wanted.role in _CARD_ROLES for wanted in self.wanted.values())
+        return _CARD_ROLES if taken < len(COMMON_CARDS) - 1 else ()
 
     def _resizable(self) -> list[str]:
         # The 1.34 API server refuses to resize a container that has a claim.
-        return [name for name, wanted in self.wanted.items() if not wanted.claim]
-
-
-async def _insist(request: Callable[[], Awaitable[object]]) -> None:
-    async def attempt() -> None:
-        try:
-            await request()
-        except ApiError as error:
-            if error.reason != "AlreadyExists":  # from an attempt whose answer was lost
-                raise
-
-    await eventually(attempt, "the API server to accept a request")
-
-
-def _handles(pid: int, number: int) -> bool:
-    caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
-    return bool(int(caught, 16) >> (number - 1) & 1)
+        return [name for name, wanted in self.wanted.items() if not wanted.role]

@@ -2,33 +2,32 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubeletkit import podresources
 from kubeletkit.cluster import Cluster, ClusterOptions, _namespaces, local_cluster
-from kubeletkit.core._kube import Client, connect, url
+from kubeletkit.core._kube import ApiError, Client, connect, url
+from kubeletkit.core._linux import mount
+from kubeletkit.core._model import Json
 from kubeletkit.core._tasks import Tasks
-from kubeletkit.e2e._harness import Watched
+from kubeletkit.e2e._harness import Watched, eventually, pod
+from kubeletkit.e2e._harness.pods import placed
+from kubeletkit.e2e._programs import soak_driver, soak_plugin
+from kubeletkit.e2e._programs.soak_controls import Controls
+from kubeletkit.node._runtime import HOST_IMAGE
 
-RESOURCE = "example.com/widget"
-DRIVER = "soak.example.com"
+PLUGINS = ("plugin-a", "plugin-b")
 DRA_API = "resource.k8s.io/v1"
-WIDGETS = 64
 
-_PROGRAMS = "kubeletkit.e2e._programs"
-_PLUGIN = (f"{_PROGRAMS}.widget_plugin", RESOURCE, *(f"w{n}" for n in range(WIDGETS)))
-_COMMANDS = {
-    "plugin-a": _PLUGIN,
-    "plugin-b": (*_PLUGIN, "--registration=watcher"),
-    "driver": (f"{_PROGRAMS}.sample_driver", DRIVER, "32"),
-}
 _OPTIONS = ClusterOptions(
     machine="2x16x1",
+    feature_gates={"DRAPartitionableDevices": True},
     config={
         "cpuManagerPolicy": "static",
         "reservedSystemCPUs": "0",
@@ -45,6 +44,15 @@ class World:
     pods: Watched
     claims: Watched
     programs: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
+    _serialize: Iterator[bool] = field(default_factory=lambda: itertools.cycle([False, True]))
+
+    @property
+    def kubepods(self) -> Path:
+        assert self.cluster.cgroup, "the soak needs cgroups"
+        return self.cluster.cgroup.directory("memory") / "kubepods"
+
+    def controls(self, name: str) -> Controls:
+        return Controls(self.log(name).with_suffix(".controls"))
 
     def start(self, name: str) -> None:
         env = {
@@ -56,7 +64,7 @@ class World:
         }
         with self.log(name).open("ab") as log:
             self.programs[name] = subprocess.Popen(
-                ["setpriv", "--pdeathsig=KILL", sys.executable, "-m", *_COMMANDS[name]],
+                ["setpriv", "--pdeathsig=KILL", sys.executable, "-m", *self._command(name)],
                 env=os.environ | env,
                 stdout=log,
                 stderr=log,
@@ -66,8 +74,52 @@ class World:
         self.programs[name].kill()
         await asyncio.to_thread(self.programs[name].wait)
 
+    async def restart(self, *names: str) -> None:
+        """Kill them all, and only then start any."""
+        for name in names:
+            await self.kill(name)
+        for name in names:
+            self.start(name)
+
     def log(self, name: str) -> Path:
         return self.cluster.log("node").with_name(f"{name}.log")
+
+    async def create_pod(
+        self, name: str, main: Json, *, init: Sequence[Json] = (), role: str | None = None
+    ) -> None:
+        """With a `role`, `main` claims such a device. All pods of "shared" use one claim."""
+        claims = []
+        if role:
+            source = "resourceClaimName" if role == "shared" else "resourceClaimTemplateName"
+            claims = [{"name": "device", source: role}]
+            main.setdefault("resources", {})["claims"] = [{"name": "device"}]
+        manifest = pod(name, main, init=init, restart="OnFailure", resourceClaims=claims)
+        manifest = placed(manifest, node=self.cluster.node_name, image=HOST_IMAGE)
+        await insist(lambda: self.client.create(url("pods", "default"), manifest))
+
+    async def delete_pod(self, name: str, *, force: bool = False) -> None:
+        options: Json = {"gracePeriodSeconds": 0} if force else {}
+        await insist(lambda: self.client.delete(url("pods", "default", name), options))
+
+    def _command(self, name: str) -> list[str]:
+        controls = str(self.controls(name).folder)
+        if name in PLUGINS:
+            way = "direct" if name == PLUGINS[0] else "watcher"
+            return [soak_plugin.__name__, controls, f"--registration={way}"]
+        # The library locks in two ways, so each life of the driver takes the other.
+        flags = ["--serialize"] if next(self._serialize) else []
+        return [soak_driver.__name__, controls, str(self.kubepods), *flags]
+
+
+async def insist(request: Callable[[], Awaitable[object]]) -> None:
+    async def attempt() -> None:
+        try:
+            await request()
+        except ApiError as error:
+            if error.reason != "AlreadyExists":  # from an attempt whose answer was lost
+                raise
+
+    await eventually(attempt, "the API server to accept a request")
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +132,7 @@ async def running_world() -> AsyncIterator[World]:
         root = cluster.paths.root
         await cluster.restart_node(
             reboot=True,
-            while_stopped=lambda: _namespaces.mount(root, kind="tmpfs", options="size=64m"),
+            while_stopped=lambda: mount(root, kind="tmpfs", options="size=64m"),
         )
         stack.callback(_namespaces.detach, root)
 
@@ -95,7 +147,9 @@ async def running_world() -> AsyncIterator[World]:
         tasks = await enter(Tasks())
         tasks.spawn(world.pods.run())
         tasks.spawn(world.claims.run())
-        for name in _COMMANDS:
+        for name in (*PLUGINS, "driver"):
+            world.controls(name).folder.mkdir()
+            world.controls(name).records.touch()
             world.start(name)
             stack.push_async_callback(world.kill, name)
         await _declare_claims(client)
@@ -103,15 +157,22 @@ async def running_world() -> AsyncIterator[World]:
 
 
 async def _declare_claims(client: Client) -> None:
-    request = {"devices": {"requests": [{"name": "one", "exactly": {"deviceClassName": DRIVER}}]}}
+    """A template for each role, and the claim "shared".
+
+    That claim can have only one device. A kubelet prepares a claim once, so it would not notice
+    one that was allocated another while a force-deleted pod still had it.
+    """
+    driver = soak_driver.DRIVER
     await client.create(
-        url("deviceclasses", api=DRA_API), {"metadata": {"name": DRIVER}, "spec": {}}
+        url("deviceclasses", api=DRA_API), {"metadata": {"name": driver}, "spec": {}}
     )
-    await client.create(
-        url("resourceclaimtemplates", "default", api=DRA_API),
-        {"metadata": {"name": "own"}, "spec": {"spec": request}},
-    )
-    await client.create(
-        url("resourceclaims", "default", api=DRA_API),
-        {"metadata": {"name": "shared"}, "spec": request},
-    )
+    for role in {device.attributes["role"] for device in soak_driver.DEVICES}:
+        selector = {"cel": {"expression": f"device.attributes['{driver}'].role == '{role}'"}}
+        request = {"name": "one", "exactly": {"deviceClassName": driver, "selectors": [selector]}}
+        spec: Json = {"devices": {"requests": [request]}}
+        kind = "resourceclaims"
+        if role != "shared":
+            kind, spec = "resourceclaimtemplates", {"spec": spec}
+        await client.create(
+            url(kind, "default", api=DRA_API), {"metadata": {"name": role}, "spec": spec}
+        )
