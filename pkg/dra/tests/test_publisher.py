@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -326,3 +327,16 @@ async def test_a_reply_of_the_wrong_shape_to_any_request_is_retried(bench, delay
         assert any(
             s["spec"].keys() >= {"devices", "sharedCounters"} for s in bench.api.slices.values()
         )
+
+
+async def test_a_token_file_that_is_briefly_missing_is_waited_for(bench, node):
+    token = node.kubeconfig.with_name("token")
+    token.write_text("t")
+    config = json.loads(node.kubeconfig.read_text())
+    config["users"][0]["user"] = {"tokenFile": str(token)}
+    node.kubeconfig.write_text(json.dumps(config))
+    async with bench.publishing([]):
+        token.unlink()
+        await until(lambda: bench.requests)
+        token.write_text("t")
+        assert await bench.offer(Device("a")) == (None, "a")
