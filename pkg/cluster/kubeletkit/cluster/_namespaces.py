@@ -11,9 +11,7 @@ from pathlib import Path
 
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.core import _linux
-from kubeletkit.core._linux import Mount
-from kubeletkit.core._linux import Namespace as Namespace
-from kubeletkit.core._linux import mount as mount
+from kubeletkit.core._linux import Mount, Namespace, mount
 
 _SWITCHES = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
