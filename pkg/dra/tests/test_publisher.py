@@ -35,6 +35,7 @@ class Bench:
         self.journal = Journal(node.paths.plugins / DRIVER / "claims", DRIVER)
         self.meddle = lambda method, path: None
         self.requests = []
+        self.claim_replies = 0
         self._kubeconfig = node.kubeconfig
         self._marks = itertools.count()
 
@@ -46,7 +47,10 @@ class Bench:
             async def request(method, path, *args, **query):
                 self.requests.append((method, path))
                 reply = self.meddle(method, path)
-                return await send(method, path, *args, **query) if reply is None else reply
+                try:
+                    return await send(method, path, *args, **query) if reply is None else reply
+                finally:
+                    self.claim_replies += "resourceclaims" in path
 
             self.client.request = request
             journal = Journal(self.journal.directory, DRIVER)
@@ -83,6 +87,9 @@ class Bench:
             "uid-c", entry.described(DRIVER, {device.name: device} if recorded else {})
         )
 
+    async def asked_for_claim(self, times=1):
+        await until(lambda: self.claim_replies >= times)
+
     def release(self):
         self.journal.remove("uid-c")
         del self.api.claims["c"]
@@ -106,6 +113,7 @@ async def test_a_held_half_keeps_its_counters_until_its_claim_is_gone(bench, eit
     async with bench.publishing(ALL):
         assert await bench.offer(*ALL) == ("80Gi", "whole", "left", "right")
         assert await bench.offer(WHOLE, RIGHT, *rest) == ("40Gi", "whole", "right")
+        await bench.asked_for_claim()
         bench.release()
         await bench.shows("80Gi", "whole", "right")
 
@@ -114,8 +122,9 @@ async def test_a_claim_that_is_unprepared_but_still_allocated_keeps_the_counters
     bench.prepare(LEFT)
     async with bench.publishing(ALL):
         await bench.offer(WHOLE, RIGHT)
+        await bench.asked_for_claim()
         bench.journal.remove("uid-c")
-        await until(lambda: sum("resourceclaims" in path for _, path in bench.requests) > 1)
+        await bench.asked_for_claim(3)
         assert bench.shown() == ("40Gi", "whole", "right")
         bench.api.claims["c"]["status"] = {}
         await bench.shows("80Gi", "whole", "right")
@@ -151,7 +160,8 @@ async def test_a_device_that_overlaps_a_prepared_one_takes_nothing(bench):
     bench.prepare(LEFT)
     async with bench.publishing(ALL):
         await bench.offer(*ALL)
-        assert await bench.offer(failed(WHOLE), LEFT, RIGHT) == ("80Gi", "left", "right")
+        await bench.offer(failed(WHOLE), LEFT, RIGHT)
+        await bench.shows("80Gi", "left", "right")
 
 
 async def test_a_counter_never_falls_below_what_offered_devices_hold(bench):
@@ -159,7 +169,22 @@ async def test_a_counter_never_falls_below_what_offered_devices_hold(bench):
     bench.prepare(LEFT)
     async with bench.publishing([LEFT, RIGHT, spare]):
         await bench.offer(LEFT, RIGHT, spare)
-        assert await bench.offer(LEFT, failed(RIGHT), failed(spare)) == ("40Gi", "left")
+        await bench.offer(LEFT, failed(RIGHT), failed(spare))
+        await bench.shows("40Gi", "left")
+
+
+@pytest.mark.parametrize("old", [WHOLE, LEFT], ids=lambda device: device.name)
+async def test_a_force_deleted_holder_does_not_prove_that_a_half_has_no_other(bench, old):
+    bench.prepare(old)
+    del bench.api.claims["c"]
+    async with bench.publishing(ALL):
+        await bench.offer(*ALL)
+        await bench.offer(WHOLE, failed(LEFT), RIGHT)
+        await bench.asked_for_claim()
+        assert await bench.offer(WHOLE, failed(LEFT), RIGHT) == ("40Gi", "whole", "right")
+        bench.journal.remove("uid-c")
+        assert await bench.offer(WHOLE, failed(LEFT), RIGHT) == ("40Gi", "whole", "right")
+    assert bench.claim_replies == 1
 
 
 async def test_a_shared_half_may_have_more_claims_than_the_prepared_one(bench):
@@ -167,9 +192,10 @@ async def test_a_shared_half_may_have_more_claims_than_the_prepared_one(bench):
     bench.prepare(shared, shareID="1")
     async with bench.publishing([WHOLE, shared]):
         await bench.offer(WHOLE, failed(shared))
+        await bench.asked_for_claim()
         bench.release()
         assert await bench.offer(WHOLE, failed(shared)) == ("40Gi", "whole")
-    assert not any("resourceclaims" in path for _, path in bench.requests)
+    assert bench.claim_replies == 1
 
 
 async def test_a_holder_outlasts_a_failing_hook_and_a_vanished_counter_set(

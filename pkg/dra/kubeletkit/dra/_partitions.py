@@ -8,8 +8,12 @@ those that are only allocated, so any device that was on offer counts as held un
     a prepared claim held it, and is now unprepared and deallocated; or
     it overlaps what prepared claims hold, so the scheduler cannot have given it out; or
     it is not prepared, and has left the author's list, so `prepare` would refuse it.
+
+The first two rules count only claims that the API server showed as allocated after the withdrawal.
+After a force-delete, a claim is still prepared while the scheduler gives its devices to another.
 """
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -62,6 +66,8 @@ class Partitions:
         self._saved: Json = {}
         self._known: dict[str, _Partition] = {}
         self._listed: Mapping[str, Device] = {}
+        # Whether each prepared claim was still allocated at some time since the last withdrawal.
+        self._verified: dict[Hold, bool] = {}
         self._due = Signal()
 
     def recover(self, slices: Iterable[Json]) -> None:
@@ -85,99 +91,129 @@ class Partitions:
         self._listed = {device.name: device for device in devices}
         if not (self._known or any(device.consumes for device in devices)):
             return {}
-        held = self._held()
-        self._note(devices, held)
-        taken = total(p.consumes for key, p in self._known.items() if key in held)
-        free = _minus(_slices.counters(devices), taken)
-        # Only what is taken proves anything: a set that has merely shrunk may grow again.
-        free = {counter: amount for counter, amount in free.items() if counter in taken}
-        for key, partition in self._withdrawn().items():
-            if key in held:
-                hold = held[key]
-                partition.claim = (
-                    None if partition.shared else [hold.namespace, hold.name, hold.uid]
-                )
-            elif _exceeds(partition.consumes, free):
-                del self._known[key]
+        holds = self._journal.holds(self._listed)
+        self._note(devices, holds)
         self._save()
         self._due.set()
-        return _withheld(devices, {key: p.consumes for key, p in self._known.items()}, held)
+        # What was verified says nothing about a device that is only now being withdrawn.
+        verified = () if self._withdrawing() else filter(self._verified.get, holds)
+        known = {key: partition.consumes for key, partition in self._known.items()}
+        return _withheld(devices, known, {hold.device for hold in verified})
 
     def published(self) -> None:
         """The slices that `withheld` was last asked about are stored."""
-        for key, partition in self._known.items():
-            device = self._listed.get(key)
-            if partition.withdrawn is None and not (device and device.healthy):
-                _log.info("%s is withdrawn, and keeps its counters while a claim may hold it", key)
-                partition.withdrawn = time.monotonic()
-                self._on_change()
+        for key in self._withdrawing():
+            _log.info("%s is withdrawn, and keeps its counters while a claim may hold it", key)
+            self._known[key].withdrawn = time.monotonic()
+            self._verified = {}
+            self._due.set()
 
     async def run(self) -> None:
         # The journal is shared with the other instance in a rollout, so only its folder tells all.
         with DirectoryWatch(self._journal.directory) as watch:
             async with Tasks() as tasks:
-                tasks.spawn(self._release())
+                tasks.spawn(self._settle())
                 self._on_change()
                 async for _ in watch:
                     if self._known:
                         self._on_change()
 
-    def _held(self) -> dict[str, Hold]:
-        return {hold.device: hold for hold in self._journal.holds(self._listed)}
+    def _withdrawing(self) -> list[str]:
+        offered = {key for key, device in self._listed.items() if device.healthy}
+        return [key for key, p in self._known.items() if p.withdrawn is None and key not in offered]
 
     def _withdrawn(self) -> dict[str, _Partition]:
         return {key: p for key, p in self._known.items() if p.withdrawn is not None}
 
-    def _note(self, devices: Sequence[Device], held: Mapping[str, Hold]) -> None:
+    def _note(self, devices: Sequence[Device], holds: Iterable[Hold]) -> None:
         for device in devices:
             if device.healthy:
                 self._known[device.name] = _Partition(consumed(device), device.shared)
-        for key, hold in held.items():
+        for hold in holds:
             # A holder keeps what it was given, whatever the author now says of that name.
             if consumes := _slices.counts(hold.consumes):
-                self._known.setdefault(key, _Partition(consumes, hold.shared)).consumes = consumes
+                self._known.setdefault(hold.device, _Partition(consumes, hold.shared))
+                self._known[hold.device].consumes = consumes
         self._known = {key: p for key, p in self._known.items() if p.consumes}
 
-    async def _release(self) -> None:
+    async def _settle(self) -> None:
         """Polls while it waits for a claim, since a driver may get claims but not watch them."""
         backoff = Backoff(0.25, 10.0)
         while True:
-            if not (waiting := self._expiring()):
+            try:
+                await self._verify()
+                await self._release()
+            except ApiError as error:
+                _log.warning("cannot tell which partitions are still allocated: %s", error)
+                await backoff.sleep(at_least=error.retry_after or 0)
+                continue
+            if self._expiring():
+                # A flapping list must not turn into requests, so news too waits for a moment.
+                await asyncio.sleep(backoff.first)
+                await self._due.wait(backoff.next())
+            else:
                 backoff.reset()
                 await self._due.wait()
-                continue
-            try:
-                for key, partition in waiting.items():
-                    if await self._free(key, partition) and self._expiring().get(key) is partition:
-                        _log.info("no claim holds %s, so its counters are given back", key)
-                        del self._known[key]
-                        self._save()
-                        self._on_change()
-            except ApiError as error:
-                _log.warning("cannot tell whether %s is still allocated: %s", key, error)
-                await backoff.sleep(at_least=error.retry_after or 0)
+
+    async def _verify(self) -> None:
+        """Learn what the prepared claims that are still allocated prove about withdrawn devices."""
+        withdrawn, verified = self._withdrawn(), self._verified
+        if not withdrawn:
+            return
+        counters = {counter for partition in withdrawn.values() for counter in partition.consumes}
+        holds = self._journal.holds(self._listed)
+        for gone in verified.keys() - holds:
+            del verified[gone]
+        for hold in holds:
+            near = hold.device in withdrawn or counters & _slices.counts(hold.consumes).keys()
+            if near and hold not in verified:
+                verified[hold] = await self._allocated(hold.device, _claim(hold))
+                self._on_change()
+        held = {hold.device: hold for hold in holds if verified.get(hold)}
+        taken = total(_slices.counts(hold.consumes) for hold in held.values())
+        # Only what is taken proves anything: a set that has merely shrunk may grow again.
+        free = _minus(_slices.counters(self._listed.values()), taken)
+        free = {counter: amount for counter, amount in free.items() if counter in taken}
+        prepared = {hold.device for hold in holds}
+        for key, partition in withdrawn.items():
+            if key in held and not partition.shared:
+                partition.claim = _claim(held[key])
+            elif key not in prepared and _exceeds(partition.consumes, free):
+                self._give_back(key, partition)
+        self._save()
+
+    async def _release(self) -> None:
+        for key, partition in self._expiring().items():
+            if partition.claim:
+                free = not await self._allocated(key, partition.claim)
             else:
-                await backoff.sleep()
+                free = time.monotonic() - (partition.withdrawn or 0) >= _GRACE_SECONDS
+            if free and key in self._expiring():
+                self._give_back(key, partition)
+
+    def _give_back(self, key: str, partition: _Partition) -> None:
+        if self._known.get(key) is partition:  # Or else it has been offered again meanwhile.
+            _log.info("no claim holds %s, so its counters are given back", key)
+            del self._known[key]
+            self._on_change()
 
     def _expiring(self) -> dict[str, _Partition]:
         withdrawn = self._withdrawn()
-        held = self._held() if withdrawn else {}
+        held = {hold.device for hold in self._journal.holds(self._listed)} if withdrawn else set()
         return {
             key: partition
             for key, partition in withdrawn.items()
             if key not in held and (partition.claim or key not in self._listed)
         }
 
-    async def _free(self, key: str, partition: _Partition) -> bool:
-        if partition.claim is None:
-            return time.monotonic() - (partition.withdrawn or 0) >= _GRACE_SECONDS
-        namespace, name, claim_uid = partition.claim
+    async def _allocated(self, device: str, reference: Sequence[str]) -> bool:
+        namespace, name, claim_uid = reference
         claim = await self._client.find(url("resourceclaims", namespace, name, api=RESOURCE_API))
         with expected_shape():
             return (
-                claim is None
-                or uid(claim) != claim_uid
-                or all(result["device"] != key for result in _rules.allocated_devices(claim))
+                claim is not None
+                and uid(claim) == claim_uid
+                and any(result["device"] == device for result in _rules.allocated_devices(claim))
             )
 
     def _save(self) -> None:
@@ -195,6 +231,10 @@ class Partitions:
                 self._saved = data
         except OSError as error:  # A full disk must not keep a failed device on offer.
             _log.warning("cannot save %s: %s", self._checkpoint.path, error)
+
+
+def _claim(hold: Hold) -> list[str]:
+    return [hold.namespace, hold.name, hold.uid]
 
 
 def _withheld(

@@ -5,7 +5,8 @@ import logging
 import time
 from collections import OrderedDict
 
-from kubeletkit.core._kube._client import ApiError, Client, url
+from kubeletkit.core._kube._client import Client, url
+from kubeletkit.core._kube._errors import ApiError
 from kubeletkit.core._kube._json import timestamp
 from kubeletkit.core._model import Json, name, namespace, uid
 from kubeletkit.core._tasks import Backoff

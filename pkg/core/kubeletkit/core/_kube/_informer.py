@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Callable
 
-from kubeletkit.core._kube._client import ApiError, Client, Query
+from kubeletkit.core._kube._client import Client
+from kubeletkit.core._kube._errors import ApiError
 from kubeletkit.core._kube._shape import expected_shape
+from kubeletkit.core._kube._transport import Query
 from kubeletkit.core._model import Json, uid
 from kubeletkit.core._tasks import Backoff
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from kubeletkit.core._kube._client import ApiError
+from kubeletkit.core._kube._errors import ApiError
 
 
 @contextlib.contextmanager
