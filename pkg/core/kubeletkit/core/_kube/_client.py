@@ -19,8 +19,6 @@ from kubeletkit.core._kube._transport import CONNECT_SECONDS, SILENCE_SECONDS, Q
 from kubeletkit.core._model import Json
 from kubeletkit.core._paths import StrPath
 
-__all__ = ["ApiError", "Client", "Query", "connect", "url"]
-
 PatchKind = Literal["merge", "strategic", "json", "apply"]
 
 _PATCH_TYPES = {
