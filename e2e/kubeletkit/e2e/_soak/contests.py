@@ -76,6 +76,28 @@ async def fail_partitions(world: World, *, kill: bool = False) -> None:
             await _runs(world, *waiters)
 
 
+async def fail_in_handover(world: World) -> None:
+    """A half fails between two owners: the old claim is still prepared, the new one not yet."""
+    w, x, *_ = SPARE_CARDS
+    cases = [(w, f"{w}-0", w), (f"{x}-0", f"{x}-0", x)]  # of the holder, its heir and a rival
+    async with contextlib.AsyncExitStack() as pods:
+        holders = [await pods.enter_async_context(_pod(world, held)) for held, _, _ in cases]
+        await _runs(world, *holders)
+        with contextlib.ExitStack() as failures:
+            async with _hanging(world, ["driver"], "unprepare", kill=False):
+                for holder in holders:
+                    await world.delete_pod(holder, force=True)
+                heirs = [await pods.enter_async_context(_pod(world, half)) for _, half, _ in cases]
+                await _are_scheduled(world, *heirs)
+                for _, half, _ in cases:
+                    failures.enter_context(world.controls("driver").raised(f"missing.{half}"))
+                await _are_withdrawn(world, *(half for _, half, _ in cases))
+            await asyncio.sleep(_LINGER * 4)  # for slices that give the counters back
+            rivals = [await pods.enter_async_context(_pod(world, card)) for _, _, card in cases]
+            await _are_considered(world, *rivals)
+        await _runs(world, *heirs)
+
+
 async def hang_driver(world: World, *, kill: bool = False) -> None:
     """`devices` and `prepare` hang. Then `unprepare` does, with the next owner on the node."""
     card = SPARE_CARDS[0]

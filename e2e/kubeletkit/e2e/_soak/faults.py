@@ -76,6 +76,7 @@ OUTAGES: dict[str, Fault] = {
     "state folder full": _fill_state_folder,
     "holder force-deleted": contests.force_delete,
     "partitions failed": contests.fail_partitions,
+    "partitions failed in a handover": contests.fail_in_handover,
     "hooks hung": contests.hang_all,
 }
 """Faults that the processes under test outlive."""
