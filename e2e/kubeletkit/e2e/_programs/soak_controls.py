@@ -49,10 +49,11 @@ class Controls:
         """For `devices`: the flags now, and again at each change."""
         before = None
         while True:
-            self.hang_if_told("devices")
             if (flags := self.flags()) != before:
                 yield (before := flags)
             time.sleep(_POLL_SECONDS)
+            # Not before the first list, without which no other hook would be called.
+            self.hang_if_told("devices")
 
     @property
     def records(self) -> Path:

@@ -1,4 +1,4 @@
-"""The soak's device plugin: many widgets, and one gadget for pods to queue up for."""
+"""The soak's device plugin: many widgets, and a few gadgets, which never fail, for faults."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ from kubeletkit.e2e._programs.soak_controls import Controls
 WIDGET = "example.com/widget"
 GADGET = "example.com/gadget"
 WIDGETS = 64
+GADGETS = 2
 
 
 class Things(DevicePlugin):
@@ -41,6 +42,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     run(
         Things(WIDGET, "WIDGETS", [f"w{n}" for n in range(WIDGETS)], Controls(args.controls)),
-        Things(GADGET, "GADGETS", ["g0"], Controls(args.controls)),
+        Things(GADGET, "GADGETS", [f"g{n}" for n in range(GADGETS)], Controls(args.controls)),
         registration=args.registration,
     )

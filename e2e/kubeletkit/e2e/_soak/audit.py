@@ -11,7 +11,7 @@ from kubeletkit.core._model import Json, is_finished
 from kubeletkit.e2e._harness import container_status, eventually, is_ready, phase
 from kubeletkit.e2e._harness.pods import container_statuses, describe
 from kubeletkit.e2e._harness.waiting import Objects
-from kubeletkit.e2e._programs.soak_plugin import GADGET, WIDGET, WIDGETS
+from kubeletkit.e2e._programs.soak_plugin import GADGET, GADGETS, WIDGET, WIDGETS
 from kubeletkit.e2e._soak.operations import Wanted
 from kubeletkit.e2e._soak.owners import HookRecords, allocated
 from kubeletkit.e2e._soak.world import World
@@ -79,9 +79,9 @@ class Audit:
     async def _plugins_are_back(self) -> None:
         node = await self._world.client.get(url("nodes", name=self._world.cluster.node_name))
         assert int(node["status"]["allocatable"][WIDGET]) >= WIDGETS - 1
-        assert int(node["status"]["allocatable"][GADGET]) == 1
+        assert int(node["status"]["allocatable"][GADGET]) == GADGETS
         ids = {device.id for device in (await self._world.kubelet.allocatable()).devices}
-        assert len(ids - {"w0"}) == WIDGETS  # with the gadget
+        assert len(ids - {"w0"}) == WIDGETS - 1 + GADGETS
 
     async def _listing(self, active: set[str]) -> tuple[podresources.Pod, ...]:
         listed = await self._world.kubelet.list()

@@ -23,7 +23,7 @@ from kubeletkit.e2e._harness import (
 from kubeletkit.e2e._harness.pods import describe
 from kubeletkit.e2e._harness.waiting import Hopeless, Objects
 from kubeletkit.e2e._programs.soak_driver import SPARE_CARDS
-from kubeletkit.e2e._programs.soak_plugin import GADGET, WIDGET
+from kubeletkit.e2e._programs.soak_plugin import GADGET, GADGETS
 from kubeletkit.e2e._soak.world import DRA_API, PLUGINS, World
 
 # Time for a wrong thing to happen. A machine too slow for that misses a fault, but invents none.
@@ -35,10 +35,10 @@ _numbers = itertools.count()
 async def force_delete(world: World, *, kill: bool = False) -> None:
     """The holder's container outlives its API object. With `kill`, the node is down meanwhile."""
     card = SPARE_CARDS[0]
-    async with _pod(world, card, GADGET, stubborn=True) as holder:
+    async with _pod(world, card, GADGETS, stubborn=True) as holder:
         await _runs(world, holder)
         # After a restart the node rejects a pod whose plugin is not back yet.
-        async with _pod(world, f"{card}-0", None if kill else GADGET) as waiter:
+        async with _pod(world, f"{card}-0", 0 if kill else GADGETS) as waiter:
             await _are_considered(world, waiter)
             delete = functools.partial(world.delete_pod, holder, force=True)
             await (
@@ -116,10 +116,10 @@ async def hang_plugins(world: World, *, kill: bool = False) -> None:
     """`devices` and `pre_start` hang, and then `allocate` too, which holds up every admission."""
     async with contextlib.AsyncExitStack() as pods:
         async with _hanging(world, PLUGINS, "devices", "pre_start", kill=False):
-            first = await pods.enter_async_context(_pod(world, None, GADGET))
+            first = await pods.enter_async_context(_pod(world, None, gadgets=1))
             await world.pods.until(lambda pods: container_status(pods[first]), "its admission")
             async with _hanging(world, PLUGINS, "allocate", kill=kill):
-                await pods.enter_async_context(_pod(world, None, WIDGET))
+                await pods.enter_async_context(_pod(world, None, gadgets=1))
         await _runs(world, first)
 
 
@@ -152,11 +152,11 @@ async def _hangs(world: World, programs: Sequence[str], hook: str) -> None:
 
 @contextlib.asynccontextmanager
 async def _pod(
-    world: World, role: str | None, resource: str | None = None, *, stubborn: bool = False
+    world: World, role: str | None, gadgets: int = 0, *, stubborn: bool = False
 ) -> AsyncIterator[str]:
-    """A pod that claims a device of `role`, and asks for one of a plugin's `resource`."""
+    """A pod that claims a device of `role`, and asks the plugins for `gadgets`."""
     name = f"contestant-{next(_numbers)}"
-    main = container(resources={resource: 1} if resource else {})
+    main = container(resources={GADGET: gadgets} if gadgets else {})
     if stubborn:  # A process 1 with no handler ignores SIGTERM, and runs until it is killed.
         main["command"] = ["sleep", "86400"]
     await world.create_pod(name, main, role=role)

@@ -83,10 +83,10 @@ class Operations:
         await self._world.delete_pod(name, force=force)
 
     async def flip(self) -> None:
-        program = self._chance.choice(list(self._world.programs))
         card = COMMON_CARDS[0]
-        devices = ["w0"] if program in PLUGINS else ["plain0", card, f"{card}-0"]
-        self._world.controls(program).flip(f"unhealthy.{self._chance.choice(devices)}")
+        device = self._chance.choice(["w0", "w0", "plain0", card, f"{card}-0"])
+        for program in PLUGINS if device == "w0" else ["driver"]:
+            self._world.controls(program).flip(f"unhealthy.{device}")
 
     def _card_roles(self) -> tuple[str, ...]:
         # Each pod may take a card to itself, and the first card may be broken.
