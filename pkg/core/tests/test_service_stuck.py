@@ -26,11 +26,12 @@ _service._BLOCKED_TIMEOUT = {blocked}
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
 
+lifespan = None
 {hook}
 
 @contextlib.asynccontextmanager
 async def service():
-    async with (runner := HookRunner("widgets")).lifespan(None):
+    async with (runner := HookRunner("widgets")).lifespan(lifespan):
         with contextlib.suppress(HookError):
             await runner.call("reset", hook)
         print("still serving", flush=True)
@@ -92,6 +93,39 @@ def test_an_exit_in_a_task_that_a_hook_started_fails_only_that_hook(error):
     )
     assert (ended.returncode, ended.stdout) == (0, "still serving\n")
     assert f"reset() failed: {error}" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "task = asyncio.create_task(watch())",
+        "asyncio.get_running_loop().call_soon(sys.exit, 3)",
+        "await asyncio.gather(watch())",
+        "sys.exit(3)",
+    ],
+)
+def test_the_program_itself_may_exit_with_its_own_status(leave):
+    ended = outcome(f"""
+        async def watch(): sys.exit(3)
+        async def hook(): await asyncio.Event().wait()
+        async def lifespan():
+            {leave}
+            yield
+    """)
+    assert (ended.returncode, ended.stdout) == (3, "")
+
+
+def test_an_exit_in_a_background_task_lets_lifespan_clean_up():
+    ended = outcome("""
+        broken = asyncio.Event()
+        async def watch(): await broken.wait(); sys.exit(3)
+        async def hook(): broken.set(); await asyncio.Event().wait()
+        async def lifespan():
+            task = asyncio.create_task(watch())
+            yield
+            print("cleaned up")
+    """)
+    assert (ended.returncode, ended.stdout) == (3, "cleaned up\n")
 
 
 async def test_a_hook_that_blocks_the_loop_is_named_by_the_log_and_both_pages(monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import signal
@@ -12,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from kubeletkit.core import _watchdog
 from kubeletkit.core._errors import KubeletKitError, UsageError
@@ -27,6 +28,9 @@ _CLOSE_TIMEOUT = 5.0
 _BLOCKED_TIMEOUT = 20.0
 _MAX_REQUEST = 16 * 1024
 _REQUEST_TIMEOUT = 10.0
+
+contains_exits = contextvars.ContextVar("contains_exits", default=False)
+"""Whether `run` goes on after a SystemExit in a task that is started from here."""
 
 
 class Metric(NamedTuple):
@@ -43,7 +47,8 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
 
     Logs go to stderr unless logging is already set up. A KubeletKitError is logged as one
     sentence and ends the process with status 1, or 2 for a UsageError. A second signal ends
-    the process at once, and nothing that is stuck holds it up for long.
+    the process at once, and nothing that is stuck holds it up for long. A SystemExit leaves
+    `service` and is then raised, unless it comes from a task that `contains_exits` covers.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     runner, status = asyncio.Runner(), 1
@@ -52,6 +57,8 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
         _hold(runner.get_loop(), service)
         status = 0
     except KubeletKitError as error:
+        if isinstance(error.__cause__, SystemExit):  # From `lifespan`, with the author's status.
+            raise error.__cause__ from None
         _log.error("%s", error)
         status = 2 if isinstance(error, UsageError) else 1
         raise SystemExit(status) from None
@@ -87,6 +94,16 @@ def _hold(loop: asyncio.AbstractEventLoop, service: AbstractAsyncContextManager[
                 _exit(1, _watchdog.blockage(loop))
             time.sleep(1)
 
+    def start_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+        started = asyncio.Task(work, loop=loop, **options)
+        if contains_exits.get():
+            of_hooks.add(started)
+            started.add_done_callback(of_hooks.discard)
+        return started
+
+    of_hooks: set[asyncio.Task[Any]] = set()
+    asked: BaseException | None = None
+    loop.set_task_factory(start_task)
     # Cancelling, unlike a flag, also interrupts a start-up that is stuck.
     task = loop.create_task(stay())
     for number in _STOP_SIGNALS:
@@ -94,17 +111,20 @@ def _hold(loop: asyncio.AbstractEventLoop, service: AbstractAsyncContextManager[
         signal.signal(number, signalled)
     while not task.done():
         try:
-            loop.run_until_complete(task)
-        except asyncio.CancelledError:
-            return
+            with contextlib.suppress(asyncio.CancelledError):
+                loop.run_until_complete(task)
         except (SystemExit, KeyboardInterrupt) as error:
             # asyncio stops the loop when any task raises these, such as one that a hook started
             # with `gather`. Whoever awaits that task gets the error once the loop goes on.
-            if not task.done():
-                _log.error(
-                    "a task raised %s, which does not stop the process", type(error).__name__
-                )
-    task.result()
+            if any(t.done() and not t.cancelled() and t.exception() is error for t in of_hooks):
+                _log.error("a hook's task raised %r, which does not stop the process", error)
+            elif asked is None:
+                asked = error
+                task.cancel()
+    if asked:
+        raise asked
+    if not task.cancelled():
+        task.result()
 
 
 def _exit(status: int, reason: str, error: BaseException | None = None) -> None:

@@ -22,6 +22,7 @@ from typing import Any, Self, TypeAlias
 
 from kubeletkit.core._executor import adopter
 from kubeletkit.core._hooks._failures import HookError, clip, error_text
+from kubeletkit.core._service import contains_exits
 
 _log = logging.getLogger("kubeletkit")
 
@@ -174,6 +175,8 @@ class HookCall:
 
     async def _run(self, body: Callable[[Self], Awaitable[Any]]) -> None:
         adopter.set(self._adopt)
+        # What `lifespan` starts is the program's own background work, which may end the process.
+        contains_exits.set(self.name != "lifespan")
         try:
             self._value = await body(self)
         except BaseException as error:

@@ -251,9 +251,11 @@ async def _bracket(
 
 def _own_error(call: HookCall) -> Exception:
     cause = call.error and call.error.__cause__
-    return (
-        cause if isinstance(cause, Exception) else HookError(f"{call.title} failed: {call.error}")
-    )
+    if isinstance(cause, Exception):
+        return cause
+    error = HookError(f"{call.title} failed: {call.error}")
+    error.__cause__ = cause
+    return error
 
 
 def _age(call: HookCall) -> str:
