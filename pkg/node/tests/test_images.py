@@ -102,6 +102,23 @@ def test_an_oci_archive_gives_the_image_for_this_machine_with_its_defaults(tmp_p
     assert (image.root / "app").read_bytes() == b"x"
 
 
+def test_a_docker_archive_of_several_platforms_gives_ours_and_loses_no_tag(tmp_path):
+    def saved(foreign_tag):
+        manifest = [
+            {"Config": "z80.json", "RepoTags": [foreign_tag]},
+            {"Config": "ours.json", "RepoTags": ["app:1"]},
+        ]
+        return tar(
+            ("z80.json", configuration([], os="linux", architecture="z80")),
+            ("ours.json", configuration([], config={"User": "7"})),
+            ("manifest.json", manifest),
+        )
+
+    assert [image.user for image in load(tmp_path, saved("app:1"))] == ["7"]
+    with pytest.raises(ArchiveError, match="is for 'linux/z80'"):
+        load(tmp_path, saved("other:1"))
+
+
 def test_later_layers_replace_and_white_out_earlier_ones(tmp_path):
     lower = tar(("a/gone", b""), ("a/kept", b""), ("b/deep/old", b""), ("c/x", b""), ("d", b"1"))
     upper = tar(

@@ -84,7 +84,7 @@ class Archive:
 
     def images(self) -> list[Packed]:
         if "manifest.json" in self._files:
-            found = [self._docker_image(entry) for entry in _few(self._json("manifest.json"))]
+            found = self._docker_images()
         elif "index.json" in self._files:
             found = self._oci_images()
         else:
@@ -96,10 +96,17 @@ class Archive:
             raise ArchiveError(f"it holds no image for {_PLATFORM}")
         return found
 
-    def _docker_image(self, entry: Json) -> Packed:
-        return self._image(
-            _field(entry, "Config", str), _texts(entry, "Layers"), _texts(entry, "RepoTags")
-        )
+    def _docker_images(self) -> list[Packed]:
+        """Docker may list a tag once for each platform that it saved."""
+        entries = _few(self._json("manifest.json"))
+        ours = [entry for entry in entries if _fits(self._json(_field(entry, "Config", str)))]
+        kept = {tag for entry in ours for tag in _texts(entry, "RepoTags")}
+        # One that has a tag of its own is refused, since it would otherwise be lost unnoticed.
+        lost = [entry for entry in entries if not kept.issuperset(_texts(entry, "RepoTags"))]
+        return [
+            self._image(_field(e, "Config", str), _texts(e, "Layers"), _texts(e, "RepoTags"))
+            for e in lost or ours or entries
+        ]
 
     def _oci_images(self) -> list[Packed]:
         """One image for each tag: the first for this machine, preferring the base CPU variant."""
