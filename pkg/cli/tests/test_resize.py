@@ -98,6 +98,12 @@ def test_a_dry_run_stores_nothing_and_tells_whether_it_fits(cluster, call, cpu, 
     assert f"(dry run) {text}" in result[1]
 
 
+@pytest.mark.parametrize(("cpu", "hinted"), [("500", True), ("500/900", True), ("5000m", False)])
+def test_hundreds_of_cpus_that_do_not_fit_get_the_likely_meaning(call, cpu, hinted):
+    _, out, err = call("--cpu", cpu, "--dry-run")
+    assert ("infeasible" in out, "did you mean 500m?" in err) == (True, hinted)
+
+
 def test_a_refusal_is_a_sentence_or_a_document(cluster, call):
     cluster.refusal = resize.ApiError(422, "invalid")
     assert call("--cpu", "1") == (1, "", "kubeletkit: invalid\n")

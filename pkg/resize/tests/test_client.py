@@ -2,7 +2,7 @@ import asyncio
 import json
 
 import pytest
-from aiohttp import web
+from aiohttp import ServerTimeoutError, web
 from aiohttp.test_utils import TestServer
 
 from kubeletkit.core import KubeletKitError, UsageError
@@ -123,6 +123,16 @@ async def test_a_watch_resumes_where_it_ended_without_a_new_list(server, client)
     server.watches = [[], [("BOOKMARK", bookmark)], outage, [("MODIFIED", DONE)]]
     assert await client.wait(UNSEEN)
     assert server.reads == ["list", *(f"watch from {version}" for version in "5599")]
+
+
+async def test_a_watch_that_goes_silent_is_followed_by_a_new_read(server, client, monkeypatch):
+    async def stall():
+        raise ServerTimeoutError
+
+    monkeypatch.setattr("kubeletkit.core._kube._client._Changes.__anext__", lambda _: stall())
+    server.lists = [UNSEEN, DONE]
+    assert await client.wait(UNSEEN, timeout=30)
+    assert server.reads == ["list", "watch from 5", "list"]
 
 
 async def test_a_wait_pauses_for_as_long_as_the_server_asks(server, client, monkeypatch):

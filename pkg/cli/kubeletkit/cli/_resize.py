@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _RESOURCES = ("cpu", "memory")
 _DOCUMENTS = ("json", "yaml")
 _KEPT = "The pod's spec keeps the new values until you change them."
+_HUNDREDS = r"([1-9][0-9]{2,})(?:/|$)"
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _SPAN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)"
 
@@ -153,6 +154,9 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
         if verdict.outcome in (*retried, resize.Outcome.INFEASIBLE, resize.Outcome.TIMED_OUT):
             print(_KEPT, file=sys.stderr)
 
+    # Some nodes do have hundreds of CPUs, so this slip cannot be refused beforehand.
+    if verdict.outcome is resize.Outcome.INFEASIBLE and (n := re.match(_HUNDREDS, args.cpu or "")):
+        print(f"--cpu {n[1]} is {n[1]} whole CPUs: did you mean {n[1]}m?", file=sys.stderr)
     if args.output == "table":
         print(safe(f"pod/{report['pod']} {'(dry run) ' * args.dry_run}{verdict}"))
     else:

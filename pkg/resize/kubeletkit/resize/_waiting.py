@@ -135,5 +135,9 @@ class Wait:
 
 
 def _cannot_resume(error: ApiError) -> bool:
-    """The version has expired, would replay a malformed event, or is ahead of a restored server."""
-    return error.status in (410, 502) or "Too large resource version" in error.message
+    """The version has expired, would replay a malformed event, or is ahead of a restored server.
+
+    After silence too, though not after a reset: a proxy may stall watches and pass other requests.
+    """
+    silent = isinstance(error.__cause__, TimeoutError)
+    return silent or error.status in (410, 502) or "Too large resource version" in error.message
