@@ -116,6 +116,9 @@ PROGRAM = f"#!/bin/sh\n{LOGIN}\n"
 # Keeps what the plugin was told, for the test to compare.
 TELLS = f'printf %s "$KUBERNETES_EXEC_INFO" > told; {LOGIN}'
 EXTENSION = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": ["a", 1]}}
+JWT = "e30." + b64('{"exp":4000000000}') + ".c2ln"
+ISSUER = {"idp-issuer-url": HTTPS, "client-id": "c"}
+OIDC = {"auth-provider": {"name": "oidc", "config": {**ISSUER, "id-token": JWT}}}
 MANY = [config(name=f"n{n}")["clusters"][0] for n in range(2000)]
 
 FORMS = {
@@ -168,6 +171,12 @@ FORMS = {
     ),
     "token and password": Form(config({"token": "t", "username": "u", "password": "p"}), REFUSED),
     "auth-provider": Form(config({"auth-provider": {"name": "gcp"}}), REFUSED),
+    "oidc": Form(config({**OIDC, "as": "v"}), sent(JWT, impersonate_user="v")),
+    "token before oidc": Form(config({**OIDC, "token": "t"}), sent()),
+    "oidc and exec": Form(config(OIDC | plugin(LOGIN)), REFUSED),
+    "oidc without tokens": Form(
+        config({"auth-provider": {"name": "oidc", "config": ISSUER}}), REFUSED
+    ),
     # Impersonation
     "as": Form(config({"token": "t", "as": "zoë"}), sent(impersonate_user="zoë")),
     "as with uid and groups": Form(

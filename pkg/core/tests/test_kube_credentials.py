@@ -109,7 +109,8 @@ def exec_user(**config):
 @pytest.mark.parametrize(
     ("user", "cluster", "cause"),
     [
-        ({"auth-provider": {"name": "oidc"}}, {}, "auth-provider: 'oidc' is not supported"),
+        ({"auth-provider": {"name": "gcp"}}, {}, "auth-provider: 'gcp' is not supported"),
+        ({"auth-provider": {"name": "oidc"}}, {}, "config.idp-issuer-url: is required"),
         ({}, {"proxy-url": "socks5://proxy.test"}, "proxy-url: socks5 proxies are not supported"),
         ({}, {"proxy-url": "proxy.test:80"}, "proxy-url: expected an http"),
         ({}, {"certificate-authority": "absent"}, "certificate-authority: unable to read"),
@@ -120,6 +121,7 @@ def exec_user(**config):
         ({"tokenFile": "absent"}, {}, "tokenFile: .*No such file"),
         ({"token": "a\nb"}, {}, "Authorization header has a control character"),
         ({"token": "t", "username": "u"}, {}, "a token and a password"),
+        ({"password": "p"}, {}, "username: is required with a password"),
         ({"as-groups": ["g"]}, {}, "as: is required"),
         (exec_user(apiVersion="v1alpha1"), {}, "exec.apiVersion: expected one of"),
         (exec_user(interactiveMode=None), {}, "exec.interactiveMode: is required"),
@@ -333,6 +335,22 @@ def test_an_official_clients_proxy_variables_are_kept(official, monkeypatch):
     assert from_official(official()).proxy == PROXY
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     assert from_official(official()).proxy is None
+
+
+async def test_what_the_official_loader_drops_is_honoured(tmp_path, plugin):
+    from kubernetes.config import new_client_from_config
+
+    plugin.answer(token="one")
+    path = write_kubeconfig(tmp_path / "config", NOWHERE, {**plugin.user, "as": "viewer"})
+    api = new_client_from_config(str(path))
+    credentials = from_official(api)
+    stale = await credentials.identify(None)
+    plugin.answer(token="two")
+    (fresh,) = set(await asyncio.gather(*(credentials.identify(stale) for _ in range(3))))
+    assert {("Authorization", "Bearer two"), ("Impersonate-User", "viewer")} <= set(fresh.headers)
+    assert len(plugin.runs) == 2
+    api.set_default_header("Impersonate-User", "auditor")
+    assert (await headers(credentials))["Impersonate-User"] == "auditor"
 
 
 def test_session_arguments_that_change_who_asks_are_refused():

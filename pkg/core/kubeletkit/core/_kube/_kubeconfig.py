@@ -18,7 +18,7 @@ from kubeletkit.core._paths import StrPath
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _KEYS = {
     "context": "cluster user namespace extensions",
     "cluster": """server tls-server-name insecure-skip-tls-verify certificate-authority
@@ -81,7 +81,7 @@ def load_kubeconfig(explicit: StrPath | None, environ: Mapping[str, str]) -> Kub
 
 def _merge(config: Kubeconfig, files: Iterable[Path]) -> Kubeconfig:
     for file in files:
-        for document in load_documents(file, max_bytes=_MAX_BYTES)[:1]:
+        for document in load_documents(file, max_bytes=MAX_BYTES)[:1]:
             fields = Fields(document, str(file))
             for key, expected in (("kind", "Config"), ("apiVersion", "v1")):
                 if fields.text(key, ""):

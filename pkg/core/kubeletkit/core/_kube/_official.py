@@ -9,9 +9,11 @@ from typing import Any
 
 from yarl import URL
 
+from kubeletkit.core._documents import Fields
 from kubeletkit.core._errors import UsageError
 from kubeletkit.core._kube._credentials import Credentials, Identity, Pem, Tls
 from kubeletkit.core._kube._proxy import checked_proxy
+from kubeletkit.core._kube._resolve import impersonation
 
 # Arguments for the async client's own session that decide who it is, or which way it goes.
 _SESSION_ONLY = {"auth", "connector", "cookie_jar", "cookies", "middlewares", "proxy", "proxy_auth"}
@@ -34,6 +36,8 @@ def _credentials(client: Any) -> Credentials:
     hostname = getattr(config, "assert_hostname", None)
     tls = Tls(_authority(config), verify=config.verify_ssl, check_hostname=hostname is not False)
     lock = asyncio.Lock()
+    loader = _loader(config)
+    acting_as = impersonation(Fields(loader._user.value, "the kubeconfig's user")) if loader else ()
 
     def key_pair() -> tuple[Pem, Pem]:
         if not config.cert_file:
@@ -47,10 +51,13 @@ def _credentials(client: Any) -> Credentials:
         # The refresh hook may run a program.
         return await asyncio.to_thread(ask, "BearerToken", alias="authorization")
 
-    async def identify(_rejected: Identity | None) -> Identity:
+    async def identify(rejected: Identity | None) -> Identity:
         try:
             async with lock:
                 authorization = await api_key()
+                if loader and rejected and ("Authorization", authorization) in rejected.headers:
+                    await asyncio.to_thread(loader._load_authentication)
+                    authorization = await api_key()
         except Exception as error:
             raise ValueError(f"refresh_api_key_hook raised {error!r}") from error
         given = {**dict(session.get("headers") or {}), **getattr(client, "default_headers", {})}
@@ -59,7 +66,9 @@ def _credentials(client: Any) -> Credentials:
             headers["Cookie"] = cookie
         if authorization:
             headers["Authorization"] = authorization
-        return Identity(tls.following(*key_pair()), tuple(headers.items()))
+        # The caller's own choice of user stands, as `kubectl --as` does.
+        dropped = () if headers.get("Impersonate-User") else acting_as
+        return Identity(tls.following(*key_pair()), (*headers.items(), *dropped))
 
     proxy = _proxy(config, trust_env=is_async and session.get("trust_env", True))
     if proxy and proxy.startswith("https:") and getattr(config, "proxy_ssl_context", None):
@@ -72,6 +81,16 @@ def _credentials(client: Any) -> Credentials:
         proxy=checked_proxy(proxy, "proxy") if proxy else None,
         proxy_headers=getattr(config, "proxy_headers", None),
     )
+
+
+def _loader(config: Any) -> Any:
+    """The kubeconfig loader that gave `config` its token, or None.
+
+    It drops `as` and ignores a 401. Its refresh hook is the only way back to what it read.
+    """
+    hook = config.refresh_api_key_hook
+    owner = inspect.getclosurevars(hook).nonlocals.get("self") if inspect.isfunction(hook) else None
+    return owner if getattr(owner, "_user", None) and hasattr(owner, "load_and_set") else None
 
 
 def _authority(config: Any) -> bytes:

@@ -26,6 +26,7 @@ from kubeletkit.core._kube._credentials import (
 )
 from kubeletkit.core._kube._exec import ExecPlugin
 from kubeletkit.core._kube._kubeconfig import Entry, Kubeconfig, load_kubeconfig
+from kubeletkit.core._kube._oidc import Oidc
 from kubeletkit.core._kube._proxy import checked_proxy, proxy_from_environment
 from kubeletkit.core._model import Json
 from kubeletkit.core._paths import StrPath
@@ -88,7 +89,7 @@ def _from_context(config: Kubeconfig, name: str, environ: Mapping[str, str]) -> 
     user_name = context.text("user", "")
     anonymous = ("user", user_name) not in config.entries and not (user_name and secure)
     user = _NOBODY if anonymous else config.entry("user", user_name)
-    headers = _impersonation(user.fields)
+    headers = impersonation(user.fields)
     if not secure:
         if unsent := [key for key in user.fields if not key.startswith(("as", "extensions"))]:
             log.warning("as with kubectl, %s is not used over http://", ", ".join(unsent))
@@ -102,10 +103,10 @@ def _from_context(config: Kubeconfig, name: str, environ: Mapping[str, str]) -> 
         )
     tls = Tls(authority, verify=not insecure)
     if "auth-provider" in user.fields:
-        provider = user.fields.section("auth-provider").text("name", "")
-        raise user.fields.error(
-            "auth-provider", f"{provider!r} is not supported; use an exec plugin such as kubelogin"
-        )
+        if (provider := user.fields.section("auth-provider").text("name", "")) != "oidc":
+            raise user.fields.error("auth-provider", f"{provider!r} is not supported; use exec")
+        if "exec" in user.fields:
+            raise user.fields.error("auth-provider", "cannot be provided in combination with exec")
     certificate, key = _key_pair(user)
     authorization = _authorization(user, server)
     # A plugin is the last resort: with any other credentials, kubectl does not run it.
@@ -115,6 +116,8 @@ def _from_context(config: Kubeconfig, name: str, environ: Mapping[str, str]) -> 
         command = str(user.path(command)) if os.sep in command else command
         info = _cluster_info(cluster.fields, authority)
         identify: Identify = ExecPlugin(plugin, command, info, tls, headers).identify
+    elif "auth-provider" in user.fields and not authorization():
+        identify = Oidc(user, user_name, tls.presenting(certificate, key), headers).identify
     else:
         identify = _rereading(tls, certificate, key, lambda: authorization() + headers)
     first = Identity(tls.presenting(certificate, key), authorization() + headers)
@@ -159,6 +162,8 @@ def _authorization(user: Entry, server: URL) -> Callable[[], Headers]:
     )
     if (token or file) and (username or password):
         raise user.fields.error("username", "a token and a password may not both be given")
+    if password and not username:
+        raise user.fields.error("username", "is required with a password")
     path = user.path(file)
 
     def authorization() -> Headers:
@@ -180,7 +185,7 @@ def _authorization(user: Entry, server: URL) -> Callable[[], Headers]:
     return authorization
 
 
-def _impersonation(user: Fields) -> Headers:
+def impersonation(user: Fields) -> Headers:
     headers = [("Impersonate-Group", group) for group in user.texts("as-groups")]
     if uid := user.text("as-uid", ""):
         headers.append(("Impersonate-Uid", uid))
