@@ -13,7 +13,7 @@ rules:
     resources: [nodes] # The node owns the slices, so that they go when it does.
     verbs: [get]
   - apiGroups: [""]
-    resources: [pods] # An orphaned claim is cleaned up only if no pod may still use it.
+    resources: [pods] # Optional. An orphaned claim is then kept while a pod may still use it.
     verbs: [list]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

@@ -39,7 +39,7 @@ def free_address():
 class Api:
     """`writes` lists the methods of all changing requests; `trim` edits each slice it stores.
 
-    `reads` lists the claims that were asked for. With `pods` None, listing them is forbidden.
+    `reads` lists the claims that were asked for. If `pods` is a status, listing fails with it.
     """
 
     def __init__(self):
@@ -155,8 +155,8 @@ class Api:
 
     async def _pods(self, request):
         assert request.query["fieldSelector"] == f"spec.nodeName={NODE}"
-        if self.pods is None:
-            return web.json_response({"message": "pods is forbidden"}, status=403)
+        if isinstance(self.pods, int):
+            return web.json_response({"message": "no pods for you"}, status=self.pods)
         return web.json_response({"metadata": {}, "items": self.pods})
 
     async def _get(self, request):

@@ -55,7 +55,7 @@ class Instance:
         self._attempts = Attempts(self._work, self._preparer.waits_for)
         self._orphans = Orphans(self._journal, client, paths, node, self._clean_up)
         self._services = Services(
-            self._preparer, self._attempts, self._inventory, node, self._orphans.suspect
+            self._preparer, self._attempts, self._inventory, node, self._on_held
         )
         self._lock_problem: str | None = None
         self._registered = asyncio.Event()
@@ -118,6 +118,11 @@ class Instance:
             ],
         )
         yield from self._runner.metrics("kubeletkit_dra", driver)
+
+    def _on_held(self, holders: set[str]) -> None:
+        self._orphans.suspect(holders)
+        for holder in holders:
+            self._preparer.waits_for(holder)
 
     async def _clean_up(self, entry: Entry) -> None:
         work = functools.partial(self._preparer.unprepare, uid(entry.claim), if_orphaned=True)

@@ -5,7 +5,8 @@ from that of a force-deleted pod whose containers still run: both are gone. So a
 only if two looks, the delay apart, find none of these:
 
 - in the API: the claim with its allocation, a pod on this node that may use it, or a node that has
-  not been Ready throughout. A look that cannot read these counts for nothing.
+  not been Ready throughout. A look that cannot read these counts for nothing, except that a driver
+  need not have leave to list pods: a claim keeps its allocation until its pods are done or gone.
 - on the node: the claim in the kubelet's checkpoint, or a process in the cgroup of one of its pods.
   Where the driver cannot see these, the delay stands in for them, since a kubelet that is Ready
   stops the containers of a pod that is gone.
@@ -22,7 +23,7 @@ from pathlib import Path
 
 from kubeletkit.core._errors import KubeletKitError
 from kubeletkit.core._hooks import error_text
-from kubeletkit.core._kube import Client, url
+from kubeletkit.core._kube import ApiError, Client, url
 from kubeletkit.core._model import Json, name, namespace, uid
 from kubeletkit.core._paths import KubeletPaths
 from kubeletkit.core._tasks import Signal, Tasks
@@ -110,8 +111,7 @@ class Orphans:
                 raise _InUse("the kubelet has a record of it, and so will unprepare it")
             if _has_process(pods):
                 raise _InUse("a process of its pod still runs")
-            here = f"spec.nodeName={self._node}"
-            for pod in await self._client.list(url("pods", namespace(claim)), fieldSelector=here):
+            for pod in await self._pods(namespace(claim)):
                 if may_use(pod, name(claim), pods, current):
                     pods.add(uid(pod))
                     raise _InUse(f"the pod {namespace(claim)}/{name(pod)} may still use it")
@@ -121,6 +121,16 @@ class Orphans:
         if ready["status"] != "True":
             raise _InUse("the node is not Ready, so containers of a deleted pod may still run")
         return str(ready.get("lastTransitionTime"))
+
+    async def _pods(self, within: str) -> list[Json]:
+        here = f"spec.nodeName={self._node}"
+        try:
+            return await self._client.list(url("pods", within), fieldSelector=here)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            _log.warning("looking for orphaned claims without regard to pods: %s", error)
+            return []
 
 
 async def find_claim(client: Client, claim: Json) -> Json | None:

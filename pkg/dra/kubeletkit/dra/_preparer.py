@@ -168,7 +168,7 @@ class Preparer:
                 _log.warning("cannot record the devices of %s: %s", seen.title, error)
 
     def waits_for(self, claim_uid: str) -> None:
-        """A call for this claim has to wait, so its hook, if one runs, is holding up work."""
+        """A call has to wait for this claim, so its hook, if one runs, is holding up work."""
         if call := self._running.get(claim_uid):
             call.blocks_work()
 
