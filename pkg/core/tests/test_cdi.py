@@ -116,6 +116,9 @@ BAD_FILES = {
     "escape past Unicode": holding(rb'kind: "\U99999999"'),
     "wrong tag": holding(b"kind: !!float ''"),
     "own ancestor": holding(b"&a {devices: [*a]}"),
+    "merges that double": holding(
+        b"- &0 {k: 1}\n" + b"".join(b"- &%d {<<: [*%d, *%d]}\n" % (n + 1, n, n) for n in range(60))
+    ),
     "list as a key": holding(b"[a]: b"),
     "vast number as a key": holding(b"? 0x" + b"f" * 9000 + b"\n: 1"),
     "long key": holding(b'{"%s": 1}' % (b"k" * 99999)),

@@ -109,6 +109,16 @@ def _check_extent(documents: list[Any], max_values: int) -> None:
 
 
 class _Loader(yaml.SafeLoader):
+    _merged = 0
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # Each `<<` copies keys, so a few lines can ask for billions before any value exists.
+        before = len(node.value)
+        super().flatten_mapping(node)
+        self._merged += len(node.value) - before
+        if self._merged > MAX_VALUES:
+            raise ValueError(f"merges more than the limit of {MAX_VALUES} values")
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _refuse_repeats(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
