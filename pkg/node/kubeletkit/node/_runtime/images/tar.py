@@ -11,7 +11,7 @@ from typing import IO, cast
 from kubeletkit.core._errors import UsageError
 
 CHUNK = 1 << 20
-"""Also the limit on a header, which `tarfile` would read whole at whatever size it claims."""
+"""Also the limit on an entry's headers, which `tarfile` would keep whole at any size they claim."""
 
 _UNREAD_FORMATS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh9": "bzip2"}
 
@@ -52,6 +52,7 @@ class Tar:
         self._source = gzip.GzipFile(fileobj=file) if magic[:2] == b"\x1f\x8b" else file
         self._budget = budget
         self._position = 0
+        self._header_bytes: int | None = 0  # None while an entry's content is read.
         self._hash = hashlib.sha256()
 
     def members(self) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
@@ -64,7 +65,9 @@ class Tar:
                 self._budget.expect(member.size)
                 # The holes of a sparse file are written, though never read.
                 self._budget.spend(member.size * member.issparse(), entries=1)
+                self._header_bytes = None
                 yield member, tar.extractfile(member) if member.isreg() else None
+                self._header_bytes = 0
 
     def names(self) -> list[str]:
         """Looks ahead at every entry's name, spending no budget. Call it before `members`."""
@@ -75,13 +78,18 @@ class Tar:
 
     def digest(self) -> str:
         """Of all the uncompressed bytes, which this reads to their end."""
-        while self.read(CHUNK):
+        while self._take(CHUNK):
             pass
         return f"sha256:{self._hash.hexdigest()}"
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= CHUNK:
+        if self._header_bytes is not None:  # Newer Pythons read a long header in pieces.
+            self._header_bytes += size
+        if not 0 <= size <= CHUNK or (self._header_bytes or 0) > CHUNK:
             raise ArchiveError(f"a header is larger than {CHUNK >> 20} MiB")
+        return self._take(size)
+
+    def _take(self, size: int) -> bytes:
         data = self._source.read(size)
         self._budget.spend(len(data))
         self._position += len(data)
@@ -94,5 +102,5 @@ class Tar:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise ArchiveError("its entries overlap")
-        while self._position < position and self.read(min(position - self._position, CHUNK)):
+        while self._position < position and self._take(min(position - self._position, CHUNK)):
             pass
