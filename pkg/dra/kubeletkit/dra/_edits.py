@@ -10,6 +10,11 @@ from kubeletkit.core._errors import UsageError
 from kubeletkit.dra._claim import AllocatedDevice, Claim
 
 
+def devices_in(spec: Spec, claim_uid: str) -> list[str]:
+    """The names of the devices that `Edits.to_cdi` put in a claim's file."""
+    return [label.removeprefix(f"{claim_uid}-").partition("-")[2] for label in spec.devices]
+
+
 @dataclass(frozen=True)
 class Edits:
     """What each device adds to a container, and what any of them adds, once."""

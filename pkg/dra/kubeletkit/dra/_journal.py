@@ -1,13 +1,14 @@
 """What is on disk about each claim: a file a claim, so that no claim can harm another."""
 
-import contextlib
 import functools
 import logging
+import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from kubeletkit.core import _model
 from kubeletkit.core._errors import UsageError
@@ -97,13 +98,22 @@ def current_boot() -> str:
         return "unknown"
 
 
+class _Seen(NamedTuple):
+    """A file as it last was when it could be read."""
+
+    revision: object = None
+    entry: Entry | None = None
+    holds: tuple[Hold, ...] = ()
+    damaged: bool = False
+
+
 class Journal:
     """The entries in `directory`, which other instances of `driver` read and write too."""
 
     def __init__(self, directory: Path, driver: str) -> None:
         self.directory = directory
         self._driver = driver
-        self._seen: dict[str, tuple[object, Entry | None]] = {}
+        self._seen: dict[str, _Seen] = {}
 
     def load(self, uid: str) -> Entry | None:
         checkpoint = self._checkpoint(uid)
@@ -128,6 +138,7 @@ class Journal:
         data = vars(entry).copy()
         data["claim"] = {**entry.claim, _DEVICES: data.pop("devices")}
         self._checkpoint(uid).save(data)
+        self._seen[uid] = self._see(entry)
 
     def mark_half_done(self, uid: str) -> None:
         """Have the entry read with `boot=None` until it is next saved. Works on a full disk."""
@@ -140,32 +151,45 @@ class Journal:
         return [path.stem for path in self.directory.glob("*.json") if _UID.fullmatch(path.stem)]
 
     def entries(self) -> dict[str, Entry]:
-        """The entries on disk now, by UID. A damaged one counts as it was last read, if ever."""
+        """The entries on disk now, by UID. A damaged one counts as it was last seen, if ever."""
         self._refresh()
-        return {uid: entry for uid, (_, entry) in self._seen.items() if entry}
+        return {uid: seen.entry for uid, seen in self._seen.items() if seen.entry}
 
     def holds(self, offered: Mapping[str, Device]) -> list[Hold]:
         """The devices held now. `offered` speaks for those that were recorded by name alone."""
+        self._refresh()
         return [
-            hold
-            for entry in self.entries().values()
-            for hold in entry.described(self._driver, offered).holds(self._driver)
+            hold if hold.device in seen.entry.devices else hold.of(offered)
+            for seen in self._seen.values()
+            if seen.entry
+            for hold in seen.holds
         ]
 
+    def unknown(self) -> list[str]:
+        """The UIDs that `holds` last left out, never having seen their files whole."""
+        return [uid for uid, seen in self._seen.items() if not seen.entry]
+
     def _refresh(self) -> None:
-        """Read the files that have changed since the last time."""
-        before, self._seen = self._seen, {}
+        """Read the files that have changed since the last time, or could not be read then."""
+        known = {}
         for uid in self.uids():
-            with contextlib.suppress(FileNotFoundError):
-                status = self._checkpoint(uid).path.stat()
+            seen = self._seen.get(uid, _Seen())
+            try:
+                status = os.stat(f"{self.directory}/{uid}.json")
                 revision = status.st_ino, status.st_ctime_ns, status.st_size
-                known, entry = before.get(uid, (None, None))
-                if known != revision:
-                    try:
-                        entry = self.load(uid)
-                    except CorruptCheckpoint as error:
-                        _log.error("%s", error)
-                self._seen[uid] = revision, entry
+                if seen.revision != revision:
+                    seen = self._see(self.load(uid), revision)
+            except FileNotFoundError:
+                continue
+            except (OSError, CorruptCheckpoint) as error:
+                if not seen.damaged:
+                    _log.error("%s", error)
+                seen = seen._replace(damaged=True)
+            known[uid] = seen
+        self._seen = known
+
+    def _see(self, entry: Entry | None, revision: object = None) -> _Seen:
+        return _Seen(revision, entry, tuple(entry.holds(self._driver)) if entry else ())
 
     def _checkpoint(self, uid: str) -> Checkpoint:
         check_uid(uid)

@@ -18,7 +18,7 @@ one node's claims.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from kubeletkit.core._errors import KubeletKitError
@@ -122,7 +122,7 @@ class Orphans:
             raise _InUse("the node is not Ready, so containers of a deleted pod may still run")
         return str(ready.get("lastTransitionTime"))
 
-    async def _pods(self, within: str) -> list[Json]:
+    async def _pods(self, within: str) -> Sequence[Json]:
         here = f"spec.nodeName={self._node}"
         try:
             return await self._client.list(url("pods", within), fieldSelector=here)

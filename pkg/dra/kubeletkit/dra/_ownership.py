@@ -7,7 +7,7 @@ counters once, however many claims have a part of it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kubeletkit.core._errors import KubeletKitError
 from kubeletkit.core._model import Quantity
@@ -27,6 +27,12 @@ class Hold:
     uid: str
     shared: bool = False
     consumes: Counters = field(default_factory=dict, hash=False)
+
+    def of(self, offered: Mapping[str, Device]) -> "Hold":
+        """A hold that was recorded by name alone, with what `offered` says of its device."""
+        if (device := offered.get(self.device)) is None:
+            return self
+        return replace(self, shared=self.shared or device.shared, consumes=consumption(device))
 
 
 class StillHeld(KubeletKitError):

@@ -27,7 +27,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from kubeletkit.core._cdi import spec_path, write_spec
+from kubeletkit.core._cdi import CdiError, load_spec, spec_path, write_spec
 from kubeletkit.core._errors import KubeletKitError
 from kubeletkit.core._hooks import HookCall, HookRunner
 from kubeletkit.core._kube import ApiError, Client, url
@@ -38,9 +38,10 @@ from kubeletkit.dra import _journal, _orphans, _ownership
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
 from kubeletkit.dra._config import ConfigError, config_reader, parameters_for
 from kubeletkit.dra._device import Device
-from kubeletkit.dra._edits import Edits
+from kubeletkit.dra._edits import Edits, devices_in
 from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
+from kubeletkit.dra._ownership import Hold
 from kubeletkit.dra._protocol import RESOURCE_API
 
 T = TypeVar("T")
@@ -184,7 +185,7 @@ class Preparer:
         claim_uid = uid(entry.claim)
         work = _Work(self._journal, replace(entry, devices={}).described(self._hooks.name, offered))
         async with self._locks.directory(entry.title):
-            others = [hold for hold in self._journal.holds(offered) if hold.uid != claim_uid]
+            others = [hold for hold in self._holds(offered) if hold.uid != claim_uid]
             _ownership.check(list(work.entry.holds(self._hooks.name)), others, offered)
             work.record()
 
@@ -203,6 +204,16 @@ class Preparer:
         work.record(boot=_journal.current_boot(), cdi_names=cdi_names)
         _log.info("prepared %s", entry.title)
         return work.entry
+
+    def _holds(self, offered: Mapping[str, Device]) -> list[Hold]:
+        """Where an entry is damaged, the CDI file still tells which devices containers have."""
+        holds = self._journal.holds(offered)
+        for claim_uid in self._journal.unknown():
+            with contextlib.suppress(CdiError):
+                spec = load_spec(spec_path(self._cdi, self._kind, claim_uid))
+                for device in devices_in(spec, claim_uid):
+                    holds.append(Hold(device, "?", "?", claim_uid).of(offered))
+        return holds
 
     async def _undo(self, entry: Entry, offered: Mapping[str, Device]) -> None:
         devices = []
