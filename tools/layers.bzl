@@ -5,6 +5,8 @@ _LAYERS = {
     "proto": ["proto"],
     "core": ["pkg/core"],
     "subsystems": ["pkg/deviceplugin", "pkg/dra", "pkg/podresources", "pkg/resize"],
+    "parts": ["pkg/images", "pkg/machine", "pkg/podgroups"],
+    "runtime": ["pkg/runtime"],
     "node": ["pkg/node"],
     "cluster": ["pkg/cluster"],
     "harnesses": ["e2e", "pkg/check", "pkg/testing"],

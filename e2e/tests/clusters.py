@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.core._cgroups import Cgroup
+from kubeletkit.internal.cgroups import Cgroup
 
 PATIENCE = 120
 

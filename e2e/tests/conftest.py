@@ -3,8 +3,8 @@
 import os
 import signal
 
-from kubeletkit.e2e._runner.plugin import ScenarioPlugin
-from kubeletkit.e2e._settings import Settings, Temporary
+from kubeletkit.e2e.runner.plugin import ScenarioPlugin
+from kubeletkit.e2e.settings import Settings, Temporary
 
 
 def pytest_configure(config):

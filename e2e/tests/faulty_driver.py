@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from kubeletkit.core._kube import ApiError, connect
+from kubeletkit.internal.kube import ApiError, connect
 from kubeletkit.proto.dra.v1 import api_pb2, api_pb2_grpc
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2_grpc as health_grpc

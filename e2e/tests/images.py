@@ -19,7 +19,7 @@ UNUSED = {"test", "tests", "idlelib", "lib2to3", "ensurepip", "tkinter", "site-p
 FIND_PACKAGES = """
 import json, sys
 import asyncinotify, prometheus_client, yaml
-import kubeletkit.deviceplugin, kubeletkit.dra._instance, kubeletkit.core._kube
+import kubeletkit.deviceplugin, kubeletkit.dra._instance, kubeletkit.internal.kube
 print(json.dumps([
     path
     for name, module in sys.modules.items()

@@ -11,16 +11,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kubeletkit.check._dra import CHECKS, Inputs
-from kubeletkit.check._dra._bench import bench_on
-from kubeletkit.check._host import Settings
-from kubeletkit.check._runner import run_checks, select
+from kubeletkit.check.dra import CHECKS, Inputs
+from kubeletkit.check.dra._bench import bench_on
+from kubeletkit.check.host import Settings
+from kubeletkit.check.runner import run_checks, select
 from kubeletkit.cluster import Cluster, ClusterOptions
 from kubeletkit.core import UsageError
-from kubeletkit.core._kube import connect
+from kubeletkit.internal.kube import connect
 
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty_driver.py"))]
-OURS = [sys.executable, "-m", "kubeletkit.e2e._programs.sample_driver", "sample.example.com", "200"]
+OURS = [sys.executable, "-m", "kubeletkit.e2e.programs.sample_driver", "sample.example.com", "200"]
 
 FAULTS = [
     ("registers", "silent", "FAIL", "no socket appeared"),

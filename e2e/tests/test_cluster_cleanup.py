@@ -189,7 +189,7 @@ import sys
 from pathlib import Path
 from kubeletkit.cli import main
 from kubeletkit.cluster._namespaces import bind, unshare
-from kubeletkit.core._linux import Namespace
+from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 bind(sys.argv[1], Path(sys.argv[2], "kubelet/volume"))
 main(["cluster", "down", "--dir", sys.argv[2]])
@@ -208,7 +208,7 @@ def test_a_kept_file_can_still_be_mounted_after_the_host_has_replaced_it(tmp_pat
 import sys
 from pathlib import Path
 from kubeletkit.cluster._namespaces import bind, make_private, unshare
-from kubeletkit.core._linux import Namespace
+from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 make_private(Path("etc/cdi").absolute())
 print(flush=True)
@@ -234,7 +234,7 @@ import sys
 from pathlib import Path
 from kubeletkit.cli import main
 from kubeletkit.cluster._namespaces import bind, unshare
-from kubeletkit.core._linux import Namespace
+from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 bind(sys.argv[1], Path(sys.argv[1]))
 sys.path.append(str(Path(sys.argv[1]).parent))

@@ -5,7 +5,7 @@ import json
 import os
 import textwrap
 
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     container,
     container_status,
     eventually,

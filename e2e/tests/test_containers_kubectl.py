@@ -16,7 +16,7 @@ import tempfile
 import termios
 from pathlib import Path
 
-from kubeletkit.e2e._harness import container, eventually, pod, restarts, scenario
+from kubeletkit.e2e.harness import container, eventually, pod, restarts, scenario
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     container,
     container_status,
     eventually,

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import functools
 
-from kubeletkit.core._kube import url
 from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver
-from kubeletkit.e2e._harness import needs, scenario
+from kubeletkit.e2e.harness import needs, scenario
 from kubeletkit.e2e.suites._drivers import SampleDriver, pod_with
+from kubeletkit.internal.kube import url
 
 GATES = {"DRAPartitionableDevices": True, "DRAConsumableCapacity": True, "DRAAdminAccess": True}
 

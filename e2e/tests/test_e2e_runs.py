@@ -9,15 +9,15 @@ from xml.etree import ElementTree
 import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
-from kubeletkit.core._kube import connect, url
-from kubeletkit.core._model import name
-from kubeletkit.e2e._harness import container, eventually, pod, pods
-from kubeletkit.node._runtime import HOST_IMAGE
+from kubeletkit.e2e.harness import container, eventually, pod, pods
+from kubeletkit.internal.kube import connect, url
+from kubeletkit.internal.model import name
+from kubeletkit.runtime import HOST_IMAGE
 
 IMAGE = "registry.invalid/theirs/kubeletkit:1"
 SCENARIOS = """
 import asyncio
-from kubeletkit.e2e._harness import *
+from kubeletkit.e2e.harness import *
 
 both_started = asyncio.Barrier(2)
 

@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
-from kubeletkit.core import _cdi
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
-from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin
+from kubeletkit.deviceplugin.host import HostResource, UsbMatch, host_plugin
+from kubeletkit.internal import cdi as _cdi
 
 from .clusters import PATIENCE, ROOT_ONLY, container_status, kubectl, run_pod
 

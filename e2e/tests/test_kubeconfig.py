@@ -17,7 +17,7 @@ import yaml
 from kubeletkit.cluster import ClusterOptions
 from kubeletkit.cluster._programs import find_programs
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._kube import _resolve, connect, url
+from kubeletkit.internal.kube import connect, resolve, url
 
 from .recording_server import CA, SERVER, Certificate, RecordingServer
 
@@ -341,7 +341,7 @@ def set_up(form, folder, ports, monkeypatch):
     for name, value in {"HOME": "@dir@", "KUBECONFIG": "a/config", **form.env}.items():
         monkeypatch.setenv(name, fill(value))
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(_resolve, "SERVICE_ACCOUNT", folder / "account")
+    monkeypatch.setattr(resolve, "SERVICE_ACCOUNT", folder / "account")
     monkeypatch.setattr(os, "isatty", lambda _: False)
 
 

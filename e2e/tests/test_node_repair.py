@@ -2,9 +2,9 @@
 
 import asyncio
 
-from kubeletkit.core._kube import url
 from kubeletkit.deviceplugin import Device, DevicePlugin
-from kubeletkit.e2e._harness import container, eventually, is_ready, needs, phase, pod, scenario
+from kubeletkit.e2e.harness import container, eventually, is_ready, needs, phase, pod, scenario
+from kubeletkit.internal.kube import url
 
 ABSURD = "1e2000"
 

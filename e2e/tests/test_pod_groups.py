@@ -13,9 +13,9 @@ import kubernetes
 import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
-from kubeletkit.core._kube import ApiError, connect, url
-from kubeletkit.core._tasks import Tasks
-from kubeletkit.e2e._harness import Watched, eventually, together
+from kubeletkit.e2e.harness import Watched, eventually, together
+from kubeletkit.internal.kube import ApiError, connect, url
+from kubeletkit.internal.tasks import Tasks
 
 from .clusters import kubectl
 

@@ -5,7 +5,7 @@ import json
 import sys
 
 from kubeletkit import resize
-from kubeletkit.e2e._harness import container, container_status, needs, pod, restarts, scenario
+from kubeletkit.e2e.harness import container, container_status, needs, pod, restarts, scenario
 
 RESTART_ON_MEMORY = [{"resourceName": "memory", "restartPolicy": "RestartContainer"}]
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     condition,
     container,
     container_status,

@@ -10,7 +10,7 @@ import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.core import Quantity
-from kubeletkit.core._kube import ApiError, connect, url
+from kubeletkit.internal.kube import ApiError, connect, url
 from kubeletkit.resize import AsyncClient, plan
 
 INPUTS = 2000

@@ -1,4 +1,4 @@
-"""No source needs what some build of Python lacks. `kubeletkit.core._linux` has those calls."""
+"""No source needs what some build of Python lacks. `kubeletkit.internal.linux` has those calls."""
 
 import ast
 import re
@@ -40,7 +40,7 @@ def optional_names(source):
         ("from os import getpid, memfd_create as create", ["os.memfd_create"]),
         ("import signal as s; s.pidfd_send_signal", ["signal.pidfd_send_signal"]),
         ("os.posix_spawnp('true', ['true'], {}, setsid=True)", ["os.posix_spawnp"]),
-        ("_linux.pidfd_open(os.getpid())  # not os.pidfd_open", []),
+        ("linux.pidfd_open(os.getpid())  # not os.pidfd_open", []),
     ],
 )
 def test_an_optional_name_is_found_however_it_is_imported(source, found):

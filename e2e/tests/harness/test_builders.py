@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from kubeletkit.e2e._harness import container, container_status, pod, python_pod, restarts
-from kubeletkit.e2e._harness.pods import describe, placed
+from kubeletkit.e2e.harness import container, container_status, pod, python_pod, restarts
+from kubeletkit.e2e.harness.pods import describe, placed
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kubeletkit.e2e._harness import Case, KnownFault, evidence, needs, scenario
-from kubeletkit.e2e._parity.differences import unexplained
-from kubeletkit.e2e._runner.engine import batches, run_case
-from kubeletkit.e2e._runner.results import Outcome, Report, Result
+from kubeletkit.e2e.harness import Case, KnownFault, evidence, needs, scenario
+from kubeletkit.e2e.runner.engine import batches, run_case
+from kubeletkit.e2e.runner.results import Outcome, Report, Result
+from tools.qa.parity.differences import unexplained
 
 FAULT = KnownFault("drops it", since="1.25", fixed_in="1.37", symptom="is 0")
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletPaths, UsageError
-from kubeletkit.core._cgroups import Cgroup
-from kubeletkit.e2e._harness import cgroups
-from kubeletkit.e2e._harness.execution import exit_code
-from kubeletkit.e2e._harness.foreign import backup_of, lacking, rewrite_config
-from kubeletkit.e2e._harness.node import parse_duration, parse_feature_gates
-from kubeletkit.e2e._harness.scenario import parse_version
-from kubeletkit.e2e._runner import command
-from kubeletkit.e2e._settings import Foreign, Temporary
+from kubeletkit.e2e.harness import cgroups
+from kubeletkit.e2e.harness.execution import exit_code
+from kubeletkit.e2e.harness.foreign import backup_of, lacking, rewrite_config
+from kubeletkit.e2e.harness.node import parse_duration, parse_feature_gates
+from kubeletkit.e2e.harness.scenario import parse_version
+from kubeletkit.e2e.runner import command
+from kubeletkit.e2e.settings import Foreign, Temporary
+from kubeletkit.internal.cgroups import Cgroup
 
 OWN = Foreign(Path("kubeconfig"), "n1", "image")
 EVERYTHING = replace(

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from kubeletkit.e2e._harness import Watched, eventually, together
-from kubeletkit.e2e._harness.waiting import Hopeless, patience_factor
+from kubeletkit.e2e.harness import Watched, eventually, together
+from kubeletkit.e2e.harness.waiting import Hopeless, patience_factor
 
 
 class Counter(Watched):

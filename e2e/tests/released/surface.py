@@ -35,9 +35,9 @@ COMMANDS = ["check", "cluster", "e2e", "plugin", "resize", "resources"]
 PROGRAMS = {
     "python -m kubeletkit.dra.controller": "kubeletkit.dra.controller.__main__",
     "python -m kubeletkit.node": "kubeletkit.node.__main__",
-    "//e2e:cgroup_v2": "kubeletkit.e2e._guest.command",
-    "//e2e:parity": "kubeletkit.e2e._parity.command",
-    "//e2e:soak": "kubeletkit.e2e._soak.command",
+    "//e2e:cgroup_v2": "tools.qa.guest.command",
+    "//e2e:parity": "tools.qa.parity.command",
+    "//e2e:soak": "tools.qa.soak.command",
 }
 PROTOCOL = re.compile(r"__(a?enter|a?iter|bool|len|[gs]etitem|add|sub|r?mul|neg|lt|int|float)__")
 SIGNATURE = re.compile(r"(\S+)(\(.*\))( async)?")

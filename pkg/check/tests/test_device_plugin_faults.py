@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.check._deviceplugin import CHECKS, _bench, _kubelet, open_bench
-from kubeletkit.check._host import Settings
-from kubeletkit.check._runner import run_checks, select
+from kubeletkit.check.deviceplugin import CHECKS, _bench, _kubelet, open_bench
+from kubeletkit.check.host import Settings
+from kubeletkit.check.runner import run_checks, select
 
 PLUGIN = Path(__file__).with_name("faulty_plugin.py")
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.check._deviceplugin import CHECKS, open_bench
-from kubeletkit.check._host import Settings
-from kubeletkit.check._runner import run_checks, select
+from kubeletkit.check.deviceplugin import CHECKS, open_bench
+from kubeletkit.check.host import Settings
+from kubeletkit.check.runner import run_checks, select
 
 BARE = str(Path(__file__).with_name("faulty_plugin.py"))
 
 OURS = """
 import os, sys
 from pathlib import Path
-from kubeletkit.core._cdi import ContainerEdits, Spec, write_spec
+from kubeletkit.internal.cdi import ContainerEdits, Spec, write_spec
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin
 
 class Widgets(DevicePlugin):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.check._host import Host, Settings
+from kubeletkit.check.host import Host, Settings
 from kubeletkit.core import KubeletKitError, UsageError
 
 

@@ -2,14 +2,14 @@
 
 import types
 
-from kubeletkit.check._runner import patience, requirement, run_checks
+from kubeletkit.check.runner import patience, requirement, run_checks
 
 BENCH = types.SimpleNamespace(last_lines=list, check_alive=lambda: None)
 
 
 async def test_patience_counts_from_the_start_of_the_check(monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("kubeletkit.check._runner.time", clock)
+    monkeypatch.setattr("kubeletkit.check.runner.time", clock)
 
     @requirement("slow", "starts slowly", then="", fix="")
     async def slow(bench):

@@ -5,8 +5,8 @@ import pytest
 
 from kubeletkit.cli._main import main
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._cdi import resolve
 from kubeletkit.deviceplugin.kubelet import DeviceManager
+from kubeletkit.internal.cdi import resolve
 
 
 def run(*argv):

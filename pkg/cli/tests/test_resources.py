@@ -11,8 +11,8 @@ import yaml
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.podresources import Claim, ClaimDevice, Device
-from kubeletkit.podresources._numa import note_simulated_cpus
 from kubeletkit.podresources.kubelet import PodResourcesServer
+from kubeletkit.podresources.numa import note_simulated_cpus
 
 GPUS = [Device("e.io/gpu", "g0", (0,)), Device("e.io/gpu", "g1\x1b[2J", (1,))]
 KVM = Device("e.io/kvm", "k0", None)

@@ -7,8 +7,8 @@ import pytest
 from kubeletkit.cluster._kubelet import cri
 from kubeletkit.cluster._kubelet.images import write_archive
 from kubeletkit.cluster._kubelet.proxy import Relay
-from kubeletkit.core import _rpc
-from kubeletkit.core._cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.internal import rpc
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
 
 SANDBOX_ID = b"\x0a\x03abc"  # Field 1, which the proxy does not declare.
 
@@ -92,10 +92,10 @@ async def test_the_proxy_relays_answers_and_errors_and_edits_only_create_contain
     )
     runtime = grpc.method_handlers_generic_handler("runtime.v1.RuntimeService", handlers)
     async with (
-        _rpc.serve(short_tmp / "r", lambda server: server.add_generic_rpc_handlers([runtime])),
-        _rpc.channel(short_tmp / "r") as behind,
-        _rpc.serve(short_tmp / "p", lambda s: s.add_generic_rpc_handlers([Relay(behind, edit)])),
-        _rpc.channel(short_tmp / "p") as channel,
+        rpc.serve(short_tmp / "r", lambda server: server.add_generic_rpc_handlers([runtime])),
+        rpc.channel(short_tmp / "r") as behind,
+        rpc.serve(short_tmp / "p", lambda s: s.add_generic_rpc_handlers([Relay(behind, edit)])),
+        rpc.channel(short_tmp / "p") as channel,
     ):
         version = channel.unary_unary("/runtime.v1.RuntimeService/Version")
         create = channel.unary_unary("/runtime.v1.RuntimeService/CreateContainer")

@@ -7,7 +7,7 @@ from kubeletkit.cluster import ClusterOptions
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._plan import plan
 from kubeletkit.core import UsageError
-from kubeletkit.node._config import parse_config
+from kubeletkit.node.config import parse_config
 
 from .fakes import make_setup
 

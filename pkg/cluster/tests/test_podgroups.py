@@ -12,9 +12,9 @@ from kubeletkit.cluster import _pki
 from kubeletkit.cluster._component import Undone
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._plan import plan
-from kubeletkit.cluster._podgroups import admission, server, translate
-from kubeletkit.cluster._podgroups.names import API, STORED_API
 from kubeletkit.core import UsageError
+from kubeletkit.podgroups import admission, server, translate
+from kubeletkit.podgroups.names import API, STORED_API
 
 from .fakes import make_setup
 

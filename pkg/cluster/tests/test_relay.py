@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from kubeletkit.cluster import _relay
 from kubeletkit.cluster._component import NODE_IP
 from kubeletkit.cluster._supervisor import Supervisor
+from kubeletkit.internal import relay
 
 from .fakes import killed_cluster
 
@@ -31,8 +31,8 @@ async def egress(folder):
             return await reader.read()
 
     async with (
-        _relay.serve(node, shout),
-        _relay.serve(other, shout),
+        relay.serve(node, shout),
+        relay.serve(other, shout),
         Supervisor(setup, lock=-1).running(),
     ):
         yield exchange, node.getsockname()[1], other.getsockname()[1]

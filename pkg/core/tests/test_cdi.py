@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.core._cdi import (
+from kubeletkit.internal.cdi import (
     CdiError,
     ContainerEdits,
     DeviceNode,

@@ -1,6 +1,6 @@
 import pytest
 
-from kubeletkit.core._cgroups import (
+from kubeletkit.internal.cgroups import (
     Cgroup,
     CgroupError,
     Limits,

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._model import format_cpus, parse_cpus
-from kubeletkit.core._model._cpuset import MAX_CPUS
+from kubeletkit.internal.model import format_cpus, parse_cpus
+from kubeletkit.internal.model.cpuset import MAX_CPUS
 
 
 @pytest.mark.parametrize(

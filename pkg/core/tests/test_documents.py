@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._documents import Fields, load_document, parse_documents
+from kubeletkit.internal.documents import Fields, load_document, parse_documents
 
 TEXT = "# a comment\nname: é\nitems: [1, 2]\n"
 

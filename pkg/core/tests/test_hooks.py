@@ -5,8 +5,10 @@ import threading
 
 import pytest
 
-from kubeletkit.core._executor import Executor
-from kubeletkit.core._hooks import DeviceFeed, HookError, HookRunner, _call, _runner, clip
+from kubeletkit.internal.executor import Executor
+from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, clip
+from kubeletkit.internal.hooks import call as _call
+from kubeletkit.internal.hooks import runner as _runner
 
 
 class UnprintableError(Exception):

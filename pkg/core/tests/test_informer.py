@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from kubeletkit.core._kube import ApiError, Events, Informer, connect, url
-from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.internal.kube import ApiError, Events, Informer, connect, url
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 
 def obj(uid, version):

@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._kube import ApiError, Events, Informer, Unreachable, as_json, connect, url
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.internal.kube import ApiError, Events, Informer, Unreachable, as_json, connect, url
+from kubeletkit.internal.tasks import Tasks
 
 
 class Server:

@@ -10,10 +10,10 @@ import pytest
 from yarl import URL
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._kube import ApiError, Client, _resolve, connect
-from kubeletkit.core._kube._official import from_official
-from kubeletkit.core._kube._proxy import proxy_from_environment
-from kubeletkit.core._kube._resolve import find_credentials
+from kubeletkit.internal.kube import ApiError, Client, connect, resolve
+from kubeletkit.internal.kube.official import from_official
+from kubeletkit.internal.kube.proxy import proxy_from_environment
+from kubeletkit.internal.kube.resolve import find_credentials
 
 from .kubeconfigs import EXEC_V1, Plugin, key_pair, write_kubeconfig
 
@@ -27,7 +27,7 @@ def environment(monkeypatch, tmp_path):
         if name.startswith(("KUBE", "POD_")) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(_resolve, "SERVICE_ACCOUNT", tmp_path / "account")
+    monkeypatch.setattr(resolve, "SERVICE_ACCOUNT", tmp_path / "account")
 
 
 @pytest.fixture

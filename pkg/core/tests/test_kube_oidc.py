@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from kubeletkit.core._kube import ApiError, Client
-from kubeletkit.core._kube._resolve import find_credentials
+from kubeletkit.internal.kube import ApiError, Client
+from kubeletkit.internal.kube.resolve import find_credentials
 
 from .kubeconfigs import write_kubeconfig
 

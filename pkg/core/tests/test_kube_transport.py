@@ -13,8 +13,10 @@ from aiohttp.test_utils import RawTestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.core._kube import ApiError, Client, Credentials, Unreachable, _client, _replies, url
-from kubeletkit.core._kube._credentials import Identity, bearer
+from kubeletkit.internal.kube import ApiError, Client, Credentials, Unreachable, url
+from kubeletkit.internal.kube import client as _client
+from kubeletkit.internal.kube import replies as _replies
+from kubeletkit.internal.kube.credentials import Identity, bearer
 
 POD = {"metadata": {"name": "p", "uid": "u", "resourceVersion": "1"}}
 ONE, ALL = url("pods", "ns", "p"), url("pods", "ns")

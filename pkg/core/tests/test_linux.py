@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.core import _linux
+from kubeletkit.internal import linux
 
 
 def run(*argv, env=None):
-    with open(_linux.memfd_create("output"), "rb") as output:
-        pidfd = _linux.pidfd_open(_linux.spawn(argv, env or {}, {1: output.fileno()}))
-        code = _linux.reap(pidfd)
+    with open(linux.memfd_create("output"), "rb") as output:
+        pidfd = linux.pidfd_open(linux.spawn(argv, env or {}, {1: output.fileno()}))
+        code = linux.reap(pidfd)
         os.close(pidfd)
         output.seek(0)
         return code, output.read()
@@ -50,7 +50,7 @@ def test_two_descriptors_can_change_places(tmp_path):
     with open(tmp_path / "a", "w") as a, open(tmp_path / "b", "w") as b:
         files = {a.fileno(): b.fileno(), b.fileno(): a.fileno()}
         script = f"import os; os.write({a.fileno()}, b'first'); os.write({b.fileno()}, b'second')"
-        os.waitpid(_linux.spawn([sys.executable, "-c", script], {}, files), 0)
+        os.waitpid(linux.spawn([sys.executable, "-c", script], {}, files), 0)
     assert [(tmp_path / name).read_text() for name in "ab"] == ["second", "first"]
 
 
@@ -65,19 +65,19 @@ def test_a_null_byte_is_refused_rather_than_cut_off():
 
 
 async def test_a_process_is_signalled_and_awaited_through_its_descriptor():
-    pidfd = _linux.pidfd_open(pid := _linux.spawn(["sleep", "600"], {}, {}))
+    pidfd = linux.pidfd_open(pid := linux.spawn(["sleep", "600"], {}, {}))
     assert not os.get_inheritable(pidfd)
-    _linux.send_signal(pidfd, signal.SIGTERM)
-    await _linux.readable(pidfd)
-    assert _linux.reap(pidfd) == 128 + signal.SIGTERM
-    _linux.send_signal(pidfd, signal.SIGKILL)
-    assert _linux.reap(pidfd) is None
+    linux.send_signal(pidfd, signal.SIGTERM)
+    await linux.readable(pidfd)
+    assert linux.reap(pidfd) == 128 + signal.SIGTERM
+    linux.send_signal(pidfd, signal.SIGKILL)
+    assert linux.reap(pidfd) is None
     os.close(pidfd)
     with pytest.raises(ProcessLookupError, match="pidfd_open"):
-        _linux.pidfd_open(pid)
+        linux.pidfd_open(pid)
 
 
 def test_a_failed_call_names_itself_and_its_path(tmp_path):
     with pytest.raises(OSError, match=r"umount2: .*missing") as failure:
-        _linux.unmount(tmp_path / "missing")
+        linux.unmount(tmp_path / "missing")
     assert failure.value.errno in (errno.ENOENT, errno.EPERM)

@@ -1,6 +1,6 @@
 import pytest
 
-from kubeletkit.core._model import (
+from kubeletkit.internal.model import (
     Hint,
     numa_hints,
     pod_limits,

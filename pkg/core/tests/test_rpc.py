@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
-from kubeletkit.core._rpc import (
+from kubeletkit.internal.rpc import (
     Change,
     DirectoryWatch,
     PluginWatcher,

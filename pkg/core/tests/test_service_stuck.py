@@ -11,17 +11,17 @@ import urllib.request
 
 import pytest
 
-from kubeletkit.core import _watchdog
-from kubeletkit.core._hooks import HookRunner
-from kubeletkit.core._service import serve_status
+from kubeletkit.internal import watchdog
+from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.service import serve_status
 
 PROGRAM = """
 import asyncio, contextlib, os, signal, sys, time
-from kubeletkit.core import _service
-from kubeletkit.core._hooks import HookError, HookRunner
+from kubeletkit.internal import service
+from kubeletkit.internal.hooks import HookError, HookRunner
 
-_service._CLOSE_TIMEOUT = {close}
-_service._BLOCKED_TIMEOUT = {blocked}
+service._CLOSE_TIMEOUT = {close}
+service._BLOCKED_TIMEOUT = {blocked}
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
@@ -38,7 +38,7 @@ async def service():
         terminate()
         yield
 
-_service.run(service())
+service.run(service())
 """
 
 
@@ -145,7 +145,7 @@ async def test_a_hook_that_blocks_the_loop_is_named_by_the_log_and_both_pages(mo
             threading.Event().wait(0.01)
         return get("healthz"), get("metrics")[1]
 
-    monkeypatch.setattr(_watchdog, "BLOCKED", 0.2)
+    monkeypatch.setattr(watchdog, "BLOCKED", 0.2)
     runner = HookRunner("widgets")
     status = serve_status("127.0.0.1:0", runner.problem, lambda: runner.metrics("x", {}))
     async with status as port, runner.lifespan(None):

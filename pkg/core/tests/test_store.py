@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.core._store import MAX_CHECKPOINT_BYTES, Checkpoint, CorruptCheckpoint, write_atomic
+from kubeletkit.internal.store import (
+    MAX_CHECKPOINT_BYTES,
+    Checkpoint,
+    CorruptCheckpoint,
+    write_atomic,
+)
 
 DATA = {"pods": {"é": ["a\nb", 1]}}
 

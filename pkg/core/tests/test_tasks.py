@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kubeletkit.core._tasks import (
+from kubeletkit.internal.tasks import (
     Backoff,
     Signal,
     Tasks,

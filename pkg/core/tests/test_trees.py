@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from kubeletkit.core import _trees
-from kubeletkit.core._trees import remove_tree
+from kubeletkit.internal import trees
+from kubeletkit.internal.trees import remove_tree
 
 
 def test_a_tree_deeper_than_any_path_or_stack_goes(tmp_path):
@@ -33,7 +33,7 @@ def test_locked_folders_go_and_what_links_lead_to_stays(tmp_path):
 def test_a_folder_that_is_moved_away_does_not_lead_to_its_new_neighbours(tmp_path, monkeypatch):
     for path in ("tree/a", "tree/b", "outside/a", "outside/b"):
         (tmp_path / path).mkdir(parents=True)
-    children = _trees._children
+    children = trees._children
 
     def move_it(folder):
         path = os.readlink(f"/proc/self/fd/{folder}")
@@ -41,7 +41,7 @@ def test_a_folder_that_is_moved_away_does_not_lead_to_its_new_neighbours(tmp_pat
             os.rename(path, tmp_path / "outside/moved")
         return children(folder)
 
-    monkeypatch.setattr(_trees, "_children", move_it)
+    monkeypatch.setattr(trees, "_children", move_it)
     with pytest.raises(OSError, match="moved meanwhile"):
         remove_tree(tmp_path / "tree")
     assert sorted(os.listdir(tmp_path / "outside")) == ["a", "b", "moved"]

@@ -1,8 +1,8 @@
 import pytest
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._rpc import PluginWatcher
 from kubeletkit.deviceplugin.kubelet import DeviceManager
+from kubeletkit.internal.rpc import PluginWatcher
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import itertools
 
 import grpc
 
-from kubeletkit.core._rpc import channel, serve
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
+from kubeletkit.internal.rpc import channel, serve
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 WIDGET = "example.com/widget"

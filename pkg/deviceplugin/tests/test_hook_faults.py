@@ -10,9 +10,9 @@ import threading
 import grpc
 import pytest
 
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core import Rejection
 from kubeletkit.deviceplugin import Allocation, Device, _servicer, serve
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 from .fakes import WIDGET, Steered, admit, dial, offers, pod, until

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.core._cdi import resolve
-from kubeletkit.deviceplugin._host import HostResource, UsbMatch, host_plugin
-from kubeletkit.deviceplugin._host._grants import Grant, Host
-from kubeletkit.deviceplugin._host._scan import scan
+from kubeletkit.deviceplugin.host import HostResource, UsbMatch, host_plugin
+from kubeletkit.deviceplugin.host._grants import Grant, Host
+from kubeletkit.deviceplugin.host._scan import scan
+from kubeletkit.internal.cdi import resolve
 
 from .fakes import WIDGET, admit, offers, pod, start, until
 

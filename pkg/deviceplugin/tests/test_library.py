@@ -8,8 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
-from kubeletkit.core._errors import Rejection
+from kubeletkit.core import KubeletKitError, KubeletPaths, Rejection, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, Mount, serve
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2

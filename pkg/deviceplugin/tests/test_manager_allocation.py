@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.core import KubeletKitError
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._model import Hint, uid
+from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
 from kubeletkit.deviceplugin.kubelet._choice import choose
+from kubeletkit.internal.model import Hint, uid
 
 from .fakes import WIDGET, Bare, admit, container, offers, pod, start, until, wire
 

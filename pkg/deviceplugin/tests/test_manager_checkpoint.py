@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._model import uid
-from kubeletkit.core._store import CorruptCheckpoint
+from kubeletkit.core import Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
 from kubeletkit.deviceplugin.kubelet._ledger import Ledger
+from kubeletkit.internal.model import uid
+from kubeletkit.internal.store import CorruptCheckpoint
 
 from .fakes import WIDGET, Bare, admit, offers, pod, start, wire
 

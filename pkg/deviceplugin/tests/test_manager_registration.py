@@ -3,10 +3,10 @@ import asyncio
 import grpc
 import pytest
 
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._rpc import Registration, serve
-from kubeletkit.deviceplugin._protocol import resource_name_problem
+from kubeletkit.core import Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, _connections
+from kubeletkit.deviceplugin.protocol import resource_name_problem
+from kubeletkit.internal.rpc import Registration, serve
 
 from .fakes import WIDGET, Bare, admit, container, offers, pod, register, served_by, until, wire
 

@@ -10,11 +10,10 @@ import sys
 import grpc
 import pytest
 
-from kubeletkit.core import KubeletPaths
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._rpc import PluginWatcher, serve
+from kubeletkit.core import KubeletPaths, Rejection
 from kubeletkit.deviceplugin import _registrar
 from kubeletkit.deviceplugin.kubelet import DeviceManager, _connections
+from kubeletkit.internal.rpc import PluginWatcher, serve
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 from .fakes import WIDGET, Bare, OneEndpointEach, Steered, offers, served_by, until

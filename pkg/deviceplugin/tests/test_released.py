@@ -1,6 +1,6 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
-from kubeletkit.deviceplugin._host._config import HostResource, UsbMatch, load_config
+from kubeletkit.deviceplugin.host._config import HostResource, UsbMatch, load_config
 from kubeletkit.deviceplugin.kubelet._ledger import Ledger
 
 

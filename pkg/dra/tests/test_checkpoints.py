@@ -3,9 +3,9 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra.kubelet._health import HealthBook
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 
 WORDS = ["", "claim", "state", "boot", "cdi_names", "Healthy"]
 VALUES = st.recursive(

@@ -6,14 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.dra.controller import Gates
-from kubeletkit.dra.controller._claims import (
-    CLAIM_FINALIZER,
-    ENTRY_ANNOTATION,
-    GROUP_FINALIZER,
-    derived_name,
-    direct_entry,
-    name_prefix,
-)
 from kubeletkit.dra.controller._reconcile import next_step
 from kubeletkit.dra.controller._steps import (
     Create,
@@ -25,6 +17,14 @@ from kubeletkit.dra.controller._steps import (
     Unprotect,
 )
 from kubeletkit.dra.controller._world import Key, Kind, World
+from kubeletkit.dra.controller.claims import (
+    CLAIM_FINALIZER,
+    ENTRY_ANNOTATION,
+    GROUP_FINALIZER,
+    derived_name,
+    direct_entry,
+    name_prefix,
+)
 
 ON, OFF, NO_GROUPS = Gates(True, True), Gates(True, False), Gates()
 TEMPLATED = {"name": "gpu", "resourceClaimTemplateName": "t"}

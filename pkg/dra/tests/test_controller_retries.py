@@ -2,11 +2,11 @@
 
 import asyncio
 
-from kubeletkit.core._kube import ApiError
-from kubeletkit.core._tasks import Backoff, Tasks
 from kubeletkit.dra.controller import Gates
 from kubeletkit.dra.controller._controller import _Controller
 from kubeletkit.dra.controller._world import Kind
+from kubeletkit.internal.kube import ApiError
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 from .fakes import pod, until
 

@@ -8,8 +8,8 @@ import signal
 import grpc
 import pytest
 
-from kubeletkit.core._cdi import resolve
-from kubeletkit.core._rpc import channel
+from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.rpc import channel
 
 from . import mortal
 from .fakes import Caller

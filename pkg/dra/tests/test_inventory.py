@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
-from kubeletkit.core._hooks import HookRunner, _feed
-from kubeletkit.core._tasks import Backoff
 from kubeletkit.dra import _inventory
+from kubeletkit.internal.hooks import HookRunner, feed
+from kubeletkit.internal.tasks import Backoff
 
 
 async def test_a_hook_that_fails_after_a_long_good_run_is_started_again_promptly(monkeypatch):
@@ -18,7 +18,7 @@ async def test_a_hook_that_fails_after_a_long_good_run_is_started_again_promptly
         backoff.next()
         delays.append(backoff._last)
 
-    monkeypatch.setattr(_feed, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(feed, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Backoff, "sleep", sleep)
     await _inventory.Inventory(hook, lambda devices: None, HookRunner("widgets")).run()
     assert delays == [0.1, 0.2, 0.1]

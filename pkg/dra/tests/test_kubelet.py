@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._store import CorruptCheckpoint
 from kubeletkit.dra.kubelet._ledger import Ledger
+from kubeletkit.internal.store import CorruptCheckpoint
 
 from .fakes import DRIVER, NODE, BareDriver, container, pod, until
 

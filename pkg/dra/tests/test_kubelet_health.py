@@ -5,9 +5,9 @@ import asyncio
 import grpc
 import pytest
 
-from kubeletkit.core._rpc import channel, serve
-from kubeletkit.core._tasks import Tasks
 from kubeletkit.dra.kubelet._health import MAX_DEVICES, Health, HealthBook
+from kubeletkit.internal.rpc import channel, serve
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.dra_health.v1.api_pb2 import HEALTHY, UNHEALTHY, NodeWatchResourcesResponse
 
 from .fakes import DRIVER, BareDriver, container, pod, until

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._kube import ApiError, connect
-from kubeletkit.core._tasks import Backoff, Tasks
 from kubeletkit.dra import CounterSet, Device, _partitions, _publisher
 from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._publisher import Publisher
+from kubeletkit.internal.kube import ApiError, connect
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 from .fakes import DRIVER, NODE, until
 

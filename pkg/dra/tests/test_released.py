@@ -2,11 +2,11 @@
 
 import shutil
 
-from kubeletkit.core._cdi import resolve
 from kubeletkit.dra import DeviceNode
 from kubeletkit.dra.kubelet import ClaimRecord, PreparedDevice
 from kubeletkit.dra.kubelet._health import HealthBook
 from kubeletkit.dra.kubelet._ledger import Ledger
+from kubeletkit.internal.cdi import resolve
 
 from .drivers import Widgets
 

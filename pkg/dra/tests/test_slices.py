@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from kubeletkit.core import UsageError
 from kubeletkit.dra import CounterSet, Device, Version
 from kubeletkit.dra._device import index
-from kubeletkit.dra._names import check_subdomain
 from kubeletkit.dra._slices import Plan, contents, plan, slice_name
+from kubeletkit.dra.names import check_subdomain
 
 CARD = CounterSet("card", {"memory": "8Gi"})
 

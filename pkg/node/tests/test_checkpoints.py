@@ -4,10 +4,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
-from kubeletkit.node._config import parse_config
-from kubeletkit.node._hardware import CpuManager, simulate
-from kubeletkit.node._runtime.records import Files
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.machine import CpuManager, simulate
+from kubeletkit.node.config import parse_config
+from kubeletkit.runtime.records import Files
 
 WORDS = ["", "a", "static", "0-3", "0,2", "3-1", "9", "2025-01-01T00:00:00+00:00"]
 VALUES = st.recursive(

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.node._config import KubeletConfig, load_config, parse_config
-from kubeletkit.node._config._read import _USED_KEYS
-from kubeletkit.node._config._unused import UNUSED_KEYS
+from kubeletkit.node.config import KubeletConfig, load_config, parse_config
+from kubeletkit.node.config._read import _USED_KEYS
+from kubeletkit.node.config._unused import UNUSED_KEYS
 
 SAMPLE = """\
 apiVersion: kubelet.config.k8s.io/v1beta1

@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from kubeletkit.core._errors import Rejection
+from kubeletkit.core import Rejection
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._pods import _lifecycle
 from kubeletkit.node._pods._lifecycle import History
 from kubeletkit.node._pods._status import Progress, Waiting, pod_status, status_patch
-from kubeletkit.node._runtime import Container
+from kubeletkit.runtime import Container
 
 BOOT = datetime(2030, 1, 1, tzinfo=UTC)
 RUNS = None  # the exit code of a running container

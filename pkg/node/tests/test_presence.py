@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from kubeletkit.core._model import quantities
 from kubeletkit.deviceplugin.kubelet import Counts
+from kubeletkit.internal.model import quantities
 from kubeletkit.node._presence import Identity, covers, node_status
 
 NODE = Identity("n", "192.0.2.1", 1, "b", quantities({"cpu": 2}), quantities({"cpu": 1}), True)

@@ -4,13 +4,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from kubeletkit.node._config import parse_config
-from kubeletkit.node._hardware import CpuManager, simulate
-from kubeletkit.node._runtime.bundles import Bundle, Process
-from kubeletkit.node._runtime.images import ImageStore
-from kubeletkit.node._runtime.logs import LogReader
-from kubeletkit.node._runtime.namespaces import Namespaces
-from kubeletkit.node._runtime.records import Files
+from kubeletkit.images import ImageStore
+from kubeletkit.machine import CpuManager, simulate
+from kubeletkit.node.config import parse_config
+from kubeletkit.runtime.bundles import Bundle, Process
+from kubeletkit.runtime.logs import LogReader
+from kubeletkit.runtime.namespaces import Namespaces
+from kubeletkit.runtime.records import Files
 
 POD = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
 

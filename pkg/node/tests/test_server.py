@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from kubeletkit.core import UsageError
-from kubeletkit.node._config import KubeletConfig
-from kubeletkit.node._runtime import Container
 from kubeletkit.node._server import serve
 from kubeletkit.node._server.logs import choose_run
+from kubeletkit.node.config import KubeletConfig
+from kubeletkit.runtime import Container
 
 NOW = datetime.now(UTC)
 ENDED = Container("first", "u", "c", 0, "image", NOW, exit_code=1)

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.podresources import Unavailable
-from kubeletkit.podresources._exporter import export
+from kubeletkit.podresources.exporter import export
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 
 from .fakes import ALLOCATABLE, GPU, LIST, entry, pod

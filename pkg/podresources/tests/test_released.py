@@ -1,6 +1,6 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
-from kubeletkit.podresources._numa import numa_node_of_cpus
+from kubeletkit.podresources.numa import numa_node_of_cpus
 
 
 def test_the_simulated_cpus(released):

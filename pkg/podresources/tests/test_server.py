@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._rpc import channel
+from kubeletkit.internal.rpc import channel
 from kubeletkit.podresources import Claim, ClaimDevice, Device
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1

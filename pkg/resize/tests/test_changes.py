@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.resize import resized
-from kubeletkit.resize._changes import parse_amounts, strategic_patch
+from kubeletkit.resize.changes import parse_amounts, strategic_patch
 
 from .fakes import container, pod
 

@@ -6,7 +6,7 @@ from aiohttp import ServerTimeoutError, web
 from aiohttp.test_utils import TestServer
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.core._tasks import Backoff
+from kubeletkit.internal.tasks import Backoff
 from kubeletkit.resize import ApiError, AsyncClient, Client, Outcome, _waiting, resized
 
 from .fakes import condition, container, pod, reported
@@ -129,7 +129,7 @@ async def test_a_watch_that_goes_silent_is_followed_by_a_new_read(server, client
     async def stall():
         raise ServerTimeoutError
 
-    monkeypatch.setattr("kubeletkit.core._kube._client._Changes.__anext__", lambda _: stall())
+    monkeypatch.setattr("kubeletkit.internal.kube.client._Changes.__anext__", lambda _: stall())
     server.lists = [UNSEEN, DONE]
     assert await client.wait(UNSEEN, timeout=30)
     assert server.reads == ["list", "watch from 5", "list"]

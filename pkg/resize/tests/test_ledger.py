@@ -1,7 +1,7 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kubeletkit.core._store import Checkpoint
+from kubeletkit.internal.store import Checkpoint
 from kubeletkit.resize.kubelet._ledger import Ledger
 
 WORDS = ["", "main", "requests", "limits", "cpu", "memory", "100m", "1K"]

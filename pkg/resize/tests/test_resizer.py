@@ -5,8 +5,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from kubeletkit.core._cgroups import Limits, container_limits, pod_limits
-from kubeletkit.core._store import Checkpoint
+from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.store import Checkpoint
 from kubeletkit.resize.kubelet import allocated_pods_routes
 
 from .fakes import MI, Killed, Node, container, pod

@@ -1,11 +1,11 @@
 """What the device plugin suites share."""
 
-from kubeletkit.core._kube import url
-from kubeletkit.core._model import name, namespace
-from kubeletkit.e2e._harness import Case, Skip, eventually
+from kubeletkit.e2e.harness import Case, Skip, eventually
+from kubeletkit.internal.kube import url
+from kubeletkit.internal.model import name, namespace
 from kubeletkit.podresources import AsyncClient
 
-SAMPLE = "kubeletkit.e2e._programs.sample_plugin"
+SAMPLE = "kubeletkit.e2e.programs.sample_plugin"
 
 
 def borrow(case: Case, resource: str) -> None:

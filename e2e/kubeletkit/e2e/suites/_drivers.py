@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
-from kubeletkit.core._kube import url
-from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import Case, container, eventually, needs, pod, python_pod
-from kubeletkit.e2e._harness.waiting import Objects, Watched
+from kubeletkit.e2e.harness import Case, container, eventually, needs, pod, python_pod
+from kubeletkit.e2e.harness.waiting import Objects, Watched
+from kubeletkit.internal.kube import url
+from kubeletkit.internal.model import Json
 
 API = "resource.k8s.io/v1"
 NEEDS = [needs.api(API)]
@@ -68,7 +68,7 @@ class SampleDriver:
         await self.case.start(
             python_pod(
                 instance,
-                "kubeletkit.e2e._programs.sample_driver",
+                "kubeletkit.e2e.programs.sample_driver",
                 self.name,
                 str(self.count),
                 restart="Always",

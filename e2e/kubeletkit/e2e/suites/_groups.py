@@ -2,12 +2,12 @@
 
 from typing import Any, Self
 
-from kubeletkit.core._model import Json, name, uid
-from kubeletkit.dra._rules import GROUP_LABEL, reservations
-from kubeletkit.e2e._harness import Case, eventually, pod
-from kubeletkit.e2e._harness.pods import placed
+from kubeletkit.dra.rules import GROUP_LABEL, reservations
+from kubeletkit.e2e.harness import Case, eventually, pod
+from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.suites._drivers import API as CLAIMS_API
 from kubeletkit.e2e.suites._drivers import using
+from kubeletkit.internal.model import Json, name, uid
 
 API = "scheduling.k8s.io/v1beta1"
 GATE = "DRAWorkloadResourceClaims"

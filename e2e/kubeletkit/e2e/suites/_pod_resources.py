@@ -7,12 +7,12 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._kube import url
-from kubeletkit.core._model import Json, is_finished, name, namespace
-from kubeletkit.core._rpc import channel, describe
-from kubeletkit.e2e._harness import Case, container, eventually, pod, python_pod, together
-from kubeletkit.e2e._programs import topology_plugin
-from kubeletkit.e2e._programs.topology_plugin import Offer
+from kubeletkit.e2e.harness import Case, container, eventually, pod, python_pod, together
+from kubeletkit.e2e.programs import topology_plugin
+from kubeletkit.e2e.programs.topology_plugin import Offer
+from kubeletkit.internal.kube import url
+from kubeletkit.internal.model import Json, is_finished, name, namespace
+from kubeletkit.internal.rpc import channel, describe
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1 import api_pb2_grpc as v1_grpc
 from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1

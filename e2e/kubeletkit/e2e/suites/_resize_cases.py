@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kubeletkit.e2e._harness import needs
-from kubeletkit.e2e._harness.needs import Need
+from kubeletkit.e2e.harness import needs
+from kubeletkit.e2e.harness.needs import Need
 
 DUMMY = "dummy.com/dummy"
 

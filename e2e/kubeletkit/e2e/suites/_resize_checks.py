@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from kubeletkit.core._cgroups import Cgroup, curved_weight, linear_weight
-from kubeletkit.core._model import Json, Resources, all_containers, quantities, total
-from kubeletkit.e2e._harness import Case, condition, container, container_status, pod, restarts
-from kubeletkit.e2e._harness.pods import is_ready, placed
+from kubeletkit.e2e.harness import Case, condition, container, container_status, pod, restarts
+from kubeletkit.e2e.harness.pods import is_ready, placed
 from kubeletkit.e2e.suites._resize_cases import Layout, Size
-from kubeletkit.resize._changes import strategic_patch
+from kubeletkit.internal.cgroups import Cgroup, curved_weight, linear_weight
+from kubeletkit.internal.model import Json, Resources, all_containers, quantities, total
+from kubeletkit.resize.changes import strategic_patch
 
 NAME = "resized"
 PENDING, IN_PROGRESS = "PodResizePending", "PodResizeInProgress"

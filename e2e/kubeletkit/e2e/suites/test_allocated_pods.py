@@ -2,8 +2,8 @@
 
 import json
 
-from kubeletkit.core._model import Json, name, namespace, uid
-from kubeletkit.e2e._harness import Case, condition, container, needs, pod, scenario
+from kubeletkit.e2e.harness import Case, condition, container, needs, pod, scenario
+from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.resize import resized
 
 ENDPOINT = needs.gate("KubeletAllocatedPodsEndpoint")

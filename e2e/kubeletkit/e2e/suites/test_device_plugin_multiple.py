@@ -1,7 +1,7 @@
 """Several device plugins for one resource: a rollout never takes the resource away."""
 
-from kubeletkit.e2e._harness import Case, KnownFault, container, needs, pod, python_pod, scenario
-from kubeletkit.e2e._harness.pods import is_ready, restarts
+from kubeletkit.e2e.harness import Case, KnownFault, container, needs, pod, python_pod, scenario
+from kubeletkit.e2e.harness.pods import is_ready, restarts
 from kubeletkit.e2e.suites._device_plugins import SAMPLE, borrow, no_stale_pods_are_listed
 
 RESOURCE = "example.com/resource"

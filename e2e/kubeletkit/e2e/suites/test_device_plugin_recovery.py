@@ -3,8 +3,7 @@
 import shlex
 from dataclasses import dataclass
 
-from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     Case,
     container,
     container_status,
@@ -18,9 +17,10 @@ from kubeletkit.e2e._harness import (
     scenarios,
 )
 from kubeletkit.e2e.suites._device_plugins import SAMPLE, borrow
+from kubeletkit.internal.model import Json
 
 RESOURCE = "example.com/widget"
-WIDGETS = "kubeletkit.e2e._programs.widget_plugin"
+WIDGETS = "kubeletkit.e2e.programs.widget_plugin"
 REGISTERED = f"{RESOURCE}: registered"
 IDS_OVER_4_MIB = "60000"
 

@@ -2,9 +2,7 @@
 
 import re
 
-from kubeletkit.core._kube import ApiError
-from kubeletkit.core._model import Json
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     Case,
     condition,
     container_status,
@@ -12,7 +10,7 @@ from kubeletkit.e2e._harness import (
     scenario,
     scenarios,
 )
-from kubeletkit.e2e._harness.waiting import Hopeless
+from kubeletkit.e2e.harness.waiting import Hopeless
 from kubeletkit.e2e.suites._resize_cases import DUMMY, REFUSALS, RESIZES, Refusal, Resize, Size
 from kubeletkit.e2e.suites._resize_checks import (
     IN_PROGRESS,
@@ -25,6 +23,8 @@ from kubeletkit.e2e.suites._resize_checks import (
     manifest,
     send_patch,
 )
+from kubeletkit.internal.kube import ApiError
+from kubeletkit.internal.model import Json
 
 
 # First, as it is the slowest: a kubelet takes a while to measure a new pod.

@@ -7,9 +7,7 @@ import asyncio
 import contextlib
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._model import Json, parse_cpus
-from kubeletkit.core._tasks import Tasks
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     Case,
     Node,
     container,
@@ -21,7 +19,7 @@ from kubeletkit.e2e._harness import (
     scenario,
     sidecar,
 )
-from kubeletkit.e2e._programs.topology_plugin import KUBEVIRT, SRIOV
+from kubeletkit.e2e.programs.topology_plugin import KUBEVIRT, SRIOV
 from kubeletkit.e2e.suites._pod_resources import (
     NONE,
     RESERVED,
@@ -31,6 +29,8 @@ from kubeletkit.e2e.suites._pod_resources import (
     Bench,
     refused,
 )
+from kubeletkit.internal.model import Json, parse_cpus
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.podresources import AsyncClient, Event
 
 CONFIGURABLE = [needs.sockets, needs.reconfigure]

@@ -1,7 +1,6 @@
 """ResourceClaims, from the scheduler's allocation to the variable and the device in a container."""
 
-from kubeletkit.core._model import uid
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     container,
     container_status,
     eventually,
@@ -13,6 +12,7 @@ from kubeletkit.e2e._harness import (
     together,
 )
 from kubeletkit.e2e.suites._drivers import NEEDS, SampleDriver, pod_with, using
+from kubeletkit.internal.model import uid
 from kubeletkit.podresources import AsyncClient
 
 

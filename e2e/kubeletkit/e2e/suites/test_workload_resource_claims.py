@@ -1,7 +1,6 @@
 """A claim that a PodGroup shares, while its feature gate goes on, off and on again."""
 
-from kubeletkit.core._model import Json, name, uid
-from kubeletkit.e2e._harness import (
+from kubeletkit.e2e.harness import (
     Case,
     container_status,
     eventually,
@@ -12,9 +11,10 @@ from kubeletkit.e2e._harness import (
     scenario,
     together,
 )
-from kubeletkit.e2e._harness.waiting import Objects
+from kubeletkit.e2e.harness.waiting import Objects
 from kubeletkit.e2e.suites._drivers import NEEDS, SampleDriver
 from kubeletkit.e2e.suites._groups import ENTRY, GATE, Group, switch
+from kubeletkit.internal.model import Json, name, uid
 
 
 @scenario(

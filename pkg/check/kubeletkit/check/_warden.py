@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from kubeletkit.cluster import _namespaces
-from kubeletkit.core import KubeletKitError, _linux
-from kubeletkit.core._linux import Mount, Namespace
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal import linux
+from kubeletkit.internal.linux import Mount, Namespace
 
 MAX_PACKET = 1 << 17
 
@@ -30,14 +31,14 @@ def main(channel: socket.socket) -> None:
         listeners = _isolate(launch, channel) if launch["isolate"] else []
     except (KubeletKitError, OSError) as error:
         return _send(channel, error=f"{error} Or pass --no-namespaces.")
-    _linux.adopt_orphans()
+    linux.adopt_orphans()
     wake, alarm = socket.socketpair()
     alarm.setblocking(False)
     signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     command = launch["command"]
     try:
-        program = _linux.spawn(command, _environment(launch["changes"]), {1: 1, 2: 2})
+        program = linux.spawn(command, _environment(launch["changes"]), {1: 1, 2: 2})
     except OSError as error:
         return _send(channel, error=f"cannot run {command[0]}: {error.strerror}")
     try:
@@ -55,7 +56,7 @@ def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.sock
         channel.close()
         os.waitpid(first, 0)
         os._exit(0)
-    _linux.mount("/proc", "proc", "proc", Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC)
+    linux.mount("/proc", "proc", "proc", Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC)
     root, cdi, static_cdi = (Path(launch[key]) for key in ("root", "cdi", "static_cdi"))
     needed: list[Path | str] = [
         static_cdi,
@@ -67,7 +68,7 @@ def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.sock
     ]
     _namespaces.hide_kubelet(root, cdi, map(Path, needed))
     _namespaces.bind(static_cdi, Path("/etc/cdi"))
-    _linux.bring_up_loopback()
+    linux.bring_up_loopback()
     return [socket.create_server(("127.0.0.1", port)) for port in launch["ports"]]
 
 

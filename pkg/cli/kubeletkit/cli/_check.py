@@ -12,8 +12,8 @@ from kubeletkit.cli._output import safe, table
 from kubeletkit.core import UsageError
 
 if TYPE_CHECKING:
-    from kubeletkit.check._host import Settings
-    from kubeletkit.check._runner import Check, Result
+    from kubeletkit.check.host import Settings
+    from kubeletkit.check.runner import Check, Result
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0}
 
@@ -57,33 +57,33 @@ def _add_kind(parser: argparse.ArgumentParser, timeout: float) -> None:
 
 def _checks(args: argparse.Namespace) -> "Sequence[Check[Any]]":
     if args.kind == "dra-driver":
-        from kubeletkit.check import _dra
+        from kubeletkit.check import dra
 
-        return _dra.CHECKS
-    from kubeletkit.check import _deviceplugin
+        return dra.CHECKS
+    from kubeletkit.check import deviceplugin
 
-    return _deviceplugin.CHECKS
+    return deviceplugin.CHECKS
 
 
 def _bench(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncContextManager[Any]:
     if args.kind == "dra-driver":
-        from kubeletkit.check import _dra
-        from kubeletkit.cluster._gates import parse_gates
+        from kubeletkit.check import dra
+        from kubeletkit.internal.releases import parse_gates
 
-        inputs = _dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
-        return _dra.open_bench(settings, inputs)
-    from kubeletkit.check import _deviceplugin
+        inputs = dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
+        return dra.open_bench(settings, inputs)
+    from kubeletkit.check import deviceplugin
 
-    return _deviceplugin.open_bench(settings)
+    return deviceplugin.open_bench(settings)
 
 
 def run(args: argparse.Namespace) -> int:
     import logging
 
-    from kubeletkit.check._host import Settings
-    from kubeletkit.check._junit import junit
-    from kubeletkit.check._runner import Outcome, select
-    from kubeletkit.core._tasks import run_until_terminated
+    from kubeletkit.check.host import Settings
+    from kubeletkit.check.junit import junit
+    from kubeletkit.check.runner import Outcome, select
+    from kubeletkit.internal.tasks import run_until_terminated
 
     checks = select(_checks(args), args.only, args.skip)
     if args.list:
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
 async def _follow(
     checks: "Sequence[Check[Any]]", opening: AbstractAsyncContextManager[Any], timeout: float
 ) -> "list[Result]":
-    from kubeletkit.check._runner import Outcome, run_checks
+    from kubeletkit.check.runner import Outcome, run_checks
 
     width = max(len(check.id) for check in checks)
     results = []
@@ -119,7 +119,7 @@ async def _follow(
 
 
 def _summarize(results: "Sequence[Result]") -> None:
-    from kubeletkit.check._runner import Outcome
+    from kubeletkit.check.runner import Outcome
 
     for result in results:
         if result.outcome in (Outcome.FAIL, Outcome.WARN):

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kubeletkit.core._tasks import run_until_terminated
+    from kubeletkit.internal.tasks import run_until_terminated
 
     status: int | None = run_until_terminated(args.perform(args))
     return status or 0
@@ -80,8 +80,8 @@ def _default_directory() -> Path:
 
 async def _up(args: argparse.Namespace) -> None:
     from kubeletkit.cluster import Cluster, ClusterOptions
-    from kubeletkit.cluster._gates import parse_gates
     from kubeletkit.cluster._prepare import CGROUP_REMEDY
+    from kubeletkit.internal.releases import parse_gates
 
     options = ClusterOptions(
         node=args.node,
@@ -162,7 +162,7 @@ async def _restart_node(args: argparse.Namespace) -> None:
 
 
 async def _feature_gates(args: argparse.Namespace) -> None:
-    from kubeletkit.cluster._gates import parse_gates, with_defaults
+    from kubeletkit.internal.releases import parse_gates, with_defaults
 
     changes, cluster = parse_gates(",".join(args.gates)), _open(args)
     if changes:
@@ -183,7 +183,7 @@ def _open(args: argparse.Namespace) -> "Cluster":
 
 
 def _read_config(path: Path) -> Mapping[str, Any]:
-    from kubeletkit.core._documents import load_document
+    from kubeletkit.internal.documents import load_document
 
     config = load_document(path)
     if not isinstance(config, Mapping):

@@ -8,7 +8,7 @@ from kubeletkit.cli._output import table
 from kubeletkit.core import KubeletPaths, UsageError
 
 if TYPE_CHECKING:
-    from kubeletkit.deviceplugin._host import HostResource
+    from kubeletkit.deviceplugin.host import HostResource
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kubeletkit import deviceplugin
-    from kubeletkit.deviceplugin._host import host_plugin
+    from kubeletkit.deviceplugin.host import host_plugin
 
     resources = _resources(args)
     if args.dry_run:
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _resources(args: argparse.Namespace) -> "list[HostResource]":
-    from kubeletkit.deviceplugin._host import HostResource, UsbMatch, load_config
+    from kubeletkit.deviceplugin.host import HostResource, UsbMatch, load_config
 
     if args.config:
         for flag in ("path", "usb", "count", "permissions", "together"):
@@ -77,7 +77,7 @@ def _resources(args: argparse.Namespace) -> "list[HostResource]":
 
 
 def _show(resources: "list[HostResource]") -> None:
-    from kubeletkit.deviceplugin._host import preview
+    from kubeletkit.deviceplugin.host import preview
 
     rows: list[tuple[object, ...]] = []
     for resource in resources:

@@ -15,7 +15,7 @@ from kubeletkit.cli._output import document, safe, table
 from kubeletkit.core import KubeletKitError, Quantity, UsageError
 
 if TYPE_CHECKING:
-    from kubeletkit.core._model import Json
+    from kubeletkit.internal.model import Json
     from kubeletkit.resize import CgroupReading, Client, Resources, Verdict, Views
 
 _RESOURCES = ("cpu", "memory")
@@ -104,7 +104,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 def _run(args: argparse.Namespace, report: Json) -> int:
     from kubeletkit.resize import Client
-    from kubeletkit.resize._changes import find_container, parse_amounts
+    from kubeletkit.resize.changes import find_container, parse_amounts
 
     asked = {r: text for r in _RESOURCES if (text := getattr(args, r)) is not None}
     for resource, text in asked.items():
@@ -167,7 +167,7 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
 
 def _apply(client: Client, pod: Json, desired: Json, dry_run: bool) -> Json:
     """Explains the one refusal whose words point away from its cause."""
-    from kubeletkit.core._model import all_containers
+    from kubeletkit.internal.model import all_containers
     from kubeletkit.resize import ApiError
 
     try:

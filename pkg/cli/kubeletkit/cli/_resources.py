@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubeletkit.cli._output import document, safe, table
 from kubeletkit.core import KubeletPaths, Quantity
-from kubeletkit.core._model import format_cpus
+from kubeletkit.internal.model import format_cpus
 
 if TYPE_CHECKING:
     from kubeletkit.podresources import Container, Event, Pod, Resources
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _list(args: argparse.Namespace, paths: KubeletPaths) -> None:
     from kubeletkit.podresources import Client
-    from kubeletkit.podresources._numa import numa_node_of_cpus
+    from kubeletkit.podresources.numa import numa_node_of_cpus
 
     with Client(paths, timeout=args.timeout) as kubelet:
         pods = [pod for pod in kubelet.list() if args.namespace in (None, pod.namespace)]
@@ -87,7 +87,7 @@ def _list(args: argparse.Namespace, paths: KubeletPaths) -> None:
 
 def _free(args: argparse.Namespace, paths: KubeletPaths) -> None:
     from kubeletkit.podresources import Client
-    from kubeletkit.podresources._numa import numa_node_of_cpus
+    from kubeletkit.podresources.numa import numa_node_of_cpus
 
     with Client(paths, timeout=args.timeout) as kubelet:
         allocatable = kubelet.allocatable()
@@ -121,8 +121,8 @@ def _watch(args: argparse.Namespace, paths: KubeletPaths) -> None:
 
 
 def _export(args: argparse.Namespace, paths: KubeletPaths) -> None:
-    from kubeletkit.core import _service
-    from kubeletkit.podresources._exporter import export
+    from kubeletkit.internal import service
+    from kubeletkit.podresources.exporter import export
 
     @contextlib.asynccontextmanager
     async def announced() -> AsyncIterator[None]:
@@ -130,7 +130,7 @@ def _export(args: argparse.Namespace, paths: KubeletPaths) -> None:
             logging.getLogger("kubeletkit").info("serving http://%s/metrics", at)
             yield
 
-    _service.run(announced())
+    service.run(announced())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kubeletkit.cluster._component import (
     Setup,
     python,
 )
-from kubeletkit.cluster._gates import for_ours
+from kubeletkit.internal.releases import for_ours
 
 # The Node authorizer learns of a pod no sooner than the node does, and this node is quick
 # enough to ask for the pod's token or claim first.

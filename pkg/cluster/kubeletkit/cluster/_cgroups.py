@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.core._cgroups import Cgroup, CgroupError
+from kubeletkit.internal.cgroups import Cgroup, CgroupError
 
 ROOT = Path("/sys/fs/cgroup")
 

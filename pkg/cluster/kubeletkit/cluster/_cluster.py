@@ -18,8 +18,8 @@ from kubeletkit.cluster._options import ClusterOptions, to_json
 from kubeletkit.cluster._plan import plan
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
 from kubeletkit.core import KubeletPaths, UsageError
-from kubeletkit.core._cgroups import Cgroup
-from kubeletkit.core._tasks import call_hook
+from kubeletkit.internal.cgroups import Cgroup
+from kubeletkit.internal.tasks import call_hook
 
 
 class Cluster:
@@ -165,7 +165,7 @@ class Cluster:
         `name` replaces the name in an archive of one image.
         """
         from kubeletkit.cluster._kubelet import images
-        from kubeletkit.node._runtime.images import ImageStore
+        from kubeletkit.images import ImageStore
 
         self._known("node")
         if not _control.pids(self._folder):

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from kubeletkit.cluster import _gates
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._options import ClusterOptions, to_json
+from kubeletkit.internal import releases
 
 NODE_NAME = "kubeletkit"
 # The API server will not proxy to loopback, so the node advertises an address that is reserved
@@ -45,7 +45,7 @@ class Setup:
     """Whether the folder was there before the cluster, and so outlives it."""
 
     @property
-    def release(self) -> _gates.Release:
+    def release(self) -> releases.Release:
         major, minor, _ = self.kubernetes_version.split(".")
         return int(major), int(minor)
 
@@ -55,11 +55,11 @@ class Setup:
 
     @property
     def gates(self) -> dict[str, bool]:
-        return _gates.with_defaults(self.options.feature_gates, self.options.node)
+        return releases.with_defaults(self.options.feature_gates, self.options.node)
 
     @property
     def kubernetes_gates(self) -> dict[str, bool]:
-        return _gates.for_kubernetes(self.gates, self.release)
+        return releases.for_kubernetes(self.gates, self.release)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"folder": str(self.folder.path), "options": to_json(self.options)}

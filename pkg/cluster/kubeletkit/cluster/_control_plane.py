@@ -2,7 +2,7 @@
 
 import json
 
-from kubeletkit.cluster import _podgroups
+from kubeletkit import podgroups
 from kubeletkit.cluster._component import (
     API_READY,
     SERVICE_RANGE,
@@ -14,7 +14,7 @@ from kubeletkit.cluster._component import (
     Setup,
     python,
 )
-from kubeletkit.cluster._gates import gates_flag
+from kubeletkit.internal.releases import gates_flag
 
 # etcd opens no port. It wants a host and a port even in a unix URL, and takes the two for the
 # name of a socket in its working folder, which only this user can enter.
@@ -76,7 +76,7 @@ def etcd(setup: Setup) -> Component:
 def api_server(setup: Setup) -> Component:
     pki, run = setup.folder.pki, setup.folder.path / "run"
     egress = setup.folder.config("egress.json")
-    admission = _podgroups.admission_files(setup)
+    admission = podgroups.admission_files(setup)
     gates = setup.kubernetes_gates
     if setup.options.node == "builtin":
         # Exec then reaches the node as the client's WebSocket, and not as SPDY.
@@ -176,7 +176,7 @@ def controller_manager(setup: Setup) -> Component:
             "--secure-port=0",
             *gates_flag(setup.kubernetes_gates),
         ),
-        after=(*_podgroups.settled(setup), API_READY),
+        after=(*podgroups.settled(setup), API_READY),
         grace=1.0,
     )
 
@@ -200,7 +200,7 @@ def claim_controller(setup: Setup) -> Component:
             f"--kubeconfig={setup.folder.kubeconfig}",
             *(flag for flag, on in flags.items() if on),
         ),
-        after=(_podgroups.SERVED if groups else API_READY,),
+        after=(podgroups.SERVED if groups else API_READY,),
         grace=1.0,
     )
 

@@ -17,15 +17,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubeletkit.cluster import _pki, _relay
+from kubeletkit.cluster import _pki
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._control import LET_GO, clean_up, encode
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._supervisor import Supervisor
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._linux import adopt_orphans
-from kubeletkit.core._tasks import Tasks, stop_signals
+from kubeletkit.internal import relay
+from kubeletkit.internal.linux import adopt_orphans
+from kubeletkit.internal.tasks import Tasks, stop_signals
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +44,10 @@ class _Daemon:
         for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, self._ending.set)
         reader, writer = await asyncio.open_connection(sock=lifeline)
-        listener = _relay.unix_listener(self._setup.folder.control_socket)
+        listener = relay.unix_listener(self._setup.folder.control_socket)
         async with (
             self._supervisor.running(),
-            _relay.serve(listener, self._converse),
+            relay.serve(listener, self._converse),
             Tasks() as tasks,
         ):
             tasks.spawn(self._start(writer))

@@ -19,7 +19,8 @@ from kubeletkit.cluster import _isolation
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._sandbox import MAX_PACKET
-from kubeletkit.core import KubeletKitError, _linux
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal import linux
 
 
 def main(folder: Folder, channel: socket.socket) -> None:
@@ -38,7 +39,7 @@ def main(folder: Folder, channel: socket.socket) -> None:
 
 
 def _listen(channel: socket.socket) -> None:
-    _answer(channel, _linux.pidfd_open(os.getpid()))
+    _answer(channel, linux.pidfd_open(os.getpid()))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps for us.
     while packet := channel.recv(MAX_PACKET):
         try:
@@ -53,7 +54,7 @@ def _serve(request: dict[str, Any]) -> int:
     os.chdir(request["directory"])
     with open(request["log"], "ab", opener=functools.partial(os.open, mode=0o600)) as log:
         files = {1: log.fileno(), 2: log.fileno()}
-        return _linux.pidfd_open(_linux.spawn(request["command"], os.environ, files))
+        return linux.pidfd_open(linux.spawn(request["command"], os.environ, files))
 
 
 def _answer(channel: socket.socket, descriptor: int) -> None:

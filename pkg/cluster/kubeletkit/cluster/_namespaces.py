@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.core import _linux
-from kubeletkit.core._linux import Mount, Namespace, mount
+from kubeletkit.internal import linux
+from kubeletkit.internal.linux import Mount, Namespace, mount
 
 _SWITCHES = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
@@ -27,7 +27,7 @@ def unshare(namespaces: Namespace) -> None:
     """
     uid, gid = os.geteuid(), os.getegid()
     try:
-        _linux.unshare(namespaces | Namespace.MOUNT | (Namespace.USER if uid else 0))
+        linux.unshare(namespaces | Namespace.MOUNT | (Namespace.USER if uid else 0))
         if uid:
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
@@ -62,7 +62,7 @@ def bind(source: Path | str, target: Path, *, read_only: bool = False) -> None:
 def detach(target: Path | str) -> None:
     """Unmounts a tree. A user namespace may not unmount what it inherited: that is left."""
     with contextlib.suppress(OSError):
-        _linux.unmount(target)
+        linux.unmount(target)
 
 
 def cover(folder: Path, keep: Iterable[Path] = ()) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kubeletkit.cluster._gates import check_gates
 from kubeletkit.core import UsageError
+from kubeletkit.internal.releases import check_gates
 
 _MAX_SETTINGS = 32 << 10
 

@@ -6,13 +6,14 @@ import random
 import socket
 import sys
 
-from kubeletkit.cluster import _cgroups, _control, _gates, _programs
+from kubeletkit.cluster import _cgroups, _control, _programs
 from kubeletkit.cluster._component import PORTS, Setup
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.core import UsageError
-from kubeletkit.core._linux import is_overlay
+from kubeletkit.internal import releases
+from kubeletkit.internal.linux import is_overlay
 
 _OLDEST = (1, 30)
 
@@ -63,11 +64,11 @@ def check_node(options: ClusterOptions) -> None:
         return
     # The node's code is loaded only if there is something to check: a plain start is quicker.
     if options.config or options.feature_gates:
-        from kubeletkit.node._config import parse_config
+        from kubeletkit.node.config import parse_config
 
-        parse_config(dict(options.config), _gates.for_ours(options.feature_gates, "node"))
+        parse_config(dict(options.config), releases.for_ours(options.feature_gates, "node"))
     if options.machine is not None:
-        from kubeletkit.node._hardware import simulate
+        from kubeletkit.machine import simulate
 
         simulate(options.machine)
 
@@ -75,8 +76,8 @@ def check_node(options: ClusterOptions) -> None:
 async def check_gates(setup: Setup) -> None:
     """Refuses gates that a component would refuse, before anything is started or stopped."""
     chosen = setup.options.feature_gates
-    _gates.check_known(chosen, setup.release, setup.options.node)
-    if flag := _gates.gates_flag(_gates.for_kubernetes(chosen, setup.release)):
+    releases.check_known(chosen, setup.release, setup.options.node)
+    if flag := releases.gates_flag(releases.for_kubernetes(chosen, setup.release)):
         await _programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
 
 

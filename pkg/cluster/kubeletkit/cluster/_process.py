@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from kubeletkit.core import _linux
+from kubeletkit.internal import linux
 
 # Nothing else is inherited: proxies, KUBECONFIG or ETCD_* would redirect a component.
 _INHERITED = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "PATH", "PYTHON", "RUNFILES_", "TZ")
@@ -52,15 +52,15 @@ class Process:
                 stderr=output,
                 cwd=directory,
                 pass_fds=inherit,
-                preexec_fn=lambda: _linux.die_with_parent(parent),
+                preexec_fn=lambda: linux.die_with_parent(parent),
             )
-        return cls(_linux.pidfd_open(child.pid), child)
+        return cls(linux.pidfd_open(child.pid), child)
 
     @classmethod
     def serving(cls, connection: socket.socket) -> Self:
         """Returns the process that listens at the other end of a unix connection."""
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return cls(_linux.pidfd_open(int.from_bytes(credentials[:4], sys.byteorder)))
+        return cls(linux.pidfd_open(int.from_bytes(credentials[:4], sys.byteorder)))
 
     @property
     def running(self) -> bool:
@@ -80,14 +80,14 @@ class Process:
 
     def _signal(self, number: signal.Signals) -> None:
         if self.running:
-            _linux.send_signal(self._pidfd, number)
+            linux.send_signal(self._pidfd, number)
 
     def _on_exit(self) -> None:
         self._loop.remove_reader(self._pidfd)
         if self._child:
             self._child.wait()
         else:
-            _linux.reap(self._pidfd)
+            linux.reap(self._pidfd)
         os.close(self._pidfd)
         self._exited.set()
 

@@ -12,7 +12,7 @@ from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import Setup, python
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import Process, last_lines
-from kubeletkit.core._linux import readable
+from kubeletkit.internal.linux import readable
 
 MAX_PACKET = 1 << 16
 

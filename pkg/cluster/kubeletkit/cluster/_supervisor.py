@@ -6,7 +6,7 @@ import dataclasses
 import ipaddress
 from collections.abc import AsyncIterator, Collection
 
-from kubeletkit.cluster import _cgroups, _conditions, _relay
+from kubeletkit.cluster import _cgroups, _conditions
 from kubeletkit.cluster._component import (
     API_READY,
     NODE_IP,
@@ -22,8 +22,9 @@ from kubeletkit.cluster._plan import plan
 from kubeletkit.cluster._process import Process
 from kubeletkit.cluster._sandbox import Sandbox
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
-from kubeletkit.core._cgroups import CgroupError
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.internal import relay
+from kubeletkit.internal.cgroups import CgroupError
+from kubeletkit.internal.tasks import Tasks
 
 
 class Supervisor:
@@ -39,8 +40,8 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block kills everything: the cluster's state is about to be deleted."""
-        listener = _relay.unix_listener(self.setup.folder.egress_socket)
-        async with _relay.serve(listener, _relay.tunnel(self._dial)):
+        listener = relay.unix_listener(self.setup.folder.egress_socket)
+        async with relay.serve(listener, relay.tunnel(self._dial)):
             try:
                 yield
             finally:
@@ -133,7 +134,7 @@ class Supervisor:
             for address in (("127.0.0.1", port), (SERVICE_IP, 443)):
                 listener = await sandbox.new_socket()
                 listener.bind(address)
-                await self._boot.enter_async_context(_relay.serve(listener, _relay.forward(port)))
+                await self._boot.enter_async_context(relay.serve(listener, relay.forward(port)))
 
     async def _close_sandbox(self, sandbox: Sandbox) -> None:
         self._sandbox = None
@@ -148,7 +149,7 @@ class Supervisor:
         assert self._sandbox
         return await self._sandbox.spawn(component.command, log=log, directory=directory)
 
-    async def _dial(self, host: str, port: int) -> _relay.Streams:
+    async def _dial(self, host: str, port: int) -> relay.Streams:
         """Connects the API server to the node, a pod or an extension, and to nothing else."""
         if host == NODE_IP and port == self.setup.ports["node"]:
             host = NODE_IP if self.setup.options.node == "kubelet" else "127.0.0.1"

@@ -1,7 +1,7 @@
 """What every kubeletkit package shares: quantities, errors and the kubelet's paths."""
 
-from kubeletkit.core._errors import KubeletKitError, UsageError
-from kubeletkit.core._model._quantity import Quantity
-from kubeletkit.core._paths import KubeletPaths
+from kubeletkit.core._errors import KubeletKitError, Rejection, UsageError
+from kubeletkit.core._paths import KubeletPaths, StrPath
+from kubeletkit.core._quantity import Quantity
 
-__all__ = ["KubeletKitError", "KubeletPaths", "Quantity", "UsageError"]
+__all__ = ["KubeletKitError", "KubeletPaths", "Quantity", "Rejection", "StrPath", "UsageError"]

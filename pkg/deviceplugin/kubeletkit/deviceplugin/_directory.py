@@ -8,7 +8,7 @@ import socket
 import zlib
 from pathlib import Path
 
-from kubeletkit.core._rpc import MAX_SOCKET_PATH, check_socket_path
+from kubeletkit.internal.rpc import MAX_SOCKET_PATH, check_socket_path
 
 _log = logging.getLogger(__package__)
 

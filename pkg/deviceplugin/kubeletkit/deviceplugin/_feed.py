@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._hooks import DeviceFeed, HookError, HookRunner, error_text, unhealthy
 from kubeletkit.deviceplugin import _wire
-from kubeletkit.deviceplugin._protocol import HEALTHY
 from kubeletkit.deviceplugin._values import Device
+from kubeletkit.deviceplugin.protocol import HEALTHY
+from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, error_text, unhealthy
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _log = logging.getLogger(__package__)

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequen
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeAlias, TypeVar, Unpack
 
-from kubeletkit.core import UsageError, _service
+from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin._servicer import Hooks
 from kubeletkit.deviceplugin._serving import Options, serving
 from kubeletkit.deviceplugin._values import Allocation, Device
+from kubeletkit.internal import service
 
 T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]
@@ -93,7 +94,7 @@ def run(*plugins: DevicePlugin, **options: Unpack[Options]) -> None:
 
     A mistake such as a bad resource name ends the process with one sentence.
     """
-    _service.run(serve(*plugins, **options))
+    service.run(serve(*plugins, **options))
 
 
 @contextlib.asynccontextmanager

@@ -21,7 +21,10 @@ from dataclasses import dataclass, field
 import grpc
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.core._rpc import (
+from kubeletkit.deviceplugin._directory import PluginDirectory, knock
+from kubeletkit.deviceplugin._servicer import Handlers, Servicer
+from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE, VERSION
+from kubeletkit.internal.rpc import (
     Change,
     DirectoryWatch,
     Listener,
@@ -31,10 +34,7 @@ from kubeletkit.core._rpc import (
     serve,
     socket_id,
 )
-from kubeletkit.core._tasks import Backoff, Signal, Tasks
-from kubeletkit.deviceplugin._directory import PluginDirectory, knock
-from kubeletkit.deviceplugin._protocol import PLUGIN_TYPE, VERSION
-from kubeletkit.deviceplugin._servicer import Handlers, Servicer
+from kubeletkit.internal.tasks import Backoff, Signal, Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 _log = logging.getLogger(__package__)

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Literal, TypedDict
 
 from kubeletkit.core import KubeletPaths, UsageError
-from kubeletkit.core._service import Metric, serve_status
-from kubeletkit.core._tasks import Tasks
-from kubeletkit.deviceplugin._protocol import resource_name_problem
 from kubeletkit.deviceplugin._registrar import Registrar
 from kubeletkit.deviceplugin._servicer import Handlers, Hooks
+from kubeletkit.deviceplugin.protocol import resource_name_problem
+from kubeletkit.internal.service import Metric, serve_status
+from kubeletkit.internal.tasks import Tasks
 
 _PREFIX = "kubeletkit_device_plugin"
 _METRICS: Mapping[str, str] = {

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Collection, Iterable
 
 from kubeletkit.core import UsageError
-from kubeletkit.core._rpc import MAX_MESSAGE
-from kubeletkit.deviceplugin._protocol import HEALTHY, UNHEALTHY
 from kubeletkit.deviceplugin._values import Allocation, Device
+from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY
+from kubeletkit.internal.rpc import MAX_MESSAGE
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _MAX_DEVICES = MAX_MESSAGE // len(UNHEALTHY)  # No list that can be sent is longer.

@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._hooks import error_text
-from kubeletkit.core._tasks import Tasks
+from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._ownership import StillHeld
+from kubeletkit.internal.hooks import error_text
+from kubeletkit.internal.tasks import Tasks
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from kubeletkit.core._errors import UsageError
-from kubeletkit.core._model import Json, Quantity
+from kubeletkit.core import UsageError
+from kubeletkit.internal.model import Json, Quantity
 
 MAX_DEPTH = 32
 _ENVELOPE = ("apiVersion", "kind")

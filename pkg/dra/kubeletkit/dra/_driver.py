@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mappin
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Generic, TypeAlias, TypedDict, TypeVar, Unpack
 
-from kubeletkit.core import KubeletPaths, UsageError, _service
-from kubeletkit.core._cdi import ContainerEdits
-from kubeletkit.core._hooks import HookRunner
-from kubeletkit.core._paths import StrPath
+from kubeletkit.core import KubeletPaths, StrPath, UsageError
 from kubeletkit.dra._claim import AllocatedDevice, Claim, ConfigT
 from kubeletkit.dra._config import config_reader
 from kubeletkit.dra._device import Device
-from kubeletkit.dra._names import check_subdomain
+from kubeletkit.dra.names import check_subdomain
+from kubeletkit.internal import service
+from kubeletkit.internal.cdi import ContainerEdits
+from kubeletkit.internal.hooks import HookRunner
 
 T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]
@@ -115,7 +115,7 @@ class Driver(Generic[ConfigT]):
 
         A mistake such as a bad name ends the process with one sentence.
         """
-        _service.run(self.serve(**options))
+        service.run(self.serve(**options))
 
     @contextlib.asynccontextmanager
     async def serve(
@@ -142,8 +142,8 @@ class Driver(Generic[ConfigT]):
                 sign of a container, before it is unprepared with no kubelet asking. None is never.
         """
         # Imported here, so that a unit test of a driver's hooks loads neither gRPC nor HTTP.
-        from kubeletkit.core._kube import connect
         from kubeletkit.dra._instance import Instance
+        from kubeletkit.internal.kube import connect
 
         node = node_name or os.environ.get("NODE_NAME")
         _check(self)
@@ -164,7 +164,7 @@ class Driver(Generic[ConfigT]):
             runner = HookRunner(self.name)
             instance = Instance(self, self.devices, runner, paths or KubeletPaths(), client, node)
             if status_address is not None:
-                status = _service.serve_status(status_address, instance.problem, instance.metrics)
+                status = service.serve_status(status_address, instance.problem, instance.metrics)
                 await stack.enter_async_context(status)
             await stack.enter_async_context(runner.lifespan(self.lifespan))
             await stack.enter_async_context(instance.running(orphan_delay))

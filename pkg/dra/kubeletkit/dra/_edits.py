@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kubeletkit.core._cdi import ContainerEdits, Spec
-from kubeletkit.core._errors import UsageError
+from kubeletkit.core import UsageError
 from kubeletkit.dra._claim import AllocatedDevice, Claim
+from kubeletkit.internal.cdi import ContainerEdits, Spec
 
 
 def devices_in(spec: Spec, claim_uid: str) -> list[str]:

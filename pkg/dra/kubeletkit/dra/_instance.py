@@ -8,13 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 import grpc
 
-from kubeletkit.core._hooks import HookRunner
-from kubeletkit.core._kube import Client
-from kubeletkit.core._model import uid
-from kubeletkit.core._paths import KubeletPaths
-from kubeletkit.core._rpc import DirectoryWatch, Listener, Registration, serve
-from kubeletkit.core._service import Metric
-from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import _socket
 from kubeletkit.dra._attempts import Attempts, Job
 from kubeletkit.dra._inventory import Inventory
@@ -22,9 +16,15 @@ from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._orphans import Orphans
 from kubeletkit.dra._preparer import Hooks, Preparer
-from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
 from kubeletkit.dra._publisher import Publisher
 from kubeletkit.dra._services import Services
+from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
+from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.kube import Client
+from kubeletkit.internal.model import uid
+from kubeletkit.internal.rpc import DirectoryWatch, Listener, Registration, serve
+from kubeletkit.internal.service import Metric
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 _log = logging.getLogger(__name__)
 

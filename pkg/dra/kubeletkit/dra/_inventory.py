@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._hooks import DeviceFeed, HookError, HookRunner, unhealthy
-from kubeletkit.core._tasks import Signal
+from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._device import Device, index
+from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, unhealthy
+from kubeletkit.internal.tasks import Signal
 
 # Within the kubelet's deadline for a call, so that the pod's event says what is wrong.
 _FIRST_LIST_SECONDS = 30.0

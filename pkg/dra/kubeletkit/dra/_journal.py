@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kubeletkit.core import _model
-from kubeletkit.core._errors import UsageError
-from kubeletkit.core._model import Json, quantities
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint, discard
-from kubeletkit.dra import _rules
+from kubeletkit.core import UsageError
+from kubeletkit.dra import rules
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._ownership import Hold, consumption
+from kubeletkit.internal import model
+from kubeletkit.internal.model import Json, quantities
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint, discard
 
 _log = logging.getLogger(__name__)
 
@@ -50,11 +50,11 @@ class Entry:
 
     @property
     def title(self) -> str:
-        return f"{_model.namespace(self.claim)}/{_model.name(self.claim)}"
+        return f"{model.namespace(self.claim)}/{model.name(self.claim)}"
 
     def results(self, driver: str) -> list[Json]:
         """The scheduler's results for `driver`."""
-        return [r for r in _rules.allocated_devices(self.claim) if r["driver"] == driver]
+        return [r for r in rules.allocated_devices(self.claim) if r["driver"] == driver]
 
     def described(self, driver: str, offered: Mapping[str, Device]) -> "Entry":
         """This entry, with what `offered` says of the devices that it has no record of."""
@@ -68,9 +68,9 @@ class Entry:
                 known = self.devices.get(result["device"], {})
                 yield Hold(
                     result["device"],
-                    _model.namespace(self.claim),
-                    _model.name(self.claim),
-                    _model.uid(self.claim),
+                    model.namespace(self.claim),
+                    model.name(self.claim),
+                    model.uid(self.claim),
                     shared=bool(result.get("shareID") or known.get("shared")),
                     consumes={key: quantities(v) for key, v in known.get("consumes", {}).items()},
                 )

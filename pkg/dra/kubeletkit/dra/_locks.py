@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kubeletkit.core._tasks import Backoff
+from kubeletkit.internal.tasks import Backoff
 
 _log = logging.getLogger(__name__)
 

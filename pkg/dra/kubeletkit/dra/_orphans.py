@@ -21,15 +21,14 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._hooks import error_text
-from kubeletkit.core._kube import ApiError, Client, url
-from kubeletkit.core._model import Json, name, namespace, uid
-from kubeletkit.core._paths import KubeletPaths
-from kubeletkit.core._tasks import Signal, Tasks
-from kubeletkit.dra import _rules
+from kubeletkit.core import KubeletKitError, KubeletPaths
+from kubeletkit.dra import rules
 from kubeletkit.dra._journal import Entry, Journal
-from kubeletkit.dra._protocol import RESOURCE_API
+from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal.hooks import error_text
+from kubeletkit.internal.kube import ApiError, Client, url
+from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.tasks import Signal, Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -139,7 +138,7 @@ async def find_claim(client: Client, claim: Json) -> Json | None:
 
 
 def has_allocation_of(current: Json, recorded: Json) -> bool:
-    same_devices = _rules.allocated_devices(current) == _rules.allocated_devices(recorded)
+    same_devices = rules.allocated_devices(current) == rules.allocated_devices(recorded)
     return uid(current) == uid(recorded) and same_devices
 
 
@@ -155,7 +154,7 @@ def may_use(pod: Json, claim_name: str, known: Collection[str], successor: Json 
     if uid(pod) in known:
         return True
     sources = [
-        *_rules.entries(pod),
+        *rules.entries(pod),
         *(status.get("resourceClaimStatuses") or ()),
         status.get("extendedResourceClaimStatus") or {},
     ]
@@ -174,7 +173,7 @@ def may_use(pod: Json, claim_name: str, known: Collection[str], successor: Json 
 
 
 def _consumers(claim: Json) -> list[str]:
-    return [consumer["uid"] for consumer in _rules.reservations(claim)]
+    return [consumer["uid"] for consumer in rules.reservations(claim)]
 
 
 def _has_process(pods: Collection[str]) -> bool:

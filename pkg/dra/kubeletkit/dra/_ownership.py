@@ -9,9 +9,9 @@ counters once, however many claims have a part of it.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._model import Quantity
+from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._device import Device
+from kubeletkit.internal.model import Quantity
 
 Counters = Mapping[str, Mapping[str, Quantity]]
 """Amounts by counter set and counter."""

@@ -20,17 +20,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kubeletkit.core._kube import ApiError, Client, expected_shape, url
-from kubeletkit.core._model import Json, Quantity, uid
-from kubeletkit.core._rpc import DirectoryWatch
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
-from kubeletkit.core._tasks import Backoff, Signal, Tasks
-from kubeletkit.dra import _rules, _slices
+from kubeletkit.dra import _slices, rules
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._ownership import Hold
-from kubeletkit.dra._protocol import RESOURCE_API
 from kubeletkit.dra._slices import Counts, consumed, total
+from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
+from kubeletkit.internal.model import Json, Quantity, uid
+from kubeletkit.internal.rpc import DirectoryWatch
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.internal.tasks import Backoff, Signal, Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -213,7 +213,7 @@ class Partitions:
             return (
                 claim is not None
                 and uid(claim) == claim_uid
-                and any(result["device"] == device for result in _rules.allocated_devices(claim))
+                and any(result["device"] == device for result in rules.allocated_devices(claim))
             )
 
     def _save(self) -> None:

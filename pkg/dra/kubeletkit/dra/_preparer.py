@@ -27,13 +27,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from kubeletkit.core._cdi import CdiError, load_spec, spec_path, write_spec
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._hooks import HookCall, HookRunner
-from kubeletkit.core._kube import ApiError, Client, url
-from kubeletkit.core._model import Json, name, namespace, quantities, uid
-from kubeletkit.core._paths import KubeletPaths
-from kubeletkit.core._store import discard
+from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.dra import _journal, _orphans, _ownership
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
 from kubeletkit.dra._config import ConfigError, config_reader, parameters_for
@@ -42,7 +36,12 @@ from kubeletkit.dra._edits import Edits, devices_in
 from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._ownership import Hold
-from kubeletkit.dra._protocol import RESOURCE_API
+from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal.cdi import CdiError, load_spec, spec_path, write_spec
+from kubeletkit.internal.hooks import HookCall, HookRunner
+from kubeletkit.internal.kube import ApiError, Client, url
+from kubeletkit.internal.model import Json, name, namespace, quantities, uid
+from kubeletkit.internal.store import discard
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
-from kubeletkit.core._kube import ApiError, Client, Informer, expected_shape, url
-from kubeletkit.core._model import Json, name, uid
-from kubeletkit.core._tasks import Backoff, Signal, Tasks
 from kubeletkit.dra import _slices
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._partitions import Partitions
-from kubeletkit.dra._protocol import RESOURCE_API
+from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, url
+from kubeletkit.internal.model import Json, name, uid
+from kubeletkit.internal.tasks import Backoff, Signal, Tasks
 
 _log = logging.getLogger(__name__)
 

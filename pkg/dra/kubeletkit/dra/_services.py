@@ -7,14 +7,14 @@ from typing import Any
 
 import grpc
 
-from kubeletkit.core._hooks import clip
-from kubeletkit.core._rpc import MAX_MESSAGE, Context
 from kubeletkit.dra._attempts import Attempts, Job, Outcome
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._inventory import Inventory
 from kubeletkit.dra._ownership import StillHeld
 from kubeletkit.dra._preparer import Prepared, Preparer
-from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES
+from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES
+from kubeletkit.internal.hooks import clip
+from kubeletkit.internal.rpc import MAX_MESSAGE, Context
 from kubeletkit.proto.dra.v1 import api_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kubeletkit.core._model import Json, Quantity, name
 from kubeletkit.dra._device import Amounts, Device, Version
 from kubeletkit.dra._ownership import consumption
+from kubeletkit.internal.model import Json, Quantity, name
 
 T = TypeVar("T")
 Counts = Mapping[tuple[str, str], Quantity]

@@ -9,7 +9,7 @@ import os
 import socket
 from pathlib import Path
 
-from kubeletkit.core._rpc import MAX_SOCKET_PATH
+from kubeletkit.internal.rpc import MAX_SOCKET_PATH
 
 _SUFFIX = "-{}-reg.sock"
 _ID_DIGITS = 8

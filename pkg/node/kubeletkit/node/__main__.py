@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._tasks import Tasks, until_signalled
+from kubeletkit.internal.tasks import Tasks, until_signalled
 from kubeletkit.node._node import NodeOptions, running_node
 
 

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kubeletkit.core import KubeletKitError, Quantity, UsageError
-from kubeletkit.core._cgroups import Limits
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._kube import Events
-from kubeletkit.core._model import (
+from kubeletkit.core import KubeletKitError, Quantity, Rejection, UsageError
+from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
+from kubeletkit.dra.kubelet import ClaimManager, ClaimRecord
+from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.kube import Events
+from kubeletkit.internal.model import (
     Json,
     Resources,
     Shortage,
@@ -23,12 +24,10 @@ from kubeletkit.core._model import (
     total,
     uid,
 )
-from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
-from kubeletkit.dra.kubelet import ClaimManager, ClaimRecord
-from kubeletkit.node._config import KubeletConfig
-from kubeletkit.node._hardware import CpuManager, TopologyManager
-from kubeletkit.node._runtime import Extras, Runtime
+from kubeletkit.machine import CpuManager, TopologyManager
+from kubeletkit.node.config import KubeletConfig
 from kubeletkit.resize.kubelet import Resizer
+from kubeletkit.runtime import Extras, Runtime
 
 log = logging.getLogger(__name__)
 

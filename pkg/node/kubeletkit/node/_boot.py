@@ -4,7 +4,7 @@ import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kubeletkit.core._store import write_atomic
+from kubeletkit.internal.store import write_atomic
 
 
 class Boot:

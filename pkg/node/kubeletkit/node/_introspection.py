@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from kubeletkit.node._config import KubeletConfig
+from kubeletkit.node.config import KubeletConfig
 
 
 def routes(config: KubeletConfig) -> list[web.RouteDef]:

@@ -8,21 +8,22 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+from kubeletkit import machine as _hardware
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._kube import ApiError, Client, Events, connect, url
-from kubeletkit.core._rpc import PluginWatcher
-from kubeletkit.core._tasks import Backoff, Signal, Tasks
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
-from kubeletkit.node import _hardware, _introspection, _server
+from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
+from kubeletkit.internal.rpc import PluginWatcher
+from kubeletkit.internal.tasks import Backoff, Signal, Tasks
+from kubeletkit.node import _introspection, _server
 from kubeletkit.node._books import Books, PodResourcesSource
 from kubeletkit.node._boot import Boot
-from kubeletkit.node._config import load_config
 from kubeletkit.node._pods import Pods, Services, Wakeups
 from kubeletkit.node._presence import Identity, Presence
-from kubeletkit.node._runtime import ImageStore, NodeFacts, Runtime
+from kubeletkit.node.config import load_config
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.resize.kubelet import allocated_pods_routes
+from kubeletkit.runtime import ImageStore, NodeFacts, Runtime
 
 log = logging.getLogger(__name__)
 

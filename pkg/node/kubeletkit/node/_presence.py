@@ -6,10 +6,10 @@ import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kubeletkit.core._kube import ApiError, Client, Informer, expected_shape, timestamp, url
-from kubeletkit.core._model import Json, Resources, quantities, uid
-from kubeletkit.core._tasks import Backoff, Signal
 from kubeletkit.deviceplugin.kubelet import Counts
+from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, timestamp, url
+from kubeletkit.internal.model import Json, Resources, quantities, uid
+from kubeletkit.internal.tasks import Backoff, Signal
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._rpc import check_socket_path
+from kubeletkit.internal.rpc import check_socket_path
 from kubeletkit.podresources import _decode
 from kubeletkit.podresources._assignments import (
     Assignment,

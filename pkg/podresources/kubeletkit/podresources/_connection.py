@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._tasks import Backoff
+from kubeletkit.internal.tasks import Backoff
 from kubeletkit.podresources._errors import PodNotFound, Unavailable, Unsupported
 from kubeletkit.podresources._transport import CallFailed, Transport, obstacle
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.core._rpc import socket_id
+from kubeletkit.internal.rpc import socket_id
 from kubeletkit.podresources._assignments import Ledger
 from kubeletkit.podresources._values import Pod
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import grpc
 
-from kubeletkit.core._rpc import blocking_channel, channel
+from kubeletkit.internal.rpc import blocking_channel, channel
 
 MAX_REPLY = 256 * 2**20
 """Busy nodes pass gRPC's default of 4 MiB, and even the 16 MiB that Go clients allow."""

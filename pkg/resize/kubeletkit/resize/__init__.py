@@ -5,15 +5,15 @@ three are pure. `Client` and `AsyncClient` send it and wait. A pod is its JSON o
 official client.
 """
 
-from kubeletkit.core._cgroups import Limits as CgroupLimits
-from kubeletkit.core._cgroups import Reading as CgroupReading
-from kubeletkit.core._kube import ApiError
+from kubeletkit.internal.cgroups import Limits as CgroupLimits
+from kubeletkit.internal.cgroups import Reading as CgroupReading
+from kubeletkit.internal.kube import ApiError
 from kubeletkit.resize._blocking import Client
-from kubeletkit.resize._changes import resized
 from kubeletkit.resize._client import AsyncClient
 from kubeletkit.resize._plan import Plan, plan
 from kubeletkit.resize._verdict import Outcome, Verdict, verdict
 from kubeletkit.resize._views import Resources, Views, views
+from kubeletkit.resize.changes import resized
 
 __all__ = [
     "ApiError",

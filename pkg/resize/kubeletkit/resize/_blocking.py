@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from kubeletkit.core import UsageError
-from kubeletkit.core._paths import StrPath
+from kubeletkit.core import StrPath, UsageError
 from kubeletkit.resize._client import AsyncClient
 
 P = ParamSpec("P")

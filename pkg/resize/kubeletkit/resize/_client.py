@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection
 from typing import Literal, Self
 from urllib.parse import quote
 
-from kubeletkit.core import KubeletKitError, UsageError, _kube, _model
-from kubeletkit.core._cgroups import Reading
-from kubeletkit.core._kube import ApiError, expected_shape, url
-from kubeletkit.core._model import Json
-from kubeletkit.core._paths import StrPath
-from kubeletkit.resize._changes import strategic_patch
+from kubeletkit.core import KubeletKitError, StrPath, UsageError
+from kubeletkit.internal import kube, model
+from kubeletkit.internal.cgroups import Reading
+from kubeletkit.internal.kube import ApiError, expected_shape, url
+from kubeletkit.internal.model import Json
 from kubeletkit.resize._plan import Plan, plan
 from kubeletkit.resize._replies import checked_pod
 from kubeletkit.resize._sizes import as_pod, is_running, statuses
 from kubeletkit.resize._verdict import Outcome, Verdict
 from kubeletkit.resize._views import READ_CGROUP, Views, parse_cgroup, views
 from kubeletkit.resize._waiting import Wait
+from kubeletkit.resize.changes import strategic_patch
 
 _STDOUT = b"\x01"
 _MAX_EXEC_BYTES = 4096
@@ -38,12 +38,12 @@ class AsyncClient:
             raise UsageError("api must be an ApiClient or a CoreV1Api; give a file as kubeconfig=")
         self._source = api, kubeconfig, context
         self._stack = contextlib.AsyncExitStack()
-        self._connection: _kube.Client | None = None
+        self._connection: kube.Client | None = None
 
     async def __aenter__(self) -> Self:
         api, kubeconfig, context = self._source
         self._connection = await self._stack.enter_async_context(
-            _kube.connect(kubeconfig, context) if api is None else _kube.Client.like(api)
+            kube.connect(kubeconfig, context) if api is None else kube.Client.like(api)
         )
         return self
 
@@ -52,7 +52,7 @@ class AsyncClient:
         await self._stack.aclose()
 
     @property
-    def _api(self) -> _kube.Client:
+    def _api(self) -> kube.Client:
         if self._connection is None:
             raise UsageError("the client is not open: use it in an `async with` block")
         return self._connection
@@ -112,7 +112,7 @@ class AsyncClient:
             patch = strategic_patch(current, wanted) | {"metadata": preconditions}
             return checked_pod(await self._api.patch(path, patch, "strategic", dryRun=flag))
         if method == "replace":
-            metadata = {"name": _model.name(current)} | preconditions
+            metadata = {"name": model.name(current)} | preconditions
             body = wanted | {"metadata": metadata}
             return checked_pod(await self._api.replace(path, body, dryRun=flag))
         raise UsageError(f"method must be 'patch' or 'replace', not {method!r}")
@@ -167,7 +167,7 @@ class AsyncClient:
         current = as_pod(pod)
         if not (node := current["spec"].get("nodeName")):
             return None
-        identity = _model.namespace(current), _model.name(current), _model.uid(current)
+        identity = model.namespace(current), model.name(current), model.uid(current)
         return await self._ask_kubelet(node, *identity)
 
     async def _ask_kubelet(self, node: str, *identity: str) -> Json | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._model import Json, pod_requests, qos_class, shortage, total
+from kubeletkit.internal.model import Json, pod_requests, qos_class, shortage, total
 from kubeletkit.resize._sizes import RESIZABLE, amounts, changed, sizes_of
 
 PENDING = "PodResizePending"

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._cgroups import Limits, container_limits, pod_limits
-from kubeletkit.core._kube import as_json
-from kubeletkit.core._model import (
+from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.kube import as_json
+from kubeletkit.internal.model import (
     Json,
     all_containers,
     init_containers,

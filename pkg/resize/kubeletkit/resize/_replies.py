@@ -1,7 +1,7 @@
 """Checks what a resize reads from a reply. A wrong shape is a transient `ApiError`."""
 
-from kubeletkit.core._kube import ApiError, expected_shape
-from kubeletkit.core._model import Json
+from kubeletkit.internal.kube import ApiError, expected_shape
+from kubeletkit.internal.model import Json
 from kubeletkit.resize._verdict import generation_of, verdict
 from kubeletkit.resize._views import views
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.core._kube import as_json
-from kubeletkit.core._model import Json, all_containers, quantities
+from kubeletkit.internal.kube import as_json
+from kubeletkit.internal.model import Json, all_containers, quantities
 
 RESIZABLE = ("cpu", "memory")
 SIDES = ("requests", "limits")

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._cgroups import (
+from kubeletkit.internal.cgroups import (
     container_limits,
     curved_weight,
     linear_weight,
     milli_to_quota,
     milli_to_shares,
 )
-from kubeletkit.core._model import (
+from kubeletkit.internal.model import (
     Json,
     all_containers,
     init_containers,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.core._model import Json, is_sidecar, qos_class
+from kubeletkit.internal.model import Json, is_sidecar, qos_class
 from kubeletkit.resize._sizes import (
     CONTAINER_LISTS,
     RESIZABLE,

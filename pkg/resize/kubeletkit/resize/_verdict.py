@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._model import Json, is_finished, pod_requests
+from kubeletkit.internal.model import Json, is_finished, pod_requests
 from kubeletkit.resize import _status
 from kubeletkit.resize._decisions import ERROR, IN_PROGRESS, INFEASIBLE, PENDING
 from kubeletkit.resize._sizes import as_pod

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._cgroups import Reading
-from kubeletkit.core._model import Json, all_containers
+from kubeletkit.internal.cgroups import Reading
+from kubeletkit.internal.model import Json, all_containers
 from kubeletkit.resize._sizes import amounts, as_pod, sizes_of, statuses
 
 _CGROUP_FILES = (

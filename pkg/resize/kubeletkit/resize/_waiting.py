@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Collection
 
-from kubeletkit.core._kube import ApiError, Client, expected_shape, url
-from kubeletkit.core._model import Json, name, namespace, uid
-from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
+from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.resize._replies import checked_pod, metadata_text
 from kubeletkit.resize._sizes import differ, sizes_of
 from kubeletkit.resize._verdict import Outcome, Verdict, generation_of, judge, unconfirmed, verdict

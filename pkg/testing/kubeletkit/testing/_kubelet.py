@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Literal, Self, TypeVar
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
-from kubeletkit.core._model import Json, uid
-from kubeletkit.core._rpc import PluginWatcher
 from kubeletkit.deviceplugin import DeviceNode, DevicePlugin, Mount
-from kubeletkit.deviceplugin._protocol import PLUGIN_TYPE
 from kubeletkit.deviceplugin.kubelet import DeviceManager
+from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE
+from kubeletkit.internal.model import Json, uid
+from kubeletkit.internal.rpc import PluginWatcher
 
 T = TypeVar("T")
 

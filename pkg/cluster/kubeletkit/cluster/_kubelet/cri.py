@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from kubeletkit.core._cdi import CdiError, ContainerEdits, Mount
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, Mount
 
 _CDI_ANNOTATION = "cdi.k8s.io/"
 

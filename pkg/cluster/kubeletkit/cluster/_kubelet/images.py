@@ -18,7 +18,7 @@ from typing import Any
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._kubelet import PAUSE_IMAGE, containerd_socket, snapshotter
-from kubeletkit.node._runtime.images import HOST_IMAGE, check_layers, host_image, read_archive
+from kubeletkit.images import HOST_IMAGE, check_layers, host_image, read_archive
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OCI = "application/vnd.oci.image"

@@ -16,8 +16,9 @@ import grpc
 from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._kubelet import containerd_socket, cri, images, proxy_socket
-from kubeletkit.core import KubeletKitError, _cdi, _rpc
-from kubeletkit.core._tasks import until_signalled
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal import cdi, rpc
+from kubeletkit.internal.tasks import until_signalled
 
 _CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
 _MAX_MESSAGE = 16 << 20  # The kubelet's and containerd's own limit.
@@ -43,7 +44,7 @@ class Relay(grpc.GenericRpcHandler):
             call: Any = self._runtime.unary_stream(method)
             async for answer in call(request, timeout=context.time_remaining()):
                 yield answer
-        except _cdi.CdiError as error:
+        except cdi.CdiError as error:
             await context.abort(grpc.StatusCode.UNKNOWN, f"CDI device injection failed: {error}")
         except grpc.aio.AioRpcError as error:
             await context.abort(error.code(), error.details() or "")
@@ -53,11 +54,11 @@ async def main(setup: Setup) -> None:
     edit = functools.partial(
         cri.edit,
         binds_of=await images.install(setup),
-        resolve=lambda names: _cdi.resolve(names, _CDI_FOLDERS),
+        resolve=lambda names: cdi.resolve(names, _CDI_FOLDERS),
     )
     async with (
-        _rpc.channel(containerd_socket(setup.folder), max_message=_MAX_MESSAGE) as runtime,
-        _rpc.serve(
+        rpc.channel(containerd_socket(setup.folder), max_message=_MAX_MESSAGE) as runtime,
+        rpc.serve(
             proxy_socket(setup.folder),
             lambda server: server.add_generic_rpc_handlers([Relay(runtime, edit)]),
             max_message=_MAX_MESSAGE,

@@ -7,10 +7,10 @@ from typing import TypeVar
 import grpc
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._rpc import describe
-from kubeletkit.core._tasks import being_cancelled
 from kubeletkit.deviceplugin.kubelet._choice import Choice
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint
+from kubeletkit.internal.rpc import describe
+from kubeletkit.internal.tasks import being_cancelled
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 T = TypeVar("T")

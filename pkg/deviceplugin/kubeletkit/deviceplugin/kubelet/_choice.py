@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kubeletkit.core._model import Hint, numa_hints
 from kubeletkit.deviceplugin.kubelet._inventory import Place
+from kubeletkit.internal.model import Hint, numa_hints
 
 
 @dataclass(frozen=True)

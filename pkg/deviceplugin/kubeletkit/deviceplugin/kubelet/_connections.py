@@ -11,10 +11,10 @@ from pathlib import Path
 import grpc
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.core._rpc import Context, channel, describe, serve, socket_id
-from kubeletkit.core._tasks import Tasks
-from kubeletkit.deviceplugin._protocol import VERSION, resource_name_problem
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint, Endpoints
+from kubeletkit.deviceplugin.protocol import VERSION, resource_name_problem
+from kubeletkit.internal.rpc import Context, channel, describe, serve, socket_id
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from kubeletkit.deviceplugin._protocol import HEALTHY
+from kubeletkit.deviceplugin.protocol import HEALTHY
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 Place: TypeAlias = tuple[int, ...] | None

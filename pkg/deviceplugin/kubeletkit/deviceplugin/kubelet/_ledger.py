@@ -9,9 +9,9 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from kubeletkit.core._model import Json, init_containers, is_sidecar, uid
-from kubeletkit.core._store import Checkpoint
 from kubeletkit.deviceplugin.kubelet._inventory import Place
+from kubeletkit.internal.model import Json, init_containers, is_sidecar, uid
+from kubeletkit.internal.store import Checkpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 

@@ -8,11 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from kubeletkit.core import KubeletKitError, KubeletPaths, Quantity
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._model import Hint, Json, limits, pod_limits, uid
-from kubeletkit.core._store import CorruptCheckpoint
-from kubeletkit.deviceplugin._protocol import HEALTHY, UNHEALTHY, VERSION
+from kubeletkit.core import KubeletKitError, KubeletPaths, Quantity, Rejection
 from kubeletkit.deviceplugin.kubelet import _calls
 from kubeletkit.deviceplugin.kubelet._choice import choose, device_hints
 from kubeletkit.deviceplugin.kubelet._connections import Connections, check_resource_name
@@ -20,6 +16,9 @@ from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint
 from kubeletkit.deviceplugin.kubelet._inventory import Counts, DeviceRecord, Inventory, read_list
 from kubeletkit.deviceplugin.kubelet._ledger import Grant, Ledger
 from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
+from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
+from kubeletkit.internal.model import Hint, Json, limits, pod_limits, uid
+from kubeletkit.internal.store import CorruptCheckpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kubeletkit.core._cdi import ContainerEdits, DeviceNode, Mount
+from kubeletkit.internal.cdi import ContainerEdits, DeviceNode, Mount
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _log = logging.getLogger(__name__)

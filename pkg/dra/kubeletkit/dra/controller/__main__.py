@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from kubeletkit.core._kube import connect
-from kubeletkit.core._service import run
 from kubeletkit.dra.controller import Gates, running_controller
+from kubeletkit.internal.kube import connect
+from kubeletkit.internal.service import run
 
 
 def main() -> None:

@@ -6,12 +6,8 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 
-from kubeletkit.core._kube import ApiError, Client, Events, Informer, expected_shape
-from kubeletkit.core._model import Json, uid
-from kubeletkit.core._tasks import Backoff, Tasks
-from kubeletkit.dra import _rules
+from kubeletkit.dra import rules
 from kubeletkit.dra.controller import _verbatim
-from kubeletkit.dra.controller._claims import CLAIM_FINALIZER
 from kubeletkit.dra.controller._reconcile import Gates, next_step
 from kubeletkit.dra.controller._steps import (
     Create,
@@ -24,6 +20,10 @@ from kubeletkit.dra.controller._steps import (
     Unprotect,
 )
 from kubeletkit.dra.controller._world import Key, Kind, World
+from kubeletkit.dra.controller.claims import CLAIM_FINALIZER
+from kubeletkit.internal.kube import ApiError, Client, Events, Informer, expected_shape
+from kubeletkit.internal.model import Json, uid
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class _Controller:
                 patch = {"metadata": {"uid": uid(subject)}, "status": status}
                 await client.patch(key.url("status"), patch)
             case Reserve(claim, consumer):
-                await self._reserve(claim, [*_rules.reservations(claim), consumer])
+                await self._reserve(claim, [*rules.reservations(claim), consumer])
             case Release(kept, deallocate=False):
                 await self._reserve(subject, kept)
             case Release():

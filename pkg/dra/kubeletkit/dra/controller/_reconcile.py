@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from kubeletkit.core._model import Json, name, uid
-from kubeletkit.dra import _rules
-from kubeletkit.dra.controller import _claims
+from kubeletkit.dra import rules
+from kubeletkit.dra.controller import claims
 from kubeletkit.dra.controller._steps import (
     Create,
     Delete,
@@ -16,6 +15,7 @@ from kubeletkit.dra.controller._steps import (
     Unprotect,
 )
 from kubeletkit.dra.controller._world import Kind, View, is_deleted, is_done
+from kubeletkit.internal.model import Json, name, uid
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ def next_step(view: View, gates: Gates) -> Step | None:
 
 
 def _for_pod(pod: Json, view: View, gates: Gates) -> Step | None:
-    entries = _rules.entries(pod)
+    entries = rules.entries(pod)
     if not entries or is_deleted(pod) or is_done(pod):
         return None
     group = None
-    if group_name := _rules.group_name(pod):
+    if group_name := rules.group_name(pod):
         if not gates.groups:
             why = "but GenericWorkload feature is disabled"
             return Report(entries[0]["name"], f"Pod is a member of PodGroup {group_name} {why}")
@@ -53,8 +53,8 @@ def _for_pod(pod: Json, view: View, gates: Gates) -> Step | None:
 def _for_group(group: Json, view: View, gates: Gates) -> Step | None:
     if not is_deleted(group):
         return _generate(group, None, view, gates) if gates.group_claims else None
-    if _has_finalizer(group, _claims.GROUP_FINALIZER) and not view.has_unfinished_members():
-        return Unprotect(_claims.GROUP_FINALIZER)
+    if _has_finalizer(group, claims.GROUP_FINALIZER) and not view.has_unfinished_members():
+        return Unprotect(claims.GROUP_FINALIZER)
     return None
 
 
@@ -62,18 +62,18 @@ def _generate(owner: Json, group: Json | None, view: View, gates: Gates) -> Step
     """See that each template entry of a pod or a group has a claim, and that its status says so."""
     recorded = _recorded(owner)
     names = dict(recorded)
-    for entry in _rules.entries(owner):
+    for entry in rules.entries(owner):
         key = entry["name"]
         if key in recorded and recorded[key] is None:  # The API's way to say "needs no claim".
             continue
-        shared = _claims.shared_entry(group, entry) if group else None
-        if not _rules.is_generated(shared or entry):
+        shared = claims.shared_entry(group, entry) if group else None
+        if not rules.is_generated(shared or entry):
             continue
         if group and shared:
             if gates.group_claims and (claim := _claim_of(group, entry, view)):
                 names[key] = name(claim)
             elif not gates.group_claims and key not in recorded:
-                why = f"but the {_rules.GROUP_GATE} feature is disabled"
+                why = f"but the {rules.GROUP_GATE} feature is disabled"
                 return Report(key, f"claim {key} is a PodGroup claim {why}")
         elif claim := _claim_of(owner, entry, view) or _orphan(owner, entry, view):
             names[key] = name(claim)
@@ -93,14 +93,14 @@ def _claim_of(owner: Json, entry: Json, view: View) -> Json | None:
     """The claim that the owner's status names for `entry`, if it is there and still the owner's."""
     claim_name = _recorded(owner).get(entry["name"])
     claim = view.get(Kind.CLAIM, claim_name) if claim_name else None
-    return claim if claim and _rules.is_owned_by(claim, owner) else None
+    return claim if claim and rules.is_owned_by(claim, owner) else None
 
 
 def _orphan(owner: Json, entry: Json, view: View) -> Json | None:
     """A claim that was made for `entry` and is not recorded yet."""
     for claim in view.claims_of(owner):
         annotations = claim["metadata"].get("annotations") or {}
-        if annotations.get(_claims.ENTRY_ANNOTATION) == entry["name"]:
+        if annotations.get(claims.ENTRY_ANNOTATION) == entry["name"]:
             return claim
     return None
 
@@ -111,40 +111,40 @@ def _create(owner: Json, entry: Json, view: View, gates: Gates) -> Step:
     if template is None:
         cause = _not_found(Kind.TEMPLATE, template_name)
         return Report(key, f'resource claim template "{template_name}": {cause}')
-    if not gates.admin_access and _claims.wants_admin_access(template):
+    if not gates.admin_access and claims.wants_admin_access(template):
         return Report(key, "admin access is requested, but the feature is disabled")
     # A pod's second claim gets a new name. A group's keeps the one that its members may carry.
     earlier = _recorded(owner).get(key) if kind is Kind.POD else None
-    claim_name = _claims.derived_name(owner, entry, earlier or "")
+    claim_name = claims.derived_name(owner, entry, earlier or "")
     while view.get(Kind.CLAIM, claim_name):
-        claim_name = _claims.derived_name(owner, entry, claim_name)
+        claim_name = claims.derived_name(owner, entry, claim_name)
     reference = {"apiVersion": kind.api, "kind": kind.title, "name": name(owner), "uid": uid(owner)}
-    return Create(key, _claims.from_template(template, claim_name, entry, reference))
+    return Create(key, claims.from_template(template, claim_name, entry, reference))
 
 
 def _reserve(pod: Json, group: Json | None, view: View, gates: Gates) -> Step | None:
     """Do for a pod that was given its node by hand what the scheduler would have done."""
     if not pod["spec"].get("nodeName"):
         return None
-    for entry in _rules.entries(pod):
+    for entry in rules.entries(pod):
         owner, consumer = pod, {"resource": "pods", "name": name(pod), "uid": uid(pod)}
-        if group and _claims.shared_entry(group, entry):
+        if group and claims.shared_entry(group, entry):
             if not gates.group_claims:
                 continue
-            owner, consumer = group, _claims.group_reservation(group)
-        if _rules.is_generated(entry):
+            owner, consumer = group, claims.group_reservation(group)
+        if rules.is_generated(entry):
             claim = _claim_of(owner, entry, view)
         else:
             claim = view.get(Kind.CLAIM, entry["resourceClaimName"])
-        if claim is None or _rules.allocation(claim) is None:
+        if claim is None or rules.allocation(claim) is None:
             continue
-        if all(each["uid"] not in (uid(pod), uid(owner)) for each in _rules.reservations(claim)):
+        if all(each["uid"] not in (uid(pod), uid(owner)) for each in rules.reservations(claim)):
             return Reserve(claim, consumer)
     return None
 
 
 def _for_claim(claim: Json, view: View, gates: Gates) -> Step | None:
-    reserved, kept, absent = _rules.reservations(claim), [], []
+    reserved, kept, absent = rules.reservations(claim), [], []
     for consumer in reserved:
         kind = _consumer_kind(consumer, gates)
         if kind is None:
@@ -154,27 +154,27 @@ def _for_claim(claim: Json, view: View, gates: Gates) -> Step | None:
         elif kind is Kind.GROUP or not is_done(user):
             kept.append(consumer)
     # Without the finalizer, someone other than the scheduler allocated it.
-    protected = _has_finalizer(claim, _claims.CLAIM_FINALIZER)
+    protected = _has_finalizer(claim, claims.CLAIM_FINALIZER)
     if len(kept) < len(reserved):
         return Release(kept, deallocate=protected and not kept, absent=tuple(absent))
     if reserved:
         return None
     if not is_deleted(claim):
         return _discard(claim, view)
-    if protected and _rules.allocation(claim) is not None:
+    if protected and rules.allocation(claim) is not None:
         return Release([], deallocate=True)
-    return Unprotect(_claims.CLAIM_FINALIZER) if protected else None
+    return Unprotect(claims.CLAIM_FINALIZER) if protected else None
 
 
 def _consumer_kind(consumer: Json, gates: Gates) -> Kind | None:
     if not consumer.get("apiGroup") and consumer["resource"] == "pods":
         return Kind.POD
-    return Kind.GROUP if gates.group_claims and _rules.is_group_reservation(consumer) else None
+    return Kind.GROUP if gates.group_claims and rules.is_group_reservation(consumer) else None
 
 
 def _discard(claim: Json, view: View) -> Step | None:
     """Delete a claim whose pod will not use it again. If the pod is gone, the collector does."""
-    owner = _rules.controller_of(claim)
+    owner = rules.controller_of(claim)
     if owner is None or (owner["apiVersion"], owner["kind"]) != (Kind.POD.api, Kind.POD.title):
         return None
     pod = view.get(Kind.POD, owner["name"])

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kubeletkit.core._model import Json
 from kubeletkit.dra.controller._world import Key
+from kubeletkit.internal.model import Json
 
 Absent = tuple[tuple[Key, str], ...]
 """Objects, with their UIDs, that seem gone. A watch may lag, so the API server is asked first."""

@@ -8,8 +8,8 @@ the immutable spec or allocation. Only a round trip in protobuf keeps them as th
 import functools
 from typing import Any
 
-from kubeletkit.core._kube import Client
-from kubeletkit.core._model import Json
+from kubeletkit.internal.kube import Client
+from kubeletkit.internal.model import Json
 
 _MEDIA_TYPE = "application/vnd.kubernetes.protobuf"
 _MAGIC = b"k8s\0"

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from kubeletkit.core._kube import url
-from kubeletkit.core._model import Json, is_finished, name, namespace, uid
-from kubeletkit.dra import _rules
+from kubeletkit.dra import rules
+from kubeletkit.internal.kube import url
+from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -14,7 +14,7 @@ V = TypeVar("V")
 
 class Kind(enum.Enum):
     POD = "Pod", "v1", "pods"
-    GROUP = "PodGroup", f"{_rules.GROUP_API}/v1beta1", "podgroups"
+    GROUP = "PodGroup", f"{rules.GROUP_API}/v1beta1", "podgroups"
     CLAIM = "ResourceClaim", "resource.k8s.io/v1", "resourceclaims"
     TEMPLATE = "ResourceClaimTemplate", "resource.k8s.io/v1", "resourceclaimtemplates"
 
@@ -101,11 +101,11 @@ class World:
 
     def _index(self, key: Key, obj: Json, present: bool) -> set[Key]:
         """Enter `obj` or strike it out. Returns its group or owner, which reads that index."""
-        if key.kind is Kind.POD and (group := _rules.group_name(obj)) and not is_finished(obj):
+        if key.kind is Kind.POD and (group := rules.group_name(obj)) and not is_finished(obj):
             group_key = Key(Kind.GROUP, key.namespace, group)
             self._members.mark(group_key, key, present)
             return {group_key}
-        if key.kind is Kind.CLAIM and (owner := _rules.controller_of(obj)):
+        if key.kind is Kind.CLAIM and (owner := rules.controller_of(obj)):
             self._owned.mark(owner["uid"], key, present)
             kinds = (kind for kind in (Kind.POD, Kind.GROUP) if kind.title == owner["kind"])
             return {Key(kind, key.namespace, owner["name"]) for kind in kinds}
@@ -147,11 +147,11 @@ def _gist(kind: Kind, obj: Json | None) -> Hashable:
     if kind is Kind.POD:
         return uid(obj), is_done(obj)
     if kind is Kind.CLAIM:
-        groups = [c["uid"] for c in _rules.reservations(obj) if _rules.is_group_reservation(c)]
-        owner = (_rules.controller_of(obj) or {}).get("uid")
-        return uid(obj), owner, _rules.allocation(obj) is not None, tuple(groups)
+        groups = [c["uid"] for c in rules.reservations(obj) if rules.is_group_reservation(c)]
+        owner = (rules.controller_of(obj) or {}).get("uid")
+        return uid(obj), owner, rules.allocation(obj) is not None, tuple(groups)
     return uid(obj), obj["metadata"]["resourceVersion"]
 
 
 def _consumers(claim: Json) -> set[str]:
-    return {consumer["name"] for consumer in _rules.reservations(claim)}
+    return {consumer["name"] for consumer in rules.reservations(claim)}

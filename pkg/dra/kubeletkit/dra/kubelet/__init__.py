@@ -1,7 +1,7 @@
 """The kubelet's side of DRA: registered drivers, prepared claims and their devices' health."""
 
-from kubeletkit.dra._protocol import PLUGIN_TYPE
 from kubeletkit.dra.kubelet._ledger import ClaimRecord, PreparedDevice
 from kubeletkit.dra.kubelet._manager import ClaimManager
+from kubeletkit.dra.protocol import PLUGIN_TYPE
 
 __all__ = ["PLUGIN_TYPE", "ClaimManager", "ClaimRecord", "PreparedDevice"]

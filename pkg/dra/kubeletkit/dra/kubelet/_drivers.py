@@ -8,13 +8,13 @@ from typing import Any
 
 import grpc
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._rpc import channel, describe
-from kubeletkit.core._tasks import Tasks, being_cancelled
-from kubeletkit.dra._protocol import DRA_SERVICES, HEALTH_SERVICES
-from kubeletkit.dra._rules import ClaimError
+from kubeletkit.core import KubeletKitError
 from kubeletkit.dra.kubelet._health import HealthBook
 from kubeletkit.dra.kubelet._ledger import ClaimRecord, PreparedDevice
+from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES
+from kubeletkit.dra.rules import ClaimError
+from kubeletkit.internal.rpc import channel, describe
+from kubeletkit.internal.tasks import Tasks, being_cancelled
 from kubeletkit.proto.dra.v1 import api_pb2
 
 _log = logging.getLogger(__name__)

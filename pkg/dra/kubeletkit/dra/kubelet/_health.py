@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import grpc
 
-from kubeletkit.core._rpc import describe
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
-from kubeletkit.core._tasks import Signal
+from kubeletkit.internal.rpc import describe
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.internal.tasks import Signal
 from kubeletkit.proto.dra_health.v1 import api_pb2
 
 _log = logging.getLogger(__name__)

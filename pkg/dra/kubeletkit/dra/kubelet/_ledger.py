@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from kubeletkit.core._model import Json
-from kubeletkit.core._store import MAX_CHECKPOINT_BYTES, CorruptCheckpoint, write_atomic
-from kubeletkit.dra._rules import ClaimError
+from kubeletkit.dra.rules import ClaimError
+from kubeletkit.internal.model import Json
+from kubeletkit.internal.store import MAX_CHECKPOINT_BYTES, CorruptCheckpoint, write_atomic
 
 T = TypeVar("T")
 Key = tuple[str, str]

@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Self
 from weakref import WeakValueDictionary
 
-from kubeletkit.core._kube import ApiError, Client, url
-from kubeletkit.core._model import Json, name, namespace, uid
-from kubeletkit.core._paths import KubeletPaths
-from kubeletkit.core._tasks import Backoff, Tasks
-from kubeletkit.dra import _rules
-from kubeletkit.dra._protocol import RESOURCE_API
-from kubeletkit.dra._rules import ClaimError
+from kubeletkit.core import KubeletPaths
+from kubeletkit.dra import rules
 from kubeletkit.dra.kubelet._drivers import Drivers, choose_service
 from kubeletkit.dra.kubelet._health import DeviceKey, HealthBook
 from kubeletkit.dra.kubelet._ledger import ClaimRecord, Key, Ledger
+from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.dra.rules import ClaimError
+from kubeletkit.internal.kube import ApiError, Client, url
+from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff, Tasks
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class ClaimManager:
         self._node_name = node_name
         self._on_health = on_health
         self._grace = grace
-        self._group_claims = gates.get(_rules.GROUP_GATE, False)
+        self._group_claims = gates.get(rules.GROUP_GATE, False)
         self._health_messages = gates.get("ResourceHealthStatusMessage", True)
         self._health = (
             HealthBook(paths.root / "dra_health_state", self._health_changed)
@@ -89,7 +89,7 @@ class ClaimManager:
         still be passed to `unprepare` in the end.
         """
         try:
-            wanted = [await self._admit(pod, entry) for entry in _rules.entries(pod)]
+            wanted = [await self._admit(pod, entry) for entry in rules.entries(pod)]
             await self._prepare(uid(pod), {claim.key: claim for claim in wanted if claim})
         except ClaimError as error:
             raise ClaimError(f"prepare dynamic resources: {error}") from None
@@ -155,7 +155,7 @@ class ClaimManager:
 
     async def _admit(self, pod: Json, entry: Json) -> ClaimRecord | None:
         """Check that `pod` may use the claim of `entry` now, and record nothing yet."""
-        claim_name = _rules.claim_name(pod, entry)
+        claim_name = rules.claim_name(pod, entry)
         if claim_name is None:
             return None
         try:
@@ -163,15 +163,15 @@ class ClaimManager:
             claim = await self._client.get(path)
         except ApiError as error:
             raise ClaimError(f"fetch ResourceClaim {claim_name}: {error}") from error
-        group = _rules.group_name(pod) if self._group_claims else None
-        if _rules.is_generated(entry):
-            _rules.check_owner(claim, pod, group)
-        if not _rules.is_reserved_for(claim, pod, group):
+        group = rules.group_name(pod) if self._group_claims else None
+        if rules.is_generated(entry):
+            rules.check_owner(claim, pod, group)
+        if not rules.is_reserved_for(claim, pod, group):
             raise ClaimError(
                 f"pod {name(pod)} ({uid(pod)}) is not allowed to use "
                 f"ResourceClaim {claim_name} ({uid(claim)})"
             )
-        drivers = tuple(dict.fromkeys(r["driver"] for r in _rules.allocated_devices(claim)))
+        drivers = tuple(dict.fromkeys(r["driver"] for r in rules.allocated_devices(claim)))
         for driver in drivers:
             self._drivers.get(driver)
         return ClaimRecord(namespace(pod), claim_name, uid(claim), drivers)
@@ -229,10 +229,10 @@ class ClaimManager:
 
     def _uses(self, pod: Json, container: Json) -> list[tuple[Json, ClaimRecord]]:
         """Each entry of the container's `resources.claims` that has a claim, with its record."""
-        entries = {entry["name"]: entry for entry in _rules.entries(pod)}
+        entries = {entry["name"]: entry for entry in rules.entries(pod)}
         uses = []
         for use in (container.get("resources") or {}).get("claims") or ():
-            if claim_name := _rules.claim_name(pod, entries[use["name"]]):
+            if claim_name := rules.claim_name(pod, entries[use["name"]]):
                 record = self._ledger.records.get((namespace(pod), claim_name))
                 if record is None:
                     raise ClaimError(f"unable to get information for ResourceClaim {claim_name}")

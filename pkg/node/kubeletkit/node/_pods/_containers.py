@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._model import Json, all_containers, init_containers, name, namespace, uid
-from kubeletkit.core._tasks import Backoff
+from kubeletkit.internal.model import Json, all_containers, init_containers, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff
 from kubeletkit.node._pods import _lifecycle
 from kubeletkit.node._pods._lifecycle import History
 from kubeletkit.node._pods._services import Services
 from kubeletkit.node._pods._status import Waiting
-from kubeletkit.node._runtime import Container, StartFailure
+from kubeletkit.runtime import Container, StartFailure
 
 # As on a kubelet, even a grace period of 0 leaves a container this long after SIGTERM.
 _LEAST_GRACE = 2.0

@@ -9,8 +9,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
-from kubeletkit.core._model import Json, all_containers, app_containers, init_containers, is_sidecar
-from kubeletkit.node._runtime import Container
+from kubeletkit.internal.model import (
+    Json,
+    all_containers,
+    app_containers,
+    init_containers,
+    is_sidecar,
+)
+from kubeletkit.runtime import Container
 
 Outcome = Literal["Succeeded", "Failed"]
 

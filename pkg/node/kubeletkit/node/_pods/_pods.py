@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Self
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._kube import ApiError, Informer, url
-from kubeletkit.core._model import Json, is_finished, name, namespace, uid
-from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.internal.kube import ApiError, Informer, url
+from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node._pods._services import Services
 from kubeletkit.node._pods._worker import Worker
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from kubeletkit.core._kube import ApiError, Client, expected_shape, timestamp, url
-from kubeletkit.core._model import Json, name, namespace, uid
-from kubeletkit.core._tasks import Backoff, Signal
+from kubeletkit.internal.kube import ApiError, Client, expected_shape, timestamp, url
+from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff, Signal
 from kubeletkit.node._pods._status import status_patch
 
 log = logging.getLogger(__name__)

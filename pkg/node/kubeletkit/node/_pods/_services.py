@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from weakref import WeakValueDictionary
 
-from kubeletkit.core._kube import Client, Events
-from kubeletkit.core._tasks import Signal
+from kubeletkit.internal.kube import Client, Events
+from kubeletkit.internal.tasks import Signal
 from kubeletkit.node._books import Books
 from kubeletkit.node._boot import Boot
-from kubeletkit.node._runtime import Runtime
+from kubeletkit.runtime import Runtime
 
 
 class Wakeups:

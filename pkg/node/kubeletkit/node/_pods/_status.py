@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._kube import timestamp
-from kubeletkit.core._model import Json, app_containers, init_containers, is_sidecar
+from kubeletkit.core import Rejection
+from kubeletkit.internal.kube import timestamp
+from kubeletkit.internal.model import Json, app_containers, init_containers, is_sidecar
 from kubeletkit.node._pods import _lifecycle
 from kubeletkit.node._pods._lifecycle import History
-from kubeletkit.node._runtime import Container
+from kubeletkit.runtime import Container
 
 # These come and go. Any other condition that we do not report is somebody else's.
 _PASSING_CONDITIONS = ("PodResizePending", "PodResizeInProgress")

@@ -6,17 +6,16 @@ import functools
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
-from kubeletkit.core import KubeletKitError
-from kubeletkit.core._errors import Rejection
-from kubeletkit.core._kube import ApiError, timestamp, url
-from kubeletkit.core._model import Json, is_finished, name, namespace, uid
-from kubeletkit.core._tasks import Backoff, Tasks
+from kubeletkit.core import KubeletKitError, Rejection
+from kubeletkit.internal.kube import ApiError, timestamp, url
+from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
+from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node._pods import _lifecycle
 from kubeletkit.node._pods._containers import Containers
 from kubeletkit.node._pods._reporter import Reporter
 from kubeletkit.node._pods._services import Services
 from kubeletkit.node._pods._status import Progress, pod_status
-from kubeletkit.node._runtime import unsupported
+from kubeletkit.runtime import unsupported
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from aiohttp import WSMsgType, web
 
-from kubeletkit.core._errors import KubeletKitError
-from kubeletkit.core._model import Json
-from kubeletkit.core._tasks import Tasks
-from kubeletkit.node._runtime import Execution, Runtime
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.model import Json
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.node._server.lookup import FindPod, find_runs
+from kubeletkit.runtime import Execution, Runtime
 
 _PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE = range(5)

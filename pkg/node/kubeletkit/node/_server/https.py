@@ -8,12 +8,12 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kubeletkit.core._errors import KubeletKitError, UsageError
-from kubeletkit.node._config import KubeletConfig
-from kubeletkit.node._runtime import Runtime
+from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.node._server.execution import serve_exec
 from kubeletkit.node._server.logs import serve_logs
 from kubeletkit.node._server.lookup import FindPod
+from kubeletkit.node.config import KubeletConfig
+from kubeletkit.runtime import Runtime
 
 _CONTAINER = "{namespace}/{pod}/{container}"
 

@@ -11,11 +11,11 @@ from typing import Self
 from aiohttp import web
 from asyncinotify import Inotify, Mask
 
-from kubeletkit.core._errors import UsageError
-from kubeletkit.core._model import Json, name
-from kubeletkit.core._tasks import Signal, Tasks
-from kubeletkit.node._runtime import Container, LogReader, Runtime
+from kubeletkit.core import UsageError
+from kubeletkit.internal.model import Json, name
+from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._server.lookup import FindPod, find_runs
+from kubeletkit.runtime import Container, LogReader, Runtime
 
 _LONGEST_AGO = 10**10
 

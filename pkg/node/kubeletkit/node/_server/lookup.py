@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from kubeletkit.core._model import Json, all_containers, uid
-from kubeletkit.node._runtime import Container, Runtime
+from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.runtime import Container, Runtime
 
 FindPod = Callable[[str, str], Json | None]
 """By namespace and name."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from kubeletkit.core._model import (
+from kubeletkit.internal.model import (
     Json,
     app_containers,
     init_containers,

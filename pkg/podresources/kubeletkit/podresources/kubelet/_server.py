@@ -8,8 +8,8 @@ from typing import Self
 import grpc
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.core._model import Json, name, namespace
-from kubeletkit.core._rpc import Context, serve
+from kubeletkit.internal.model import Json, name, namespace
+from kubeletkit.internal.rpc import Context, serve
 from kubeletkit.podresources.kubelet import _replies
 from kubeletkit.podresources.kubelet._source import Source
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1

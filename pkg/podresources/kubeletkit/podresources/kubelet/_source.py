@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
-from kubeletkit.core._model import Json
+from kubeletkit.internal.model import Json
 
 
 class DeviceRecord(Protocol):

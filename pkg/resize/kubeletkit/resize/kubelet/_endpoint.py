@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from aiohttp import web
 
-from kubeletkit.core._model import Json, name, namespace, uid
+from kubeletkit.internal.model import Json, name, namespace, uid
 
 
 def allocated_pods_routes(allocated_pods: Callable[[], Iterable[Json]]) -> list[web.RouteDef]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from kubeletkit.core import Quantity
-from kubeletkit.core._cgroups import Limits
-from kubeletkit.core._model import Json
+from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.model import Json
 
 
 class Host(Protocol):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from kubeletkit.core._cgroups import Limits
-from kubeletkit.core._store import Checkpoint, CorruptCheckpoint
+from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.resize._sizes import SIDES, Sizes, amounts
 
 logger = logging.getLogger(__name__)

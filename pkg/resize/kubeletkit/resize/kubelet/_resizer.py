@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.core._cgroups import Limits, container_limits, pod_limits
-from kubeletkit.core._kube import timestamp
-from kubeletkit.core._model import Json, all_containers, uid
+from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.kube import timestamp
+from kubeletkit.internal.model import Json, all_containers, uid
 from kubeletkit.resize._decisions import (
     DEFERRED,
     ERROR,

@@ -1,0 +1,78 @@
+"""A local cluster's node, built-in or real, as the node under test."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
+from kubeletkit.e2e.harness.target import Restart, Target, merged
+from kubeletkit.e2e.harness.waiting import patience_factor
+from kubeletkit.e2e.settings import Running, Temporary
+from kubeletkit.internal.releases import with_defaults
+from kubeletkit.node.config import load_config
+from kubeletkit.runtime import HOST_IMAGE
+
+
+@dataclass(kw_only=True)
+class LocalTarget(Target):
+    cluster: Cluster
+    original: ClusterOptions
+
+    async def restart(self, how: Restart) -> None:
+        await self.cluster.restart_node(
+            kill=how.kill, reboot=how.reboot, while_stopped=how.while_stopped
+        )
+
+    async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:
+        simulated = machine if "simulate" not in self.lacks else None
+        await self.cluster.restart_node(
+            config=merged(self.original.config, changes),
+            machine=simulated or self.original.machine or "",
+            while_stopped=self.drop_cpu_checkpoint,
+        )
+
+    async def set_feature_gates(self, changes: Mapping[str, bool]) -> None:
+        await self.cluster.set_feature_gates({**self.original.feature_gates, **changes})
+
+    async def feature_gates(self) -> Mapping[str, bool] | None:
+        if self.original.node != "builtin":
+            return None
+        options = self.cluster.options
+        given = {**options.config.get("featureGates", {}), **options.feature_gates}
+        chosen = with_defaults(given, "builtin")
+        return {gate: chosen.get(gate, on) for gate, on in load_config(None).feature_gates.items()}
+
+
+@contextlib.asynccontextmanager
+async def local_target(where: Temporary | Running) -> AsyncIterator[Target]:
+    if isinstance(where, Running):
+        yield _target(Cluster.open(where.directory), temporary=False)
+        return
+    options = ClusterOptions(
+        node=where.node,
+        kubernetes_bin=where.kubernetes_bin,
+        timeout=ClusterOptions.timeout * patience_factor.get(),
+    )
+    async with local_cluster(options) as cluster:
+        yield _target(cluster, temporary=True)
+
+
+def _target(cluster: Cluster, *, temporary: bool) -> Target:
+    lacks = {}
+    if cluster.options.node != "builtin":
+        lacks["simulate"] = "needs a simulated machine, which only the built-in node offers"
+    if cluster.cgroup is None:
+        lacks["cgroups"] = "the node cannot write cgroups without root or a delegated subtree"
+    return LocalTarget(
+        cluster=cluster,
+        original=cluster.options,
+        kubeconfig=cluster.kubeconfig,
+        node_name=cluster.node_name,
+        image=HOST_IMAGE,
+        paths=cluster.paths,
+        cgroup=cluster.cgroup,
+        lacks=lacks,
+        temporary=temporary,
+        logs={"node": cluster.log("node")},
+    )

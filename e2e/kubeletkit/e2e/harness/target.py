@@ -1,0 +1,62 @@
+"""What differs between the nodes under test: how to reach, restart and reconfigure one."""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kubeletkit.core import KubeletPaths
+from kubeletkit.internal.cgroups import Cgroup
+
+
+@dataclass(frozen=True)
+class Restart:
+    kill: bool = False
+    reboot: bool = False
+    while_stopped: Callable[[], object] | None = None
+
+
+@dataclass(kw_only=True)
+class Target(abc.ABC):
+    kubeconfig: Path
+    context: str | None = None
+    node_name: str
+    image: str
+    paths: KubeletPaths
+    cgroup: Cgroup | None
+    """The cgroup that holds `kubepods`, as seen from here."""
+    lacks: Mapping[str, str]
+    """For each ability in `needs` that is missing, the reason to skip with."""
+    temporary: bool = False
+    """The cluster ends with the run, so an interrupted case need not tidy it."""
+    logs: Mapping[str, Path] = field(default_factory=dict)
+
+    @abc.abstractmethod
+    async def restart(self, how: Restart) -> None:
+        """Returns once the kubelet has been started again."""
+
+    @abc.abstractmethod
+    async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:
+        """Restart with the original configuration plus `changes`, and no CPU checkpoint."""
+
+    async def set_feature_gates(self, changes: Mapping[str, bool]) -> None:
+        """Restart what must restart, with the original gates plus `changes`."""
+        raise AssertionError(self.lacks["switch_gates"])
+
+    async def feature_gates(self) -> Mapping[str, bool] | None:
+        """The kubelet's gates, if it does not publish them among its metrics."""
+        return None
+
+    def drop_cpu_checkpoint(self) -> None:
+        """A kubelet refuses to start on the checkpoint of another CPU policy."""
+        (self.paths.root / "cpu_manager_state").unlink(missing_ok=True)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A KubeletConfiguration with `changes` on top. Maps, such as `featureGates`, merge."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_maps = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_maps else value
+    return result

@@ -1,0 +1,304 @@
+"""Brings the driver into the state that a check needs, whichever checks ran before."""
+
+import asyncio
+import contextlib
+import functools
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from kubeletkit.check._program import Program
+from kubeletkit.check.dra._cluster import Api, Held
+from kubeletkit.check.dra._inputs import Inputs, Sourced
+from kubeletkit.check.dra._kubelet import Kubelet, Plugin
+from kubeletkit.check.dra._pools import Pool, device_ids, pools
+from kubeletkit.check.host import Host, Settings
+from kubeletkit.check.runner import Blocked, Failure, Skip, awaiting, patience
+from kubeletkit.cluster import ClusterOptions, local_cluster
+from kubeletkit.internal.kube import connect
+from kubeletkit.internal.model import Json, name, uid
+from kubeletkit.internal.rpc import socket_id
+from kubeletkit.internal.tasks import Tasks
+
+# The scheduler may refuse a pod once, before it has heard of the claim or the slices.
+_SCHEDULER_SECONDS = 5.0
+_CLEAN_UP_SECONDS = 10.0
+_DIAL_SECONDS = 10.0
+# A driver may publish its pool before it has found the devices.
+_SETTLE_SECONDS = 3.0
+
+
+class Bench:
+    """A stage that fails once blocks every later check that needs it, at no further cost."""
+
+    def __init__(self, host: Host, api: Api, inputs: Inputs) -> None:
+        self.host = host
+        self.api = api
+        self.kubelet = Kubelet(host)
+        self.first_devices: set[str] = set()
+        self._inputs = inputs
+        self._mark = 0
+        self._deleted: set[str] = set()
+        self._held: list[Held] = []
+        self._requested: list[str] = []
+        self._allocations: dict[int, list[Json]] = {}
+        self._works = False
+        self._broken: dict[str, str] = {}
+
+    def last_lines(self) -> list[str]:
+        return self.host.last_lines()
+
+    def check_alive(self) -> None:
+        self.host.check_alive()
+
+    @property
+    def program(self) -> Program:
+        return self.host.programs[-1]
+
+    @property
+    def driver(self) -> str:
+        """The name that the program registered first."""
+        return self.kubelet.plugins[0].name
+
+    # Registration
+
+    async def registration(self) -> Plugin:
+        """The first registration. The program is started if no check has done so yet."""
+        if not self.kubelet.plugins:
+            with self._stage("registration", "the program never registered"):
+                await self.delete_slices()
+                await self.kubelet.start()
+                await self.host.start()
+                await self._first_contact()
+        return self.kubelet.plugins[0]
+
+    async def connected(self) -> Plugin:
+        """A running instance that accepts connections. One is started if need be."""
+        await self.registration()
+        if not self.kubelet.plugins[0].dra_versions:
+            raise Blocked("it offers no version of the DRA service that a kubelet knows")
+        with self._stage("endpoint", "its endpoint could not be reached"):
+            running = self.program.status is None and not self.program.asked_to_stop
+            plugin = self._current()
+            if running and plugin and (plugin is self.kubelet.plugins[0] or socket_id(plugin.path)):
+                return await self._reach(plugin)
+            await self.host.kill_all()
+            self.remove_sockets()
+            return await self.start()
+
+    async def start(self, what: str = "a new instance to register") -> Plugin:
+        """Start one more instance, and wait until it can be called."""
+        self._mark = len(self.kubelet.plugins)
+        await self.host.start()
+        return await self.returns(what)
+
+    async def restart_kubelet(self) -> None:
+        await self.kubelet.stop()
+        self._mark = len(self.kubelet.plugins)
+        await self.delete_slices()
+        await self.kubelet.start()
+
+    async def returns(self, what: str) -> Plugin:
+        await self.host.until(self._current, what)
+        return await self._reach(self._current() or self.kubelet.plugins[-1])
+
+    def remove_sockets(self) -> None:
+        for path in self.host.paths.root.rglob("*"):
+            if socket_id(path):
+                path.unlink(missing_ok=True)
+
+    # Slices
+
+    def pools(self) -> list[Pool]:
+        return pools((s for s in self.api.slices() if uid(s) not in self._deleted), self.driver)
+
+    def devices(self) -> set[str]:
+        """What the scheduler can allocate now."""
+        return device_ids(pool for pool in self.pools() if pool.complete)
+
+    async def delete_slices(self) -> bool:
+        """Returns whether there were any."""
+        doomed = await self.api.delete_slices()
+        self._deleted |= doomed
+        return bool(doomed)
+
+    async def published(self) -> list[Pool]:
+        """The driver's pools, once all are complete."""
+        await self.registration()
+        with self._stage("slices", "it has no complete pool of ResourceSlices"):
+            if self.first_devices and not self.devices():
+                # An earlier check has lost them.
+                await self.host.kill_all()
+                await self.connected()
+            if not await self._wait(
+                lambda: self.pools() and all(pool.complete for pool in self.pools()), "its slices"
+            ):
+                raise Failure(self._why_incomplete())
+            await self.host.until(self.devices, "its devices", seconds=_SETTLE_SECONDS)
+        self.first_devices = self.first_devices or self.devices()
+        return self.pools()
+
+    # Claims
+
+    def specs(self) -> list[Sourced]:
+        """The user's claims, or else one for any one device."""
+        request = {"name": "device", "exactly": {"deviceClassName": self.driver.lower()}}
+        derived = Sourced("a claim for one device", {"devices": {"requests": [request]}})
+        return list(self._inputs.claims) or [derived]
+
+    async def idle(self) -> Plugin:
+        """A connected instance with devices, and with no claim left from an earlier check."""
+        await self.published()
+        plugin = await self.connected()
+        if not self.first_devices:
+            raise Skip("it publishes no devices")
+        while self._held:
+            claim = self._held.pop()
+            with contextlib.suppress(Failure, TimeoutError):
+                async with asyncio.timeout(_CLEAN_UP_SECONDS):
+                    await plugin.unprepare(claim)
+            await self.api.release([claim.name])
+        return plugin
+
+    async def working(self) -> Plugin:
+        """Like `idle`, for a driver that has prepared a claim at least once."""
+        plugin = await self.idle()
+        if not self._works:
+            with self._stage("prepare", "it could not prepare a claim"):
+                claim = await self.claim()
+                await plugin.prepare(claim, when=f"for {self.specs()[0].source}")
+            self._works = True
+            await self.idle()
+        return plugin
+
+    async def claim(self, spec: int = 0) -> Held:
+        """A new allocated claim, which lasts until the next `idle`."""
+        return (await self.claims(1, spec))[0]
+
+    async def claims(self, most: int, spec: int = 0) -> list[Held]:
+        """Up to `most` claims: two if the driver's devices suffice, and otherwise one."""
+        wanted = self.specs()[spec]
+        if spec not in self._allocations:
+            with self._stage(f"allocation {spec}", f"{wanted.source} could not be allocated"):
+                self._allocations[spec] = await self._allocate(wanted, twice=spec == 0)
+        made = [await self.api.hold(wanted.body, each) for each in self._allocations[spec][:most]]
+        self._held += made
+        return made
+
+    async def release_claims(self) -> None:
+        await self.api.release([*self._requested, *(claim.name for claim in self._held)])
+
+    async def _wait(self, condition: Callable[[], object], what: str) -> bool:
+        return await self.host.until(condition, what, seconds=patience())
+
+    async def _first_contact(self) -> None:
+        kubelet, what = self.kubelet, "it to register"
+        if not await self._wait(lambda: kubelet.plugins or kubelet.failure, what):
+            raise Failure("no socket appeared in plugins_registry")
+        # The watcher tries again, and the program may have another socket.
+        if not await self.host.until(lambda: kubelet.plugins, what, seconds=self._dial_seconds):
+            raise Failure(f"the plugin watcher could not use {kubelet.failure}")
+
+    @property
+    def _dial_seconds(self) -> float:
+        return min(_DIAL_SECONDS, self.host.settings.timeout / 2)
+
+    async def _allocate(self, wanted: Sourced, *, twice: bool) -> list[Json]:
+        first = await self._schedule(wanted)
+        if isinstance(first, str):
+            raise Blocked(f"the scheduler cannot allocate {wanted.source}: {first}")
+        spare = len(self.devices()) >= 2 * len(first["devices"].get("results", ()))
+        second = await self._schedule(wanted) if twice and spare else ""
+        await self.api.release(self._requested)
+        await self.host.until(
+            lambda: not any(map(self.api.has_claim, self._requested)), "its devices to be freed"
+        )
+        self._requested.clear()
+        return [first] if isinstance(second, str) else [first, second]
+
+    async def _schedule(self, wanted: Sourced) -> Json | str:
+        """An allocation by the real scheduler, or its reason to refuse."""
+        claim = await self.api.request(self.driver, wanted.body)
+        self._requested.append(name(claim))
+        allocation = functools.partial(self.api.allocation, claim)
+        await self.host.until(lambda: allocation() or self.api.refusal(claim), "the scheduler")
+        await self.host.until(allocation, "the scheduler", seconds=_SCHEDULER_SECONDS)
+        return allocation() or self.api.refusal(claim) or ""
+
+    def _current(self) -> Plugin | None:
+        later = self.kubelet.plugins[self._mark :]
+        return next((plugin for plugin in reversed(later) if plugin.name == self.driver), None)
+
+    async def _reach(self, plugin: Plugin) -> Plugin:
+        if not plugin.path.is_relative_to(self.host.paths.root):
+            raise Failure(f"the endpoint {plugin.endpoint!r} is not below the kubelet's root")
+        try:
+            with awaiting("its endpoint to accept a connection"):
+                async with asyncio.timeout(self._dial_seconds):
+                    await plugin.connection.channel_ready()
+        except TimeoutError:
+            self.check_alive()
+            raise Failure(f"nothing speaks gRPC at the endpoint {plugin.endpoint!r}") from None
+        return plugin
+
+    def _why_incomplete(self) -> str:
+        for pool in self.pools():
+            if not pool.complete:
+                return (
+                    f"the newest generation of the pool {pool.name} has {len(pool.slices)} "
+                    f"slices, with resourceSliceCount {some(map(str, pool.counts))}"
+                )
+        if others := {found["spec"]["driver"] for found in self.api.slices()} - {self.driver}:
+            return f"it registered as {self.driver!r}, but its slices name {some(others)}"
+        return f"no ResourceSlice of {self.driver!r} appeared"
+
+    @contextlib.contextmanager
+    def _stage(self, stage: str, summary: str) -> Iterator[None]:
+        if stage in self._broken:
+            raise Blocked(self._broken[stage])
+        self._broken[stage] = summary
+        yield
+        del self._broken[stage]
+
+
+def stranger(like: Held, *, same_name: bool = False) -> Held:
+    """A claim that the API server does not have."""
+    return replace(like, uid=str(uuid.uuid4()), name=like.name if same_name else "no-such-claim")
+
+
+def some(names: Iterable[str]) -> str:
+    """A few names, for a message."""
+    listed = sorted(names)
+    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
+    return ", ".join(repr(each[:120]) for each in listed[:3]) + more
+
+
+@contextlib.asynccontextmanager
+async def open_bench(settings: Settings, inputs: Inputs) -> AsyncIterator[Bench]:
+    options = ClusterOptions(node=None, feature_gates=inputs.feature_gates)
+    async with (
+        local_cluster(options) as cluster,
+        bench_on(cluster.kubeconfig, settings, inputs) as bench,
+    ):
+        yield bench
+
+
+@contextlib.asynccontextmanager
+async def bench_on(kubeconfig: Path, settings: Settings, inputs: Inputs) -> AsyncIterator[Bench]:
+    """A bench on a control plane that is already running, on loopback and with no node."""
+    async with contextlib.AsyncExitStack() as stack:
+        client = await stack.enter_async_context(connect(kubeconfig))
+        port = urlsplit(client.credentials.server).port or 443
+        host = Host(settings, env={"KUBECONFIG": str(kubeconfig)}, ports=[port], keep=[kubeconfig])
+        await stack.enter_async_context(host)
+        api = Api(client, host.changed.set)
+        tasks = await stack.enter_async_context(Tasks())
+        for informer in api.informers:
+            tasks.spawn(informer.run())
+        await api.set_up(inputs)
+        bench = Bench(host, api, inputs)
+        stack.push_async_callback(bench.kubelet.stop)
+        yield bench
+        await bench.release_claims()

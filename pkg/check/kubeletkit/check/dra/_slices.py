@@ -1,0 +1,83 @@
+"""The ResourceSlices in which the driver offers its devices."""
+
+import time
+from collections import Counter
+
+from kubeletkit.check.dra._bench import Bench, some
+from kubeletkit.check.host import NODE_NAME
+from kubeletkit.check.runner import Failure, Skip, advice, requirement
+from kubeletkit.internal.model import name
+
+
+@requirement(
+    "slices",
+    "publishes complete pools of ResourceSlices",
+    then="gets no pods for the devices, since the scheduler ignores an incomplete pool",
+    fix="give a pool's slices the registered name, one generation, and their number as "
+    "resourceSliceCount",
+)
+async def slices(bench: Bench) -> str:
+    pools = await bench.published()
+    return f"devices: {len(bench.devices())}, slices: {sum(len(pool.slices) for pool in pools)}"
+
+
+@requirement(
+    "unique-devices",
+    "names each device once in its pool",
+    then="gets no pods for the pool: the API server checks one slice, but the scheduler all",
+    fix="put each device into exactly one slice, and delete the slices that you no longer need",
+)
+async def unique_devices(bench: Bench) -> None:
+    for pool in await bench.published():
+        if twice := [device for device, count in Counter(pool.devices).items() if count > 1]:
+            raise Failure(f"the pool {pool.name} has {some(twice)} more than once")
+
+
+@requirement(
+    "slices-node",
+    "publishes for its own node",
+    then="never hears of those devices, and their pods go to a node that may not exist",
+    fix="set spec.nodeName from NODE_NAME, not from the host name",
+)
+async def slices_node(bench: Bench) -> None:
+    for found in (found for pool in await bench.published() for found in pool.slices):
+        if (node := found["spec"].get("nodeName")) not in (None, NODE_NAME):
+            raise Failure(f"{name(found)} is for the node {node!r}, not {NODE_NAME!r}")
+
+
+@advice(
+    "slices-owner",
+    "makes the Node the owner of its slices",
+    then="cannot delete them once its node is removed, so they stay for ever",
+    fix="add an owner reference with the Node's name and UID",
+)
+async def slices_owner(bench: Bench) -> None:
+    for found in (found for pool in await bench.published() for found in pool.slices):
+        owners = [owner["uid"] for owner in found["metadata"].get("ownerReferences", ())]
+        if found["spec"].get("nodeName") and bench.api.node_uid not in owners:
+            raise Failure(f"{name(found)} is not owned by the Node")
+
+
+@requirement(
+    "slices-return",
+    "publishes its slices again when they are deleted",
+    then="deletes them after 30 s without a connection, and the devices are then gone for good",
+    fix="watch your slices, and create those that are missing",
+)
+async def slices_return(bench: Bench) -> str:
+    await bench.published()
+    before = bench.devices()
+    if not await bench.delete_slices():
+        raise Skip("it has no slices for this node alone")
+    began = time.monotonic()
+    await await_slices(bench, before)
+    return f"after {time.monotonic() - began:.2f} s"
+
+
+async def await_slices(bench: Bench, before: set[str]) -> None:
+    await bench.host.until(
+        lambda: bench.pools() and bench.devices() >= before, "its slices to come back"
+    )
+
+
+CHECKS = (slices, unique_devices, slices_node, slices_owner, slices_return)

@@ -1,0 +1,39 @@
+"""What a hook raised, as an ordinary error whose text can be sent."""
+
+import logging
+
+from kubeletkit.core import KubeletKitError
+
+# gRPC carries an error's text in a header, where a byte can take three, and peers drop headers
+# past 8 KiB.
+_MAX_BYTES = 2000
+
+
+class HookError(KubeletKitError):
+    """A hook failed, or was not called. `__cause__` is what it raised, if anything."""
+
+    def log(self, logger: logging.Logger, context: str) -> None:
+        """Log this, with the hook's traceback unless its error was an expected one."""
+        cause, trace = self.__cause__, None
+        if cause is not None and not isinstance(cause, KubeletKitError):
+            trace = type(cause), cause, cause.__traceback__
+        logger.error("%s: %s", context, self, exc_info=trace)
+
+
+def clip(text: str, size: int = _MAX_BYTES) -> str:
+    """`text` in at most `size` bytes of valid UTF-8, which is all that protobuf encodes."""
+    return text[:size].encode(errors="backslashreplace")[:size].decode(errors="ignore")
+
+
+def error_text(error: BaseException, *, typed: bool = False) -> str:
+    """Any exception's type and text, clipped. Our own sentences get no type unless `typed`."""
+    kind = type(error).__name__
+    try:
+        text = str(error)
+        if isinstance(error, BaseExceptionGroup):
+            text += ": " + "; ".join(map(error_text, error.exceptions[:5]))
+    except BaseException:  # `__str__` is the author's code too.
+        text = ""
+    if text and isinstance(error, KubeletKitError) and not typed:
+        return clip(text)
+    return clip(f"{kind}: {text}" if text else kind)

@@ -1,0 +1,73 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kubeletkit.core import UsageError
+from kubeletkit.internal.releases import (
+    check_known,
+    for_kubernetes,
+    for_ours,
+    gates_flag,
+    parse_gates,
+    with_defaults,
+)
+
+
+@pytest.mark.parametrize(
+    ("gate", "release", "told"),
+    [
+        ("DRAWorkloadResourceClaims", (1, 34), False),
+        ("DRAWorkloadResourceClaims", (1, 36), True),
+        ("KubeletAllocatedPodsEndpoint", (1, 36), False),
+        ("KubeletAllocatedPodsEndpoint", (1, 37), True),
+        ("KubeletPodResourcesGetAllocatable", (1, 34), False),
+        ("ResourceHealthStatus", (1, 34), True),
+        ("DRAConsumableCapacity", (1, 34), True),
+    ],
+)
+def test_kubernetes_is_told_only_of_gates_that_its_release_knows(gate, release, told):
+    assert for_kubernetes({gate: True}, release) == ({gate: True} if told else {})
+
+
+def test_our_components_are_told_only_of_gates_that_they_act_on():
+    gates = {"GenericWorkload": True, "DRAAdminAccess": False, "KubeletPodResourcesGet": False}
+    assert set(for_ours(gates, "node")) == {"GenericWorkload", "KubeletPodResourcesGet"}
+    assert set(for_ours(gates, "claim-controller")) == {"GenericWorkload", "DRAAdminAccess"}
+    assert set(for_ours(gates, "podgroups")) == {"GenericWorkload"}
+
+
+def test_allocated_pods_is_on_by_default_for_the_builtin_node_only():
+    gate = "KubeletAllocatedPodsEndpoint"
+    assert with_defaults({}, "builtin")[gate] is True
+    assert with_defaults({gate: False}, "builtin")[gate] is False
+    assert with_defaults({}, "kubelet") == {}
+
+
+@pytest.mark.parametrize(
+    "gates", [{"KubeletAllocatedPodsEndpoint": True}, {"KubeletPodResourcesGetAllocatable": False}]
+)
+def test_a_gate_that_would_silently_do_nothing_is_refused(gates):
+    with pytest.raises(UsageError, match="1.34 has no feature gate Kubelet"):
+        check_known(gates, (1, 34), "kubelet")
+    check_known(gates, (1, 34), "builtin")
+    check_known({name: not on for name, on in gates.items()}, (1, 34), "kubelet")
+
+
+@pytest.mark.parametrize("text", ["A", "A=1", "=true", "A B=true", "A=true;B=true", "--x=true"])
+def test_badly_written_gates_are_refused(text):
+    with pytest.raises(UsageError, match="feature gate"):
+        parse_gates(text)
+
+
+@given(st.dictionaries(st.text("ABab", min_size=1), st.booleans()))
+def test_the_flag_reads_back_as_the_same_gates(gates):
+    assert parse_gates("".join(gates_flag(gates)).removeprefix("--feature-gates=")) == gates
+
+
+@given(st.lists(st.sampled_from(["=", ",", "true", "False", "A"]) | st.text()).map("".join))
+def test_any_text_gives_gates_or_a_usage_error(text):
+    with contextlib.suppress(UsageError):
+        gates = parse_gates(text)
+        assert all(name.isalnum() and isinstance(on, bool) for name, on in gates.items())

@@ -1,0 +1,126 @@
+"""Keeps the record of exclusive CPUs, in memory and in `cpu_manager_state`."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from kubeletkit.core import KubeletKitError, Rejection
+from kubeletkit.internal.model import Hint, Json, format_cpus, parse_cpus, uid
+from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
+from kubeletkit.machine._machine import Machine
+from kubeletkit.node.config import KubeletConfig
+from kubeletkit.podresources.numa import note_simulated_cpus
+
+_log = logging.getLogger(__name__)
+
+
+class CpuManager:
+    """Hands out exclusive CPUs. The caller writes the cpusets, unless the machine is simulated.
+
+    Creating one restores the checkpoint under `root`. If that does not agree with the machine and
+    the configuration, it raises KubeletKitError and leaves the file as it was.
+    """
+
+    def __init__(self, machine: Machine, config: KubeletConfig, root: Path) -> None:
+        self._policy = CpuPolicy.configured(machine, config)
+        self._checkpoint = Checkpoint(root / "cpu_manager_state", kind="cpu-manager", version=1)
+        try:
+            self._adopt(self._restore())
+        except (CorruptCheckpoint, OSError) as cause:
+            raise KubeletKitError(
+                f"could not restore state from checkpoint: {cause}, please drain this node and "
+                f'delete the CPU manager checkpoint file "{self._checkpoint.path}" '
+                "before restarting Kubelet"
+            ) from cause
+        simulated_nodes = machine.numa_nodes if machine.simulated else ()
+        note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
+        if machine.simulated and self._policy.name == "static":
+            _log.warning("the machine is simulated: exclusive CPUs are accounted, not applied")
+
+    def exclusive(self, pod_uid: str, container_name: str) -> Cpus:
+        return self._assignments.get(pod_uid, {}).get(container_name, NO_CPUS)
+
+    def cpuset(self, pod_uid: str, container_name: str) -> Cpus | None:
+        """Where the container may run, or None for anywhere.
+
+        The shared pool changes with each exclusive allocation and release.
+        """
+        return self.exclusive(pod_uid, container_name) or self._shared or None
+
+    def allocatable(self) -> Cpus:
+        return self._policy.allocatable()
+
+    def hints(self, pod: Json, container: Json) -> dict[str, list[Hint] | None]:
+        return {"cpu": self._policy.hints(self._assignments, pod, container)}
+
+    def pod_hints(self, pod: Json) -> dict[str, list[Hint] | None]:
+        return {"cpu": self._policy.pod_hints(self._assignments, pod)}
+
+    def allocate(self, pod: Json, container: Json, affinity: frozenset[int] | None = None) -> None:
+        """Call it for each container in start order. It may repeat. Raises Rejection."""
+        cpus = self._policy.choose(self._assignments, pod, container, affinity)
+        if cpus == self.exclusive(uid(pod), container["name"]):
+            return
+        own = {**self._assignments.get(uid(pod), {}), container["name"]: cpus}
+        assignments = {**self._assignments, uid(pod): own}
+        try:
+            self._save(assignments)
+        except OSError as error:
+            # CPUs that a restart would forget could be handed out twice.
+            raise Rejection.unexpected(f"could not save the CPU checkpoint: {error}") from error
+        self._adopt(assignments)
+
+    def release(self, pod_uid: str) -> None:
+        self.retain(self._assignments.keys() - {pod_uid})
+
+    def retain(self, pod_uids: Collection[str]) -> None:
+        """Releases the CPUs of every other pod."""
+        kept = {pod: own for pod, own in self._assignments.items() if pod in pod_uids}
+        if len(kept) == len(self._assignments):
+            return
+        self._adopt(kept)
+        try:
+            self._save(kept)
+        except OSError as error:
+            # Harmless: the next save, or the `retain` after a restart, drops the entry.
+            _log.warning("could not save the CPU checkpoint: %s", error)
+
+    def _adopt(self, assignments: Assignments) -> None:
+        self._assignments = assignments
+        self._shared = self._policy.shared(assignments)
+
+    def _save(self, assignments: Assignments) -> None:
+        self._checkpoint.save(
+            {
+                "policyName": self._policy.name,
+                "defaultCpuSet": format_cpus(self._policy.shared(assignments)),
+                "entries": {
+                    pod: {container: format_cpus(cpus) for container, cpus in own.items()}
+                    for pod, own in assignments.items()
+                },
+            }
+        )
+
+    def _restore(self) -> Assignments:
+        saved = self._checkpoint.load()
+        if saved is None:
+            self._save({})
+            return {}
+        try:
+            policy = saved["policyName"]
+            shared = parse_cpus(saved["defaultCpuSet"])
+            assignments = {
+                pod: {container: parse_cpus(cpus) for container, cpus in own.items()}
+                for pod, own in saved["entries"].items()
+            }
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise self._checkpoint.corrupt("it does not hold CPU assignments") from error
+        if policy != self._policy.name:
+            raise CorruptCheckpoint(
+                f'configured policy "{self._policy.name}" differs from '
+                f'state checkpoint policy "{policy}"'
+            )
+        if conflict := self._policy.conflict(shared, assignments):
+            raise CorruptCheckpoint(conflict)
+        return assignments

@@ -1,9 +1,0 @@
-"""The node's configuration: an ordinary KubeletConfiguration, so one file serves both nodes.
-
-A field is used, or refused because ignoring it would change what pods get, or checked and ignored.
-"""
-
-from kubeletkit.node._config._read import load_config, parse_config
-from kubeletkit.node._config._settings import KubeletConfig
-
-__all__ = ["KubeletConfig", "load_config", "parse_config"]

@@ -1,0 +1,99 @@
+"""The fields that the node does not act on: those it must refuse, and those it may ignore."""
+
+from collections.abc import Callable
+
+from kubeletkit.internal.documents import Fields
+from kubeletkit.node.config._values import duration, not_implemented
+
+_IGNORED: dict[Callable[[Fields, str], object], str] = {
+    Fields.boolean: """
+        rotateCertificates serverTLSBootstrap enableDebuggingHandlers enableContentionProfiling
+        serializeImagePulls mergeDefaultEvictionSettings enableControllerAttachDetach
+        protectKernelDefaults makeIPTablesUtilChains failSwapOn enableSystemLogHandler
+        enableSystemLogQuery enableProfilingHandler enableDebugFlagsHandler seccompDefault
+        kernelMemcgNotification localStorageCapacityIsolation failCgroupV1 runOnce
+        singleProcessOOMKill
+    """,
+    Fields.integer: """
+        readOnlyPort registryPullQPS registryBurst eventRecordQPS eventBurst healthzPort
+        oomScoreAdj nodeLeaseDurationSeconds imageGCHighThresholdPercent
+        imageGCLowThresholdPercent nodeStatusMaxImages maxOpenFiles kubeAPIQPS kubeAPIBurst
+        maxParallelImagePulls evictionMaxPodGracePeriod iptablesMasqueradeBit iptablesDropBit
+        containerLogMaxFiles containerLogMaxWorkers
+    """,
+    lambda fields, key: fields.parsed(key, duration): """
+        syncFrequency fileCheckFrequency httpCheckFrequency streamingConnectionIdleTimeout
+        nodeStatusReportFrequency imageMinimumGCAge imageMaximumGCAge volumeStatsAggPeriod
+        cpuManagerReconcilePeriod runtimeRequestTimeout evictionPressureTransitionPeriod
+        containerLogMonitorInterval shutdownGracePeriod shutdownGracePeriodCriticalPods
+        nodeStatusUpdateFrequency
+    """,
+    Fields.text: """
+        podLogsDir tlsMinVersion imagePullCredentialsVerificationPolicy healthzBindAddress
+        clusterDomain kubeletCgroups systemCgroups hairpinMode podCIDR resolvConf contentType
+        containerLogMaxSize configMapAndSecretChangeDetectionStrategy systemReservedCgroup
+        kubeReservedCgroup showHiddenMetricsForVersion volumePluginDir providerID
+        containerRuntimeEndpoint imageServiceEndpoint memoryThrottlingFactor
+        memoryReservationPolicy
+    """,
+    Fields.texts: """
+        tlsCipherSuites tlsCurvePreferences preloadedImagesVerificationAllowlist clusterDNS
+        allowedUnsafeSysctls
+    """,
+    Fields.section: """
+        staticPodURLHeader authorization evictionSoft evictionSoftGracePeriod
+        evictionMinimumReclaim logging tracing userNamespaces
+    """,
+    Fields.sections: "shutdownGracePeriodByPodPriority reservedMemory",
+}
+
+# For each field: whether it asks for nothing but what the node does anyway, and what else it is.
+_REFUSED: dict[str, tuple[Callable[[Fields, str], bool], str]] = {
+    "memoryManagerPolicy": (
+        lambda f, key: f.choice(key, ("None", "Static")) == "None",
+        "the Static memory manager",
+    ),
+    "cgroupDriver": (
+        lambda f, key: f.choice(key, ("cgroupfs", "systemd")) == "cgroupfs",
+        "the systemd cgroup driver",
+    ),
+    "cgroupsPerQOS": (Fields.boolean, "running without QoS cgroups"),
+    "cpuCFSQuota": (Fields.boolean, "running without CPU quotas"),
+    "cpuCFSQuotaPeriod": (
+        lambda f, key: round(f.parsed(key, duration), 6) in (0, 0.1),
+        "a quota period other than 100ms",
+    ),
+    "enableServer": (Fields.boolean, "running without its server"),
+    "enforceNodeAllocatable": (
+        lambda f, key: set(f.texts(key)) <= {"pods", "none"},
+        "limits on reserved cgroups",
+    ),
+    "memorySwap": (
+        lambda f, key: f.section(key).text("swapBehavior", "") in ("", "NoSwap"),
+        "swap",
+    ),
+    "podPidsLimit": (lambda f, key: f.integer(key) <= 0, "a limit on process ids"),
+    "qosReserved": (lambda f, key: not f.section(key).raw, "reservations for QoS classes"),
+    "registerNode": (Fields.boolean, "running unregistered"),
+    "registerWithTaints": (lambda f, key: not f.sections(key), "registering with taints"),
+    "staticPodPath": (lambda f, key: not f.text(key), "static pods"),
+    "staticPodURL": (lambda f, key: not f.text(key), "static pods"),
+}
+
+_CHECKS = {key: check for check, keys in _IGNORED.items() for key in keys.split()}
+
+UNUSED_KEYS = frozenset([*_CHECKS, *_REFUSED])
+
+
+def check_unused(fields: Fields) -> None:
+    """Raises UsageError for a value of the wrong type, or one that the node cannot honour."""
+    for key, check in _CHECKS.items():
+        if _is_set(fields, key):
+            check(fields, key)
+    for key, (is_harmless, what) in _REFUSED.items():
+        if _is_set(fields, key) and not is_harmless(fields, key):
+            raise not_implemented(fields, key, what)
+
+
+def _is_set(fields: Fields, key: str) -> bool:
+    return key in fields and fields.raw[key] != ""

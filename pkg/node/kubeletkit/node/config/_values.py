@@ -1,0 +1,46 @@
+"""The small languages inside a KubeletConfiguration. Each parser raises ValueError to refuse."""
+
+import re
+from fractions import Fraction
+
+from kubeletkit.core import Quantity, UsageError
+from kubeletkit.internal.documents import Fields
+
+MAX_DURATION_LENGTH = 64
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_TERM = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)"
+
+
+def duration(text: str) -> float:
+    """Seconds, from Go's notation."""
+    if text == "0":
+        return 0.0
+    if len(text) > MAX_DURATION_LENGTH or not re.fullmatch(f"(?:{_TERM})+", text):
+        raise ValueError(
+            f"expected a duration with a unit, such as 10s or 1m30s, got {text[:70]!r}"
+        )
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text))
+
+
+def amount(text: str) -> Quantity:
+    quantity = Quantity(text)
+    if quantity < Quantity(0):
+        raise ValueError(f"cannot be negative, got {text}")
+    return quantity
+
+
+def threshold(text: str) -> Quantity | Fraction:
+    """An eviction threshold: an amount, or a share of the capacity."""
+    if not text.endswith("%"):
+        return amount(text)
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", text) or Fraction(text[:-1]) > 100:
+        raise ValueError(f"expected a percentage from 0% to 100%, got {text[:70]!r}")
+    # Like 0%, 100% turns the threshold off.
+    return Fraction(text[:-1]) % 100 / 100
+
+
+def not_implemented(fields: Fields, key: str, what: str) -> UsageError:
+    return fields.error(
+        key, f"the built-in node does not implement {what}; remove it, or use --node kubelet"
+    )

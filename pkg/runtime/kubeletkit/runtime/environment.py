@@ -1,0 +1,151 @@
+"""A container's variables and command line, and the downward API. No I/O."""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+
+from kubeletkit.images import Image
+from kubeletkit.internal import model
+from kubeletkit.internal.model import Json, Quantity
+from kubeletkit.runtime.values import NodeFacts, StartFailure
+
+ObjectKey = tuple[str, str]
+"""The kind, "configmap" or "secret", and the name, in the pod's namespace."""
+Objects = Mapping[ObjectKey, Json | None]
+
+MAX_EXPANSION = 128 * 1024  # The kernel's own limit on one argument or variable.
+
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+_SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
+_KINDS = {"configmap": "ConfigMap", "secret": "Secret"}
+_KEY_REFS = {"configMapKeyRef": "configmap", "secretKeyRef": "secret"}
+_WHOLE_REFS = {"configMapRef": "configmap", "secretRef": "secret"}
+_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """Replace each `$(NAME)` that is defined, once. `$$` is a dollar sign."""
+    size = len(text)
+
+    def replace(match: re.Match[str]) -> str:
+        nonlocal size
+        value = "$" if match[1] is None else variables.get(match[1], match[0])
+        size += len(value) - len(match[0])
+        if size > MAX_EXPANSION:
+            raise StartFailure.config(f"{text[:40]!r} expands to over {MAX_EXPANSION} characters")
+        return value
+
+    # Past the last parenthesis no reference can close; searching there would be quadratic.
+    head, bracket, tail = text.rpartition(")")
+    return _REFERENCE.sub(replace, head + bracket) + tail.replace("$$", "$")
+
+
+def referenced_objects(container: Json) -> set[ObjectKey]:
+    """The ConfigMaps and Secrets that `environment` will need."""
+    holders = [var.get("valueFrom") or {} for var in container.get("env") or ()]
+    holders += container.get("envFrom") or ()
+    kinds = _KEY_REFS | _WHOLE_REFS
+    return {(kinds[key], h[key]["name"]) for h in holders for key in kinds.keys() & h.keys()}
+
+
+def environment(
+    pod: Json, container: Json, node: NodeFacts, objects: Objects, services: Mapping[str, str]
+) -> dict[str, str]:
+    """The variables that the pod's spec sets, over those that describe `services`."""
+    env = dict(services)
+    for source in container.get("envFrom") or ():
+        for field in _WHOLE_REFS.keys() & source.keys():
+            data = _variables(_WHOLE_REFS[field], source[field], objects) or {}
+            env |= {source.get("prefix", "") + key: value for key, value in data.items()}
+    for variable in container.get("env") or ():
+        source = variable.get("valueFrom") or {}
+        if not source:
+            env[variable["name"]] = expand(variable.get("value", ""), env)
+        elif source.keys() & {"fieldRef", "resourceFieldRef"}:
+            env[variable["name"]] = downward(pod, source, node, container["name"])
+        for field in _KEY_REFS.keys() & source.keys():
+            kind, ref = _KEY_REFS[field], source[field]
+            data = _variables(kind, ref, objects) or {}
+            if ref["key"] in data:
+                env[variable["name"]] = data[ref["key"]]
+            elif not ref.get("optional"):
+                where = f"{_KINDS[kind]} {model.namespace(pod)}/{ref['name']}"
+                raise StartFailure.config(f"couldn't find key {ref['key']} in {where}")
+    return env
+
+
+def command_line(container: Json, image: Image, env: Mapping[str, str]) -> list[str]:
+    """`command` replaces the image's entry point and its arguments; `args`, only the arguments."""
+    command = [expand(word, env) for word in container.get("command") or ()]
+    args = [expand(word, env) for word in container.get("args") or ()]
+    words = [*command, *args] if command else [*image.entrypoint, *(args or image.cmd)]
+    if not words:
+        raise StartFailure.create("failed to generate spec: no command specified")
+    return words
+
+
+def downward(pod: Json, source: Json, node: NodeFacts, container_name: str = "") -> str:
+    """The value of the `fieldRef` or `resourceFieldRef` in `source`."""
+    if "fieldRef" in source:
+        return _field(pod, source["fieldRef"]["fieldPath"], node)
+    ref = source["resourceFieldRef"]
+    name = ref.get("containerName") or container_name
+    container = next((c for c in model.all_containers(pod) if c["name"] == name), None)
+    if container is None:
+        raise StartFailure.config(f"container {name} not found")
+    side, _, resource = ref["resource"].partition(".")
+    if side == "requests":
+        amount = model.requests(container).get(resource)
+    else:
+        sources = (model.limits(container), model.limits(pod["spec"]), node.allocatable)
+        amount = next(filter(None, (limits.get(resource) for limits in sources)), None)
+    divisor = Quantity(ref.get("divisor") or 1) or Quantity(1)
+    return str(-(-amount.milli // divisor.milli) if amount else 0)
+
+
+def object_data(kind: str, obj: Json) -> dict[str, bytes]:
+    encoded = obj.get("data" if kind == "secret" else "binaryData") or {}
+    plain = {} if kind == "secret" else obj.get("data") or {}
+    decoded = {key: base64.b64decode(value or "") for key, value in encoded.items()}
+    return decoded | {key: value.encode() for key, value in plain.items()}
+
+
+def hostname(pod: Json, node: NodeFacts) -> str:
+    if pod["spec"].get("hostNetwork"):
+        return node.name
+    return str(pod["spec"].get("hostname") or model.name(pod))[:63].rstrip("-.")
+
+
+def hosts_file(pod: Json, node: NodeFacts) -> str:
+    lines = [f"127.0.0.1\tlocalhost {hostname(pod, node)}", "::1\tlocalhost ip6-localhost"]
+    for alias in pod["spec"].get("hostAliases") or ():
+        lines.append("\t".join([alias["ip"], *(alias.get("hostnames") or ())]))
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str] | None:
+    obj = objects[kind, ref["name"]]
+    if obj is None:
+        if ref.get("optional"):
+            return None
+        raise StartFailure.config(f'{kind} "{ref["name"]}" not found')
+    data = object_data(kind, {"data": obj.get("data")})
+    return {key: value.decode(errors="replace") for key, value in data.items()}
+
+
+def _field(pod: Json, path: str, node: NodeFacts) -> str:
+    section, _, key = path.partition(".")
+    if subscript := _SUBSCRIPT.fullmatch(path):
+        return str((pod["metadata"].get(subscript[1]) or {}).get(subscript[2], ""))
+    if path in ("metadata.labels", "metadata.annotations"):
+        return "\n".join(_quoted(pod["metadata"].get(key) or {}))
+    if key in ("hostIP", "hostIPs"):
+        return node.ip
+    if key in ("podIP", "podIPs"):
+        return str((pod.get("status") or {}).get("podIP") or node.ip)
+    return str(pod.get(section, {}).get(key, ""))
+
+
+def _quoted(pairs: Mapping[str, str]) -> Iterator[str]:
+    for key, value in sorted(pairs.items()):
+        yield f'{key}="{value.translate(str.maketrans(_ESCAPES))}"'

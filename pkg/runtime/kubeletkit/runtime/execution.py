@@ -1,0 +1,172 @@
+"""A further process in a running container, for `kubectl exec`."""
+
+import asyncio
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import tempfile
+import termios
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.cgroups import Cgroup
+from kubeletkit.internal.linux import readable
+from kubeletkit.runtime.bundles import Bundle
+from kubeletkit.runtime.processes import Process
+
+STDIN, STDOUT, STDERR = range(3)
+
+# The shell enters each cgroup before `--`, so that not even the first instruction escapes it.
+_JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
+_END_OF_FILE = b"\x04"
+
+
+class Execution:
+    """The streams of the process. A terminal has only STDIN and STDOUT."""
+
+    def __init__(self, crun: Process, scratch: Path, streams: dict[int, int]) -> None:
+        self._scratch = scratch
+        self._streams = streams
+        self._terminal = False
+        self._readers: dict[int, asyncio.Event] = {}
+        self._crun = crun
+        self._exit = asyncio.ensure_future(self._ended())
+
+    async def read(self, stream: int) -> bytes:
+        """The next output. Empty at its end, or once the process has ended and all is read."""
+        while stream in self._streams:
+            ended = self._exit.done()
+            try:
+                return os.read(self._streams[stream], 65536)
+            except BlockingIOError:
+                if ended:  # A child that it left behind holds the stream open.
+                    break
+            except OSError:  # A terminal reports its end as an error.
+                break
+            loop, ready = asyncio.get_running_loop(), asyncio.Event()
+            self._readers[stream] = ready
+            loop.add_reader(self._streams[stream], ready.set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(self._streams[stream])
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        """Input that the process no longer takes is dropped."""
+        while data and STDIN in self._streams:
+            descriptor = self._streams[STDIN]
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                loop, ready = asyncio.get_running_loop(), asyncio.Event()
+                loop.add_writer(descriptor, ready.set)
+                try:
+                    await ready.wait()
+                finally:
+                    loop.remove_writer(descriptor)
+            except OSError:
+                return
+
+    async def close_input(self) -> None:
+        if self._terminal:
+            await self.write(_END_OF_FILE)
+        elif STDIN in self._streams:
+            os.close(self._streams.pop(STDIN))
+
+    def resize(self, columns: int, rows: int) -> None:
+        if self._terminal:
+            size = struct.pack("HHHH", rows, columns, 0, 0)
+            fcntl.ioctl(self._streams[STDOUT], termios.TIOCSWINSZ, size)
+
+    async def wait(self) -> int:
+        """The exit code. Raises if the program could not be started."""
+        code = await asyncio.shield(self._exit)
+        with suppress(OSError):
+            if code and (said := (self._scratch / "log").read_text(errors="replace").strip()):
+                cause = said.splitlines()[-1].split(": ", 1)[-1]
+                raise KubeletKitError(f"OCI runtime exec failed: {cause}")
+        return code
+
+    async def _ended(self) -> int:
+        code = await self._crun.wait()
+        for ready in self._readers.values():
+            ready.set()
+        return code or 0
+
+    async def _take_terminal(self, console: socket.socket) -> None:
+        """crun makes the terminal inside the container, and sends us its other end."""
+        connected = asyncio.ensure_future(readable(console.fileno()))
+        try:
+            await asyncio.wait([connected, self._exit], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            connected.cancel()
+            await asyncio.wait([connected])
+        with suppress(BlockingIOError), console.accept()[0] as connection:
+            await readable(connection.fileno())
+            for master in socket.recv_fds(connection, 4096, 1)[1]:
+                os.set_inheritable(master, False)
+                os.set_blocking(master, False)
+                self._streams.update({STDOUT: master, STDIN: os.dup(master)})
+                self._terminal = True
+
+    async def _close(self) -> None:
+        if not self._exit.done():
+            # crun is the parent, so while it lives the PID is not reused.
+            with suppress(OSError, ValueError):
+                os.kill(int((self._scratch / "pid").read_text()), signal.SIGKILL)
+            self._crun.signal(signal.SIGKILL)
+        await asyncio.wait([self._exit])
+        self._crun.close()
+
+
+@asynccontextmanager
+async def execute(
+    bundle: Bundle, cgroup: Cgroup | None, command: Sequence[str], *, stdin: bool, tty: bool
+) -> AsyncIterator[Execution]:
+    """Run `command` as the container's own process runs. Leaving the block kills it."""
+    streams: dict[int, int] = {}
+
+    def close_streams() -> None:
+        while streams:
+            os.close(streams.popitem()[1])
+
+    with ExitStack() as stack:
+        stack.callback(close_streams)
+        # Beside the bundles: a socket's path must be short.
+        parent = bundle.directory.parent.parent
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="exec-", dir=parent)))
+        process = bundle.spec()["process"] | {"args": [*command], "terminal": tty}
+        if tty and not any(pair.startswith("TERM=") for pair in process["env"]):
+            process["env"].append("TERM=xterm")
+        (scratch / "process").write_text(json.dumps(process, ensure_ascii=False), "utf-8")
+        argv = [*bundle.crun, f"--log={scratch / 'log'}", "exec"]
+        argv += [f"--process={scratch / 'process'}", f"--pid-file={scratch / 'pid'}"]
+        if tty:
+            console = stack.enter_context(socket.socket(socket.AF_UNIX))
+            console.bind(str(scratch / "console"))
+            console.listen()
+            console.setblocking(False)
+            argv += ["--tty", f"--console-socket={scratch / 'console'}"]
+        if cgroup:
+            files = [str(directory / "cgroup.procs") for directory in cgroup.directories.values()]
+            argv = ["/bin/sh", "-c", _JOIN, "sh", *files, "--", *argv]
+        with ExitStack() as their_ends:
+            theirs = {}
+            for stream in () if tty else [STDIN] * stdin + [STDOUT, STDERR]:
+                ends = os.pipe()
+                streams[stream], theirs[stream] = ends[::-1] if stream == STDIN else ends
+                their_ends.callback(os.close, theirs[stream])
+                os.set_blocking(streams[stream], False)
+            execution = Execution(Process.spawn([*argv, bundle.id], theirs), scratch, streams)
+        try:
+            if tty:
+                await execution._take_terminal(console)
+            yield execution
+        finally:
+            await execution._close()

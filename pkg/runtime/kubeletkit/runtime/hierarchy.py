@@ -1,0 +1,73 @@
+"""The node's cgroups, laid out as the kubelet's cgroupfs driver lays them out. These block."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, linear_weight, pod_cgroup_path
+from kubeletkit.internal.model import Json
+
+_PARENTS = ("kubepods", "kubepods/burstable", "kubepods/besteffort")
+_DRAIN_SECONDS = 10
+
+
+class Hierarchy:
+    """Raises `CgroupError` if pods cannot be limited below `root`."""
+
+    def __init__(self, root: str) -> None:
+        self._root = Cgroup.at(root).only("cpu", "cpuset", "memory")
+        self._root.create()
+        if missing := [name for name in ("cpu", "memory") if not self._root.has(name)]:
+            raise CgroupError(f"cgroup {root} lacks the {' and '.join(missing)} controller")
+        self._root.enable_controllers()
+        for path in _PARENTS:
+            self._root.child(path).create()
+            self._root.child(path).enable_controllers()
+        self._root.child(_PARENTS[-1]).apply(Limits(), linear_weight)
+        self._cpus = self._root.cpus() if self._root.has("cpuset") else frozenset()
+
+    def find_pod(self, uid: str) -> Cgroup | None:
+        candidates = (self._root.child(f"{parent}/pod{uid}") for parent in _PARENTS)
+        return next((cgroup for cgroup in candidates if cgroup.exists()), None)
+
+    def create_pod(self, pod: Json, limits: Limits) -> Cgroup:
+        """Limits of a cgroup that has containers stay as they are: a resize may be under way."""
+        cgroup = self._root.child(pod_cgroup_path(pod))
+        cgroup.create()
+        cgroup.enable_controllers()
+        if not cgroup.processes():
+            cgroup.apply(limits, linear_weight)
+        return cgroup
+
+    def create_container(self, cgroup: Cgroup, limits: Limits, cpus: frozenset[int] | None) -> None:
+        cgroup.create()
+        cgroup.kill_on_oom()
+        cgroup.apply(limits)
+        if cpus:
+            self.pin(cgroup, cpus)
+
+    def pin(self, cgroup: Cgroup, cpus: frozenset[int]) -> None:
+        """Confine it to those of `cpus` that the node may really use, if there are any."""
+        if real := cpus & self._cpus:
+            cgroup.set_cpus(real)
+
+
+def destroy(cgroup: Cgroup) -> None:
+    """Kill whatever is left in a cgroup, and remove it."""
+    if cgroup.version == 1:
+        # The kernel forgets a removed cgroup late, and until then its quota binds its parent's.
+        with suppress(CgroupError):
+            cgroup.apply(replace(Limits(), memory=cgroup.read().memory))
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    while True:
+        try:
+            return cgroup.remove()
+        except CgroupError:
+            if time.monotonic() > deadline:
+                raise
+        for pid in cgroup.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)  # v1 has no event for a cgroup becoming empty.

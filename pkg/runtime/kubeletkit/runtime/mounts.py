@@ -1,0 +1,136 @@
+"""What is mounted in a container: volumes, device files and its own cgroup. These block."""
+
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kubeletkit.internal.cdi import DeviceNode, Mount
+from kubeletkit.internal.cgroups import Cgroup
+from kubeletkit.internal.model import Json
+from kubeletkit.runtime.environment import expand
+from kubeletkit.runtime.spec import clean
+from kubeletkit.runtime.values import StartFailure
+from kubeletkit.runtime.volumes import Volumes
+
+_ALWAYS_ALLOWED = {f"/dev/{n}" for n in ("null", "zero", "full", "random", "urandom", "tty")}
+_NOT_THE_HOSTS = {"pts", "shm", "mqueue", "console", "ptmx"}
+
+
+def bind(source: Path | str, target: str, *, writable: bool = True) -> Mount:
+    return Mount(os.fspath(source), clean(target), ("rbind", "rw" if writable else "ro"))
+
+
+def volume_mounts(container: Json, volumes: Volumes, env: Mapping[str, str]) -> Iterator[Mount]:
+    for mount in container.get("volumeMounts") or ():
+        source = volumes.path(mount["name"])
+        if sub_path := mount.get("subPath") or expand(mount.get("subPathExpr", ""), env):
+            inner = _sub_path(source, sub_path)
+            if inner is None:
+                raise StartFailure.config(
+                    f'failed to prepare subPath for volumeMount "{mount["name"]}" of container '
+                    f'"{container["name"]}": {sub_path!r} is outside of the volume'
+                )
+            source = inner
+        writable = not (mount.get("readOnly") or volumes.read_only(mount["name"]))
+        yield bind(source, mount["mountPath"], writable=writable)
+
+
+def _sub_path(volume: Path, path: str) -> Path | None:
+    inner = Path(os.path.realpath(volume / path))
+    if ".." in Path(path).parts or not inner.is_relative_to(os.path.realpath(volume)):
+        return None
+    for directory in reversed([inner, *inner.parents]):
+        if not directory.exists():
+            directory.mkdir(exist_ok=True)
+            directory.chmod(stat.S_IMODE(directory.parent.stat().st_mode))
+    return inner
+
+
+def create_sources(mounts: Sequence[Mount]) -> None:
+    """A missing host path becomes a directory, as containerd makes it."""
+    for mount in mounts:
+        if not os.path.lexists(mount.host_path):
+            os.makedirs(mount.host_path, 0o755, exist_ok=True)
+
+
+def uncovered(ours: Sequence[Mount], asked: Sequence[Mount]) -> list[Mount]:
+    """Drop ours that lie below one of `asked`: each would leave a mount point in its source."""
+    taken = tuple(f"{clean(mount.container_path)}/" for mount in asked)
+    return [mount for mount in ours if not mount.container_path.startswith(taken)]
+
+
+def without_devices(mount: Mount, granted: Sequence[DeviceNode]) -> Mount:
+    """Keep a mere mount from opening devices, as the device cgroup does on a real node."""
+    source = mount.host_path
+    usable = source in _ALWAYS_ALLOWED or clean(mount.container_path) == "/dev"
+    if usable or any(Path(d.host_path or d.path).is_relative_to(source) for d in granted):
+        return mount
+    return replace(mount, options=(*mount.options, "nodev"))
+
+
+def split_closed(devices: Sequence[DeviceNode]) -> tuple[list[DeviceNode], list[Mount]]:
+    """The devices that may be opened, and mounts that show the others but refuse to open them."""
+    usable, closed = [], []
+    for device in devices:
+        source = device.host_path or device.path
+        # On a real node, too, permissions bind neither a FIFO nor what every container has.
+        free = device.type == "p" or Path(source).is_fifo() or source in _ALWAYS_ALLOWED
+        if free or device.access.strip("m"):
+            usable.append(device)
+        else:
+            shown = (
+                "/dev/null" if device.major is not None and not Path(source).exists() else source
+            )
+            closed.append(Mount(shown, clean(device.path), ("rbind", "nodev")))
+    return usable, closed
+
+
+def device_files(
+    devices: Sequence[DeviceNode], *, may_make: bool
+) -> tuple[list[Mount], list[DeviceNode]]:
+    """Split devices into those to bind from the host, and those that must be made afresh."""
+    binds, nodes = [], []
+    for device in devices:
+        source = device.host_path or device.path
+        described = device.type == "p" or (device.type is not None and device.major is not None)
+        if described and may_make:
+            nodes.append(device)
+            continue
+        try:
+            found = os.stat(source)
+        except OSError as error:
+            fix = "; only a node started by root can make one" if described else ""
+            cause = f"stat {source}: {os.strerror(error.errno or 0).lower()}{fix}"
+            raise StartFailure.create(f"failed to generate spec: {cause}") from error
+        kind = {stat.S_IFCHR: "c", stat.S_IFBLK: "b"}.get(stat.S_IFMT(found.st_mode))
+        if not (kind or stat.S_ISDIR(found.st_mode) or stat.S_ISFIFO(found.st_mode)):
+            raise StartFailure.create(f"failed to generate spec: {source}: not a device node")
+        if kind and may_make and (device.file_mode, device.uid, device.gid) != (None, None, None):
+            mode = stat.S_IMODE(found.st_mode) if device.file_mode is None else device.file_mode
+            major, minor = os.major(found.st_rdev), os.minor(found.st_rdev)
+            nodes.append(replace(device, type=kind, major=major, minor=minor, file_mode=mode))
+        else:
+            binds.append(bind(source, device.path))
+    return binds, nodes
+
+
+def host_devices(directory: str = "/dev") -> Iterator[Mount]:
+    """Every device of the machine, for a privileged container."""
+    for parent, children, names in os.walk(directory):
+        children[:] = [child for child in children if child not in _NOT_THE_HOSTS]
+        for path in (Path(parent, name) for name in names if name not in _NOT_THE_HOSTS):
+            if not path.is_symlink() and (path.is_char_device() or path.is_block_device()):
+                yield bind(path, str(path))
+
+
+def cgroup_mounts(cgroup: Cgroup) -> Iterator[Mount]:
+    """Show a container its own cgroup where programs look for their limits."""
+    if cgroup.version == 2:
+        yield bind(cgroup.directory("memory"), "/sys/fs/cgroup", writable=False)
+        return
+    yield Mount("tmpfs", "/sys/fs/cgroup", ("nosuid", "noexec", "nodev", "mode=755"), "tmpfs")
+    for hierarchy, directory in cgroup.directories.items():
+        for controller in hierarchy.split(","):
+            yield bind(directory, f"/sys/fs/cgroup/{controller}", writable=False)

@@ -1,0 +1,164 @@
+"""The namespaces that a pod's containers share, and the pod's way to the API server.
+
+There is no pause container. The node holds each namespace by a descriptor, and after a restart
+finds it again through a running container. Only a shared PID namespace needs a process.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from kubeletkit.internal import linux
+from kubeletkit.internal.linux import Namespace
+from kubeletkit.internal.model import Json
+from kubeletkit.internal.store import Checkpoint
+from kubeletkit.internal.tasks import Tasks
+from kubeletkit.runtime.processes import Process
+
+T = TypeVar("T")
+
+_OCI_NAMES = {"net": "network", "ipc": "ipc", "uts": "uts"}
+_FLAGS = {"net": Namespace.NETWORK, "ipc": Namespace.IPC, "uts": Namespace.UTS}
+# Ignoring SIGCHLD makes the kernel reap the orphans that the first process inherits.
+_REAPER = "import signal as s\ns.signal(s.SIGCHLD, s.SIG_IGN)\nwhile True: s.pause()"
+
+
+class Namespaces:
+    """One pod's namespaces. `directory` is its own, and is emptied by a reboot."""
+
+    def __init__(self, directory: Path) -> None:
+        self._record = Checkpoint(
+            directory / "reaper.json", kind="PodReaper", version=1, sync=False
+        )
+        self._descriptors: dict[str, int] = {}
+        self._reaper: Process | None = None
+        self._host_pid = False
+
+    def open(self, pod: Json, hostname: str, member: int | None) -> None:
+        """Make them, or take those of the running process `member`. Blocks."""
+        spec = pod["spec"]
+        kinds = ["net", "uts"] * (not spec.get("hostNetwork")) + ["ipc"] * (not spec.get("hostIPC"))
+        self._host_pid = bool(spec.get("hostPID"))
+        self.release()
+        if member is not None:
+            with suppress(FileNotFoundError):  # It has just ended.
+                self._hold(str(member), kinds)
+        if len(self._descriptors) < len(kinds):
+            self.release()
+            _in_own_thread(lambda: self._create(kinds, hostname))
+        if spec.get("shareProcessNamespace"):
+            self._reaper = self._find_reaper() or _in_own_thread(_start_reaper)
+            self._record.save(self._reaper.identity())
+
+    def for_spec(self) -> dict[str, str | None]:
+        paths: dict[str, str | None] = {
+            _OCI_NAMES[kind]: f"/proc/{os.getpid()}/fd/{descriptor}"
+            for kind, descriptor in self._descriptors.items()
+        }
+        if not self._host_pid:
+            paths["pid"] = f"/proc/{self._reaper.pid}/ns/pid" if self._reaper else None
+        return paths
+
+    def listen(self, port: int) -> socket.socket | None:
+        """A socket that listens on the pod's own loopback, if it has one. Blocks."""
+        if "net" not in self._descriptors:
+            return None
+
+        def inside() -> socket.socket:
+            linux.setns(self._descriptors["net"])
+            return socket.create_server(("127.0.0.1", port))
+
+        return _in_own_thread(inside)
+
+    def release(self) -> None:
+        """Let go. The namespaces last for as long as a process is in them."""
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+        if self._reaper:
+            self._reaper.close()
+            self._reaper = None
+
+    async def destroy(self) -> None:
+        self.release()
+        if reaper := self._find_reaper():
+            reaper.signal(signal.SIGKILL)
+            try:
+                await reaper.wait()
+            finally:
+                reaper.close()
+
+    def _create(self, kinds: list[str], hostname: str) -> None:
+        linux.unshare(sum(_FLAGS[kind] for kind in kinds))
+        if "net" in kinds:
+            socket.sethostname(hostname)
+            linux.bring_up_loopback()
+        self._hold("thread-self", kinds)
+
+    def _hold(self, process: str, kinds: list[str]) -> None:
+        for kind in kinds:
+            self._descriptors[kind] = os.open(f"/proc/{process}/ns/{kind}", os.O_RDONLY)
+
+    def _find_reaper(self) -> Process | None:
+        identity = self._record.load()
+        return Process.find(identity) if identity else None
+
+
+def _in_own_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread that then ends, so that the namespaces it enters reach no other."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="namespaces").start()
+    return future.result()
+
+
+def _start_reaper() -> Process:
+    linux.unshare(Namespace.PID)
+    return Process.spawn([sys.executable, "-I", "-S", "-c", _REAPER])
+
+
+async def relay(listener: socket.socket, host: str, port: int) -> None:
+    """Carry each connection to `listener` on to an address outside the pod, until cancelled."""
+    loop = asyncio.get_running_loop()
+    listener.setblocking(False)
+    async with Tasks() as tasks:
+        while True:
+            try:
+                inside, _ = await loop.sock_accept(listener)
+            except OSError:  # Out of descriptors, for now.
+                await asyncio.sleep(0.1)
+            else:
+                tasks.spawn(_carry(inside, host, port))
+
+
+async def _carry(inside: socket.socket, host: str, port: int) -> None:
+    loop = asyncio.get_running_loop()
+
+    async def copy(source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := await loop.sock_recv(source, 65536):
+                await loop.sock_sendall(sink, data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with inside, suppress(OSError), socket.socket(family) as outside:
+        outside.setblocking(False)
+        await loop.sock_connect(outside, (host, port))
+        async with Tasks() as tasks:
+            tasks.spawn(copy(inside, outside))
+            await copy(outside, inside)

@@ -1,0 +1,63 @@
+"""ConfigMaps and Secrets that volumes show, watched once however many pods use them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.kube import Client, Informer, url
+from kubeletkit.internal.model import Json
+from kubeletkit.internal.tasks import Tasks
+
+_SYNC_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Watched:
+    kind: str
+    informer: Informer
+    task: asyncio.Task[None]
+    listeners: list[Callable[[], None]]
+
+    async def current(self) -> Json | None:
+        try:
+            async with asyncio.timeout(_SYNC_SECONDS):
+                await self.informer.synced.wait()
+        except TimeoutError:
+            message = f"failed to sync {self.kind} cache: timed out waiting for the condition"
+            raise KubeletKitError(message) from None
+        return next(iter(self.informer.objects.values()), None)
+
+
+class ObjectCache:
+    def __init__(self, client: Client, tasks: Tasks) -> None:
+        self._client = client
+        self._tasks = tasks
+        self._watched: dict[tuple[str, str, str], Watched] = {}
+
+    @contextmanager
+    def watch(
+        self, kind: str, namespace: str, name: str, on_change: Callable[[], None]
+    ) -> Iterator[Watched]:
+        key = (kind, namespace, name)
+        if key not in self._watched:
+            listeners: list[Callable[[], None]] = []
+
+            def changed(_old: Json | None, _new: Json | None) -> None:
+                for listener in listeners:
+                    listener()
+
+            # By name, because a node may read only the objects that its pods use.
+            path, selector = url(f"{kind}s", namespace), f"metadata.name={name}"
+            informer = Informer(self._client, path, changed, max_delay=2.0, fieldSelector=selector)
+            task = self._tasks.spawn(informer.run())
+            self._watched[key] = Watched(kind, informer, task, listeners)
+        watched = self._watched[key]
+        watched.listeners.append(on_change)
+        try:
+            yield watched
+        finally:
+            watched.listeners.remove(on_change)
+            if not watched.listeners:
+                self._watched.pop(key).task.cancel()

@@ -1,0 +1,103 @@
+"""The built-in node beside the real kubelet: the steps of a developer's test loop."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+from kubeletkit import resize
+from kubeletkit.cluster import ClusterOptions
+from kubeletkit.e2e.harness import container, phase
+from kubeletkit.internal.kube import url
+from tools.qa.benchmarks.figure import Figure, alternate
+from tools.qa.benchmarks.processes import KUBELETKIT, memory, python_time, since
+from tools.qa.benchmarks.rig import Rig, Widgets, rig
+
+KUBELET_SETTINGS = {
+    "nodeStatusUpdateFrequency": "1s",
+    "kubeAPIQPS": 1000,
+    "kubeAPIBurst": 2000,
+}
+PARALLEL = 8
+
+_KUBELET = "real kubelet"
+_BUILTIN_NODE = ClusterOptions()
+_REAL_NODE = ClusterOptions(node="kubelet", config=KUBELET_SETTINGS)
+_numbers = itertools.count()
+_chance = random.Random(0)
+
+
+async def pods(samples: int) -> AsyncIterator[Figure]:
+    async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
+        lives = [(await _life(ours), await _life(theirs)) for _ in range(samples + 1)][1:]
+        goals = {"pod created to Running": 8, "resize sent to done": 15, "pod deleted to gone": 10}
+        for step, (name, goal) in enumerate(goals.items()):
+            mine, real = ([life[side][step] for life in lives] for side in (0, 1))
+            yield Figure(name, "ms", mine, _KUBELET, real, "faster", goal)
+
+        await asyncio.sleep(2)
+        mine, real = ([memory(side.cluster.pid("node"))] for side in (ours, theirs))
+        yield Figure("node memory when idle", "MB", mine, _KUBELET, real, "at most", 1.2)
+
+
+async def capacity(samples: int) -> AsyncIterator[Figure]:
+    name = "plugin serving to capacity visible"
+    async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
+        sides = partial(_capacity, ours), partial(_capacity, theirs)
+        mine, real = await alternate(samples, *sides)
+        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 1 s", real, "faster", 10)
+
+        # The kubelet's delay is its status period, so the ratio is whatever that is set to.
+        hurried = KUBELET_SETTINGS | {"nodeStatusUpdateFrequency": "100ms"}
+        await theirs.cluster.restart_node(config=hurried)
+        mine, real = await alternate(samples, *sides)
+        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 0.1 s", real, "faster", None)
+
+
+async def resize_suite(_samples: int) -> AsyncIterator[Figure]:
+    seconds = []
+    for options in (_BUILTIN_NODE, _REAL_NODE):
+        async with rig(options) as side:
+            flags = "--only=RS-*", f"--parallel={PARALLEL}", f"--dir={side.cluster.directory}"
+            seconds.append([await python_time(*KUBELETKIT, "e2e", "pod_resize", *flags) / 1000])
+    yield Figure("the 70 resize cases", "s", seconds[0], _KUBELET, seconds[1], "faster", 5)
+
+
+async def _life(side: Rig) -> tuple[float, float, float]:
+    name = f"pod-{next(_numbers)}"
+    path = url("pods", "default", name)
+
+    began = await _at_a_random_moment()
+    await side.create(name, container(cpu="500m/-", memory="64Mi"))
+    await side.pods.until(lambda pods: phase(pods[name]) == "Running", f"{name} to run")
+    started = since(began)
+
+    memory = {"memory": "128Mi"}
+    larger = {"name": "main", "resources": {"requests": memory, "limits": memory}}
+    began = await _at_a_random_moment()
+    await side.client.patch(f"{path}/resize", {"spec": {"containers": [larger]}}, "strategic")
+    await side.pods.until(
+        lambda pods: resize.verdict(pods[name], 2).outcome is resize.Outcome.DONE, "the resize"
+    )
+    resized = since(began)
+
+    began = await _at_a_random_moment()
+    await side.client.delete(path)
+    await side.pods.until(lambda pods: name not in pods, f"{name} to be gone")
+    return started, resized, since(began)
+
+
+async def _capacity(side: Rig) -> float:
+    resource = f"example.com/widget-{next(_numbers)}"
+    began = await _at_a_random_moment()
+    async with Widgets(resource, 2).serve(paths=side.cluster.paths):
+        await side.offers(resource, 2)
+        return since(began)
+
+
+async def _at_a_random_moment() -> float:
+    """The kubelet works in periods of a second. Steps must not fall in time with them."""
+    await asyncio.sleep(_chance.uniform(0.2, 1.2))
+    return time.perf_counter()

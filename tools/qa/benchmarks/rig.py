@@ -1,0 +1,61 @@
+"""A cluster under measurement, with its pods and its Node under a watch."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
+from kubeletkit.core import Quantity
+from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
+from kubeletkit.e2e.harness import Watched, pod
+from kubeletkit.e2e.harness.pods import placed
+from kubeletkit.internal.kube import Client, connect, url
+from kubeletkit.internal.model import Json
+from kubeletkit.internal.tasks import Tasks
+from kubeletkit.runtime import HOST_IMAGE
+
+
+@dataclass(frozen=True)
+class Rig:
+    cluster: Cluster
+    client: Client
+    pods: Watched
+    nodes: Watched
+
+    async def create(self, name: str, container: Json) -> None:
+        manifest = pod(name, container, hostNetwork=True)
+        manifest = placed(manifest, node=self.cluster.node_name, image=HOST_IMAGE)
+        await self.client.create(url("pods", "default"), manifest)
+
+    async def offers(self, resource: str, count: int) -> None:
+        node, amount = self.cluster.node_name, str(Quantity(count))
+        await self.nodes.until(
+            lambda nodes: nodes[node]["status"]["allocatable"][resource] == amount,
+            f"{count} of {resource}",
+        )
+
+
+@contextlib.asynccontextmanager
+async def rig(options: ClusterOptions) -> AsyncIterator[Rig]:
+    async with (
+        local_cluster(options) as cluster,
+        connect(cluster.kubeconfig) as client,
+        Tasks() as tasks,
+    ):
+        watches = Watched(client, url("pods", "default")), Watched(client, url("nodes"))
+        for watch in watches:
+            tasks.spawn(watch.run())
+            await watch.synced.wait()
+        yield Rig(cluster, client, *watches)
+
+
+class Widgets(DevicePlugin):
+    def __init__(self, resource: str, count: int) -> None:
+        self.resource = resource
+        self._count = count
+
+    async def devices(self) -> AsyncIterator[list[Device]]:
+        yield [Device(f"w{n}") for n in range(self._count)]
+
+    async def allocate(self, devices: Sequence[Device]) -> Allocation:
+        return Allocation(env={"WIDGETS": ",".join(device.id for device in devices)})

@@ -1,0 +1,113 @@
+"""The `//e2e:cgroup_v2` program."""
+
+import argparse
+import asyncio
+import math
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+from kubeletkit.cluster import ClusterOptions
+from kubeletkit.cluster._programs import cache_directory, find_programs
+from kubeletkit.core import UsageError
+from kubeletkit.e2e.runner import catalog
+from kubeletkit.e2e.runner.command import run_under_absl
+from kubeletkit.e2e.runner.results import printable
+from kubeletkit.internal.tasks import stop_signals
+from tools.qa.guest import machine
+from tools.qa.guest.image import SCRATCH, Image, fetch_parts
+from tools.qa.guest.verdict import shortfalls
+
+_SUITES = ("device_plugin_multiple", "pod_resize")
+_CASES = "DP-1,RS-G03,RS-M2,RS-B18,RS-U1"
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"suites or files (default: {_CASES})")
+    add("--only", metavar="IDS", help="run just these cases, as in DP-1,RS-G05 or 'RS-E*'")
+    add("--node", choices=("builtin", "kubelet"), default="builtin", help="what runs the pods")
+    add("--as", dest="who", choices=("root", "user"), help="who starts it (default: each in turn)")
+    add(
+        "--patience",
+        type=float,
+        default=5.0,
+        metavar="FACTOR",
+        help="wait this many times as long before giving up (default: %(default)g)",
+    )
+    add("--no-kvm", action="store_true", help="emulate, and do not try KVM first")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 1 <= args.patience < math.inf:
+        raise UsageError(f"--patience must be a number from 1 up, not {args.patience:g}")
+    if args.node == "kubelet" and args.who == "user":
+        raise UsageError("--node kubelet cannot go with --as user: the real kubelet needs root")
+    callers = [args.who] if args.who else ["root"] + ["user"] * (args.node == "builtin")
+    only = args.only if args.suites or args.only is not None else _CASES
+    flags = [
+        *(str(file.absolute()) for file in catalog.locate(args.suites or _SUITES)),
+        *([] if only is None else [f"--only={only}"]),
+        f"--node={args.node}",
+        f"--patience={args.patience}",
+    ]
+    qemu = machine.find_qemu()
+    plan = machine.attempts(kvm=machine.has_kvm() and not args.no_kvm, patience=args.patience)
+    try:
+        asyncio.run(find_programs(ClusterOptions(node=args.node)))  # The guest cannot download.
+        with tempfile.TemporaryDirectory(prefix="kubeletkit-guest-") as folder:
+            image = Image.build(fetch_parts(cache_directory()), Path(folder))
+            booting = machine.boot(qemu, image, Path(folder, "console"), plan)
+            verdicts = asyncio.run(_run_all(booting, callers, flags))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    print()
+    for caller, faults in verdicts.items():
+        print(printable(f"cgroup v2, as {caller}: {'; '.join(faults) or 'passed'}"))
+    return int(any(verdicts.values()))
+
+
+async def _run_all(
+    booting: AbstractAsyncContextManager[machine.Guest],
+    callers: Sequence[str],
+    flags: Sequence[str],
+) -> dict[str, list[str]]:
+    verdicts = {}
+    async with booting as guest:
+        for caller in callers:
+            print(f"\n=== As {caller}, in a guest run by {guest.accelerator}", flush=True)
+            junit = f"{SCRATCH}/{caller}.xml"
+            e2e = [sys.executable, "-m", "kubeletkit.e2e", *flags, f"--junit={junit}"]
+            status = await guest.run(as_caller(caller, e2e), _show)
+            verdicts[caller] = shortfalls(status, await guest.read(junit))
+    return verdicts
+
+
+def as_caller(caller: str, command: Sequence[str]) -> list[str]:
+    """A command line for the guest that runs `command` with this Python environment."""
+    uid = 0 if caller == "root" else os.getuid() or 1000
+    environment = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONUNBUFFERED": "1",
+        "KUBELETKIT_CACHE": cache_directory(),
+    }
+    return [
+        *("/usr/bin/env", *(f"{name}={value}" for name, value in environment.items())),
+        *(sys.executable, "-m", "tools.qa.guest.inside", str(uid), *command),
+    ]
+
+
+def _show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def main() -> None:
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    run_under_absl("cgroup_v2", add_arguments, run)

@@ -1,0 +1,128 @@
+"""A parity run: two clusters, the lanes, and the rounds."""
+
+import contextlib
+import importlib
+import inspect
+import itertools
+import pkgutil
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from random import Random
+
+from kubeletkit.e2e.harness import Case, Node, container, pod, together
+from kubeletkit.e2e.harness.node import open_node
+from kubeletkit.e2e.settings import Settings, Temporary
+from tools.qa.parity import subjects
+from tools.qa.parity.lane import Lane
+from tools.qa.parity.subject import Operation, Subject
+
+_OPERATIONS_IN_A_ROUND = 4
+_RESTART_CHANCE = 0.5
+_MOST_DIFFERENCES = 10
+
+
+def known_subjects() -> dict[str, list[type[Subject]]]:
+    """The subjects by the name of their file."""
+    found = {}
+    for file in pkgutil.iter_modules(subjects.__path__):
+        module = importlib.import_module(f"{subjects.__name__}.{file.name}")
+        found[file.name] = [
+            kind
+            for _, kind in inspect.getmembers(module, inspect.isclass)
+            if issubclass(kind, Subject) and kind.__module__ == module.__name__
+        ]
+    return found
+
+
+class Run:
+    """A lane that differs is reported and replaced, so that one run can find several faults."""
+
+    def __init__(self, seed: int, say: Callable[[str], None], *, verbose: bool = False) -> None:
+        self.operations = Counter[str]()
+        self.differences = 0
+        self._seed = seed
+        self._say = say
+        self._verbose = verbose
+        self._nodes: Sequence[Node] = ()
+        self._lanes: list[Lane] = []
+        self._numbers = itertools.count(1)
+
+    async def go(
+        self,
+        places: Sequence[Temporary],
+        kinds: Sequence[type[Subject]],
+        operations: int,
+        progress: Callable[[int], None],
+    ) -> None:
+        random = Random(self._seed)
+        async with contextlib.AsyncExitStack() as stack:
+            self._nodes = [await stack.enter_async_context(open_node(Settings(p))) for p in places]
+            stack.push_async_callback(self._close)
+            self._say(" against ".join(node.version_text for node in self._nodes))
+            wanted = [kind for kind in kinds for _ in range(kind.lanes)]
+            while self.operations.total() < operations and self.differences < _MOST_DIFFERENCES:
+                await self._fill(wanted)
+                await self._round()
+                if random.random() < _RESTART_CHANCE:
+                    await self._restart(kill=random.random() < 0.5)
+                progress(self.operations.total())
+
+    async def _fill(self, wanted: Sequence[type[Subject]]) -> None:
+        missing = Counter(wanted) - Counter(lane.kind for lane in self._lanes)
+        new = [Lane(k, next(self._numbers), self._nodes, self._seed) for k in missing.elements()]
+        self._lanes += new
+        await together(*(self._judge(lane, lane.open()) for lane in new))
+
+    async def _round(self) -> None:
+        """Each lane goes at its own pace for a few operations. Those that compete come last."""
+        postponed: dict[Lane, Sequence[Operation]] = {}
+
+        async def advance(lane: Lane) -> None:
+            for _ in range(_OPERATIONS_IN_A_ROUND):
+                drawn = lane.draw()
+                if drawn[0].alone:
+                    postponed[lane] = drawn
+                    return
+                await self._perform(lane, drawn)
+
+        await together(*(self._judge(lane, advance(lane)) for lane in self._lanes))
+        for lane in [lane for lane in self._lanes if lane in postponed]:
+            await self._judge(lane, self._perform(lane, postponed[lane]))
+
+    async def _perform(self, lane: Lane, drawn: Sequence[Operation]) -> None:
+        self.operations[lane.kind.__name__] += 1
+        if self._verbose:
+            self._say(f"{lane.name}: {drawn[0].text}")
+        await lane.perform(drawn)
+
+    async def _restart(self, *, kill: bool) -> None:
+        self.operations["node restart"] += 1
+        if self._verbose:
+            self._say("the node is killed" if kill else "the node restarts")
+        await together(*(self._judge(lane, lane.restarting()) for lane in self._lanes))
+        await together(*(_restart(node, kill=kill) for node in self._nodes))
+        await together(*(self._judge(lane, lane.restarted()) for lane in self._lanes))
+
+    async def _judge(self, lane: Lane, step: Awaitable[None]) -> None:
+        try:
+            await step
+        except AssertionError as difference:
+            self.differences += 1
+            self._say(f"\n--- {lane.name}: {difference}\n\n{await lane.account(self._verbose)}\n")
+            self._lanes.remove(lane)
+            await lane.close(tidy=True)
+
+    async def _close(self) -> None:
+        await together(*(lane.close(tidy=True) for lane in self._lanes))
+
+
+async def _restart(node: Node, *, kill: bool) -> None:
+    """Restart, and run a pod: by its end, the node has dealt with those it found."""
+    await node.restart(kill=kill)
+    case = Case(node, "parity-probe")
+    try:
+        await case.open()
+        probe = pod("probe", container(stay=False), restart="Never", nodeName=node.name)
+        await case.finished(await case.create(probe))
+    finally:
+        await case.close()
