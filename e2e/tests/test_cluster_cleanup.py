@@ -188,7 +188,7 @@ async def test_down_does_not_delete_across_a_mount(folder, tmp_path):
 import sys
 from pathlib import Path
 from kubeletkit.cli import main
-from kubeletkit.cluster._namespaces import bind, unshare
+from kubeletkit.internal.linux.namespaces import bind, unshare
 from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 bind(sys.argv[1], Path(sys.argv[2], "kubelet/volume"))
@@ -207,7 +207,7 @@ def test_a_kept_file_can_still_be_mounted_after_the_host_has_replaced_it(tmp_pat
     script = """
 import sys
 from pathlib import Path
-from kubeletkit.cluster._namespaces import bind, make_private, unshare
+from kubeletkit.internal.linux.namespaces import bind, make_private, unshare
 from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 make_private(Path("etc/cdi").absolute())
@@ -233,7 +233,7 @@ async def test_a_pod_can_neither_write_through_the_host_image_nor_leave_too_deep
 import sys
 from pathlib import Path
 from kubeletkit.cli import main
-from kubeletkit.cluster._namespaces import bind, unshare
+from kubeletkit.internal.linux.namespaces import bind, unshare
 from kubeletkit.internal.linux import Namespace
 unshare(Namespace.MOUNT)
 bind(sys.argv[1], Path(sys.argv[1]))

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
 from kubeletkit.cluster._control import outwait_killed
 from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._namespaces import remedy
 from kubeletkit.cluster._prepare import occupy
 from kubeletkit.core import UsageError
+from kubeletkit.internal.linux.namespaces import remedy
 
 from .fakes import killed_cluster, make_setup
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.linux.processes import stat_field
 
 KUBELETKIT = ("-m", "kubeletkit.cli")
 
@@ -18,8 +19,8 @@ def memory(pid: int | None) -> float:
 
 def cpu_time(pid: int | None) -> float:
     """Seconds that the process itself has used, in all its threads."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    assert pid
+    return (stat_field(pid, 14) + stat_field(pid, 15)) / os.sysconf("SC_CLK_TCK")
 
 
 async def python_time(*arguments: object) -> float:

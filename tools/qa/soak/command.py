@@ -14,12 +14,11 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from kubeletkit.cluster import _namespaces
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.harness import together
 from kubeletkit.e2e.runner.command import run_under_absl
 from kubeletkit.e2e.runner.results import printable
-from kubeletkit.internal.linux import Namespace
+from kubeletkit.internal.linux import Namespace, namespaces
 from kubeletkit.internal.tasks import Tasks, run_until_terminated
 from tools.qa.soak.audit import Audit
 from tools.qa.soak.faults import KILLS, OUTAGES, REJECTIONS
@@ -50,7 +49,7 @@ def _run(args: argparse.Namespace) -> int:
         raise UsageError(f"no fault matches {args.only!r}. There are: {', '.join(KILLS | OUTAGES)}")
     if os.geteuid():
         raise UsageError("the soak needs root, to read cgroups and to mount a small file system")
-    _namespaces.unshare(Namespace.MOUNT)
+    namespaces.unshare(Namespace.MOUNT)
     logging.getLogger("kubeletkit").setLevel(logging.ERROR)  # Outages are the point.
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
     print(f"seed {seed}", flush=True)

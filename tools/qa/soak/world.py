@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubeletkit import podresources
-from kubeletkit.cluster import Cluster, ClusterOptions, _namespaces, local_cluster
+from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import Watched, eventually, pod
 from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.programs import soak_driver, soak_plugin
 from kubeletkit.e2e.programs.soak_controls import Controls
 from kubeletkit.internal.kube import ApiError, Client, connect, url
-from kubeletkit.internal.linux import mount
+from kubeletkit.internal.linux import mount, namespaces
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.runtime import HOST_IMAGE
@@ -134,7 +134,7 @@ async def running_world() -> AsyncIterator[World]:
             reboot=True,
             while_stopped=lambda: mount(root, kind="tmpfs", options="size=64m"),
         )
-        stack.callback(_namespaces.detach, root)
+        stack.callback(namespaces.detach, root)
 
         client = await enter(connect(cluster.kubeconfig))
         world = World(

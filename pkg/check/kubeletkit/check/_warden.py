@@ -17,10 +17,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubeletkit.cluster import _namespaces
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import linux
-from kubeletkit.internal.linux import Mount, Namespace
+from kubeletkit.internal.linux import Mount, Namespace, namespaces
+from kubeletkit.internal.linux.processes import stat_field
 
 MAX_PACKET = 1 << 17
 
@@ -51,7 +51,7 @@ def main(channel: socket.socket) -> None:
 
 
 def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.socket]:
-    _namespaces.unshare(Namespace.NETWORK | Namespace.PID)
+    namespaces.unshare(Namespace.NETWORK | Namespace.PID)
     if first := os.fork():
         channel.close()
         os.waitpid(first, 0)
@@ -66,8 +66,8 @@ def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.sock
         *sys.path,
         *launch["keep"],
     ]
-    _namespaces.hide_kubelet(root, cdi, map(Path, needed))
-    _namespaces.bind(static_cdi, Path("/etc/cdi"))
+    namespaces.hide_kubelet(root, cdi, map(Path, needed))
+    namespaces.bind(static_cdi, Path("/etc/cdi"))
     linux.bring_up_loopback()
     return [socket.create_server(("127.0.0.1", port)) for port in launch["ports"]]
 
@@ -123,7 +123,7 @@ def _kill_descendants() -> None:
 def _signal_children(number: int) -> None:
     for status in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            if int((status / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if stat_field(int(status.name), 4) == os.getpid():
                 os.kill(int(status.name), number)
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import socket
 import sys
 import tempfile
 import uuid
@@ -16,6 +15,7 @@ from typing import Self
 from kubeletkit.check._program import Program
 from kubeletkit.check.runner import Crash, awaiting
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.internal import relay
 from kubeletkit.internal.tasks import Signal, Tasks
 
 NODE_NAME = "kubeletkit"
@@ -116,7 +116,7 @@ class Host:
             }
         )
         for listener in listeners:
-            self._tasks.spawn(self._forward(listener))
+            self._tasks.spawn(relay.carry(listener, *listener.getsockname()))
         return program
 
     async def kill_all(self) -> None:
@@ -161,26 +161,3 @@ class Host:
     def last_lines(self) -> list[str]:
         """The end of the newest instance's output."""
         return self.programs[-1].last_lines() if self.programs else []
-
-    async def _forward(self, listener: socket.socket) -> None:
-        async def relay(client: socket.socket) -> None:
-            with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-                near, near_writer = await asyncio.open_connection(sock=client)
-                stack.callback(near_writer.close)
-                far, far_writer = await asyncio.open_connection("127.0.0.1", port)
-                stack.callback(far_writer.close)
-                await asyncio.gather(_copy(near, far_writer), _copy(far, near_writer))
-
-        with listener:
-            port = listener.getsockname()[1]
-            listener.setblocking(False)
-            while True:
-                client, _ = await asyncio.get_running_loop().sock_accept(listener)
-                self._tasks.spawn(relay(client))
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.closing(writer), contextlib.suppress(OSError):
-        while data := await reader.read(1 << 16):
-            writer.write(data)
-            await writer.drain()

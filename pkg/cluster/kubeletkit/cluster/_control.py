@@ -13,7 +13,8 @@ from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import Setup, python
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._process import Process, environment, last_lines
+from kubeletkit.cluster._process import environment, last_lines
+from kubeletkit.internal.linux.processes import Supervised
 
 LET_GO = b"let go\n"
 
@@ -150,7 +151,7 @@ async def _stop_daemon(folder: Folder) -> None:
     with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError):
         connection.setblocking(False)
         connection.connect(str(folder.control_socket))
-        await Process.serving(connection).stop(grace=_STOP_TIMEOUT)
+        await Supervised.serving(connection).stop(grace=_STOP_TIMEOUT)
 
 
 def _decode(line: bytes) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP, Setup
-from kubeletkit.cluster._namespaces import bind, cover, detach, hide_kubelet, unshare
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux import Mount, Namespace, bring_up_loopback, mount
+from kubeletkit.internal.linux.namespaces import bind, cover, detach, hide_kubelet, unshare
 
 _INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
 

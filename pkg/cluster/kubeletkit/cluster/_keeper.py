@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from kubeletkit.cluster import _conditions
 from kubeletkit.cluster._component import Component, Condition, Setup
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._process import Process, last_lines
+from kubeletkit.cluster._process import last_lines
+from kubeletkit.internal.linux.processes import Supervised
 
 _log = logging.getLogger(__name__)
 
@@ -21,10 +22,13 @@ class Keeper:
     """Starts a component. Once it has been ready, starts it again whenever it exits."""
 
     def __init__(
-        self, setup: Setup, component: Component, spawn: Callable[[Component], Awaitable[Process]]
+        self,
+        setup: Setup,
+        component: Component,
+        spawn: Callable[[Component], Awaitable[Supervised]],
     ) -> None:
         self.component = component
-        self.process: Process | None = None
+        self.process: Supervised | None = None
         self.restarts = 0
         self._setup = setup
         self._spawn = spawn

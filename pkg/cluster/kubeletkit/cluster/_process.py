@@ -1,17 +1,8 @@
-"""Processes, held by descriptor so that a reused process id can never be signalled."""
+"""What a cluster's processes inherit, and the last lines that they logged."""
 
-import asyncio
-import contextlib
 import os
-import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
-
-from kubeletkit.internal import linux
 
 # Nothing else is inherited: proxies, KUBECONFIG or ETCD_* would redirect a component.
 _INHERITED = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "PATH", "PYTHON", "RUNFILES_", "TZ")
@@ -24,72 +15,6 @@ def environment() -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path))),
         "PYTHONUNBUFFERED": "1",
     }
-
-
-class Process:
-    """Owns a pidfd. The process need not be a child."""
-
-    def __init__(self, pidfd: int, child: subprocess.Popen[bytes] | None = None) -> None:
-        self._pidfd = pidfd
-        self._child = child
-        self._loop = asyncio.get_running_loop()
-        self._exited = asyncio.Event()
-        info = Path(f"/proc/self/fdinfo/{pidfd}").read_text()
-        self.pid = int(info.partition("\nPid:")[2].split()[0])
-        self._loop.add_reader(pidfd, self._on_exit)
-
-    @classmethod
-    def spawn(
-        cls, command: Sequence[str], *, log: Path, directory: Path, inherit: Sequence[int]
-    ) -> Self:
-        """Starts a child that the kernel kills when this process ends, however it ends."""
-        parent = os.getpid()
-        with open(log, "ab") as output:
-            child = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=directory,
-                pass_fds=inherit,
-                preexec_fn=lambda: linux.die_with_parent(parent),
-            )
-        return cls(linux.pidfd_open(child.pid), child)
-
-    @classmethod
-    def serving(cls, connection: socket.socket) -> Self:
-        """Returns the process that listens at the other end of a unix connection."""
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return cls(linux.pidfd_open(int.from_bytes(credentials[:4], sys.byteorder)))
-
-    @property
-    def running(self) -> bool:
-        return not self._exited.is_set()
-
-    async def wait(self) -> None:
-        await self._exited.wait()
-
-    async def stop(self, grace: float) -> None:
-        """Sends SIGTERM, and SIGKILL after `grace` seconds. Returns once the process has gone."""
-        if grace:
-            self._signal(signal.SIGTERM)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.wait(), grace)
-        self._signal(signal.SIGKILL)
-        await self.wait()
-
-    def _signal(self, number: signal.Signals) -> None:
-        if self.running:
-            linux.send_signal(self._pidfd, number)
-
-    def _on_exit(self) -> None:
-        self._loop.remove_reader(self._pidfd)
-        if self._child:
-            self._child.wait()
-        else:
-            linux.reap(self._pidfd)
-        os.close(self._pidfd)
-        self._exited.set()
 
 
 def last_lines(log: Path, since: int = 0, count: int = 8) -> str:

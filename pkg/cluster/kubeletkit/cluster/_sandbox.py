@@ -11,8 +11,9 @@ from pathlib import Path
 from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._component import Setup, python
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._process import Process, last_lines
+from kubeletkit.cluster._process import last_lines
 from kubeletkit.internal.linux import readable
+from kubeletkit.internal.linux.processes import Supervised
 
 MAX_PACKET = 1 << 16
 
@@ -24,21 +25,21 @@ class Sandbox:
         self._cgroups = setup.cgroups
         self._log = setup.folder.log("supervisor")
         self._turn = asyncio.Lock()
-        self._init: Process | None = None
+        self._init: Supervised | None = None
         self._unanswered = 1  # Process 1 speaks first.
         _cgroups.create(setup.cgroups)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._starter = Process.spawn(
+            self._starter = Supervised.start(
                 python("kubeletkit.cluster._init", setup.folder.path, theirs.fileno(), lock),
                 log=self._log,
                 directory=Path("/"),
                 inherit=(theirs.fileno(), lock),
             )
 
-    async def spawn(self, command: Sequence[str], *, log: Path, directory: Path) -> Process:
+    async def spawn(self, command: Sequence[str], *, log: Path, directory: Path) -> Supervised:
         request = {"command": command, "log": str(log), "directory": str(directory)}
-        return Process(await self._ask(request))
+        return Supervised.from_pidfd(await self._ask(request))
 
     async def new_socket(self) -> socket.socket:
         """Returns a fresh TCP socket that belongs to the node's network."""
@@ -73,7 +74,7 @@ class Sandbox:
         while self._unanswered:
             descriptor = await self._receive()
             if self._init is None:
-                self._init = Process(descriptor)
+                self._init = Supervised.from_pidfd(descriptor)
             else:
                 os.close(descriptor)
 

@@ -19,11 +19,11 @@ from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._keeper import Keeper
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._plan import plan
-from kubeletkit.cluster._process import Process
 from kubeletkit.cluster._sandbox import Sandbox
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
 from kubeletkit.internal import relay
 from kubeletkit.internal.cgroups import CgroupError
+from kubeletkit.internal.linux.processes import Supervised
 from kubeletkit.internal.tasks import Tasks
 
 
@@ -140,10 +140,10 @@ class Supervisor:
         self._sandbox = None
         await sandbox.close()
 
-    async def _spawn(self, component: Component) -> Process:
+    async def _spawn(self, component: Component) -> Supervised:
         log, directory = self.setup.folder.log(component.name), component.directory
         if not component.on_node:
-            return Process.spawn(
+            return Supervised.start(
                 component.command, log=log, directory=directory, inherit=(self._lock,)
             )
         assert self._sandbox

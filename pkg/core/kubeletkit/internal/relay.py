@@ -1,4 +1,4 @@
-"""Carries connections between the API server and a node that it cannot dial itself."""
+"""Carries TCP connections in and out of network namespaces, such as a node's or a pod's."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,10 @@ async def serve(listener: socket.socket, handle: Handler) -> AsyncIterator[None]
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             tasks.spawn(converse(reader, writer))
 
-        with contextlib.closing(await asyncio.start_server(accept, sock=listener)):
+        # In two steps, so that a cancellation cannot leave the loop watching the socket.
+        server = await asyncio.start_server(accept, sock=listener, start_serving=False)
+        with contextlib.closing(server):
+            await server.start_serving()
             yield
 
 
@@ -61,13 +64,19 @@ def tunnel(dial: Callable[[str, int], Awaitable[Streams]]) -> Handler:
     return handle
 
 
-def forward(port: int) -> Handler:
-    """Returns a handler that passes each connection to a port on this process's loopback."""
+def forward(port: int, host: str = "127.0.0.1") -> Handler:
+    """Returns a handler that passes each connection to an address in this process's network."""
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await _splice((reader, writer), await asyncio.open_connection("127.0.0.1", port))
+        await _splice((reader, writer), await asyncio.open_connection(host, port))
 
     return handle
+
+
+async def carry(listener: socket.socket, host: str, port: int) -> None:
+    """Forwards each connection to `listener` until it is cancelled, and then closes it."""
+    async with serve(listener, forward(port, host)):
+        await asyncio.Event().wait()
 
 
 async def _splice(near: Streams, far: Streams) -> None:
@@ -76,6 +85,9 @@ async def _splice(near: Streams, far: Streams) -> None:
 
 
 async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    # asyncio does this only for sockets that it made. A unix socket has no such option.
+    with contextlib.suppress(OSError):
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
         while data := await reader.read(1 << 16):
             writer.write(data)

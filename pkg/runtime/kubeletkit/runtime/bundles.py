@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.linux import processes
+from kubeletkit.internal.linux.processes import Process
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
-from kubeletkit.runtime import processes
 from kubeletkit.runtime.logs import MAX_LOG_BYTES
-from kubeletkit.runtime.processes import Process
 from kubeletkit.runtime.records import Files
 
 _CREATE_SECONDS = 120

@@ -16,8 +16,8 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux import readable
+from kubeletkit.internal.linux.processes import Process
 from kubeletkit.runtime.bundles import Bundle
-from kubeletkit.runtime.processes import Process
 
 STDIN, STDOUT, STDERR = range(3)
 

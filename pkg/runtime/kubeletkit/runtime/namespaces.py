@@ -4,7 +4,6 @@ There is no pause container. The node holds each namespace by a descriptor, and 
 finds it again through a running container. Only a shared PID namespace needs a process.
 """
 
-import asyncio
 import concurrent.futures
 import os
 import signal
@@ -18,10 +17,9 @@ from typing import TypeVar
 
 from kubeletkit.internal import linux
 from kubeletkit.internal.linux import Namespace
+from kubeletkit.internal.linux.processes import Process
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.internal.tasks import Tasks
-from kubeletkit.runtime.processes import Process
 
 T = TypeVar("T")
 
@@ -128,37 +126,3 @@ def _in_own_thread(work: Callable[[], T]) -> T:
 def _start_reaper() -> Process:
     linux.unshare(Namespace.PID)
     return Process.spawn([sys.executable, "-I", "-S", "-c", _REAPER])
-
-
-async def relay(listener: socket.socket, host: str, port: int) -> None:
-    """Carry each connection to `listener` on to an address outside the pod, until cancelled."""
-    loop = asyncio.get_running_loop()
-    listener.setblocking(False)
-    async with Tasks() as tasks:
-        while True:
-            try:
-                inside, _ = await loop.sock_accept(listener)
-            except OSError:  # Out of descriptors, for now.
-                await asyncio.sleep(0.1)
-            else:
-                tasks.spawn(_carry(inside, host, port))
-
-
-async def _carry(inside: socket.socket, host: str, port: int) -> None:
-    loop = asyncio.get_running_loop()
-
-    async def copy(source: socket.socket, sink: socket.socket) -> None:
-        with suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := await loop.sock_recv(source, 65536):
-                await loop.sock_sendall(sink, data)
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
-
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with inside, suppress(OSError), socket.socket(family) as outside:
-        outside.setblocking(False)
-        await loop.sock_connect(outside, (host, port))
-        async with Tasks() as tasks:
-            tasks.spawn(copy(inside, outside))
-            await copy(outside, inside)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.images import ImageStore
-from kubeletkit.internal import model
+from kubeletkit.internal import model, relay
 from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, linear_weight
 from kubeletkit.internal.kube import Client, url
 from kubeletkit.internal.model import Json
@@ -24,7 +24,6 @@ from kubeletkit.runtime import environment, hierarchy, processes, rootfs
 from kubeletkit.runtime.assembly import Assembler, Request
 from kubeletkit.runtime.execution import Execution, execute
 from kubeletkit.runtime.launcher import Launcher
-from kubeletkit.runtime.namespaces import relay
 from kubeletkit.runtime.objects import ObjectCache
 from kubeletkit.runtime.pods import Pod, Run, discard
 from kubeletkit.runtime.values import Container, Extras, NodeFacts, StartFailure
@@ -238,7 +237,7 @@ class Runtime:
             await self._blocking(self._launcher.open_sandbox, home, pod, limits, self._api[1])
             home.sandboxed = True
             if home.listener:
-                home.services.append(self._tasks.spawn(relay(home.listener, *self._api)))
+                home.services.append(self._tasks.spawn(relay.carry(home.listener, *self._api)))
 
     async def _environment(self, pod: Json, container: Json) -> dict[str, str]:
         objects = {}

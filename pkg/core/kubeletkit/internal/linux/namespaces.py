@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import linux
 from kubeletkit.internal.linux import Mount, Namespace, mount
 
@@ -23,7 +23,7 @@ _SWITCHES = {
 def unshare(namespaces: Namespace) -> None:
     """Enters a new mount namespace and the others named. An ordinary user becomes its root.
 
-    Raises `ClusterError` with the remedy where the machine forbids it.
+    Raises `KubeletKitError` with the remedy where the machine forbids it.
     """
     uid, gid = os.geteuid(), os.getegid()
     try:
@@ -35,7 +35,7 @@ def unshare(namespaces: Namespace) -> None:
         mount("/", flags=Mount.PRIVATE | Mount.RECURSIVE)
     except OSError as error:
         kind = "user namespaces" if uid else "namespaces"
-        raise ClusterError(
+        raise KubeletKitError(
             f"this machine forbids {kind} ({error.strerror}). {remedy(uid)}"
         ) from None
 
