@@ -23,9 +23,9 @@ class OneEndpoint(dict):
         return self.get(resource)
 
 if "kubeletkit.node" in sys.orig_argv:
-    from kubeletkit.deviceplugin.kubelet import _connections
+    from kubeletkit.deviceplugin.kubelet import connections
 
-    _connections.Endpoints = OneEndpoint
+    connections.Endpoints = OneEndpoint
 """
 
 

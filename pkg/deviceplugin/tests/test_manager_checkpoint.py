@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kubeletkit.core import Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
-from kubeletkit.deviceplugin.kubelet._ledger import Ledger
+from kubeletkit.deviceplugin.kubelet._pod_devices import PodDevices
 from kubeletkit.internal.model import uid
 from kubeletkit.internal.store import CorruptCheckpoint
 
@@ -101,10 +101,10 @@ pods = st.dictionaries(st.just("p"), st.lists(entry | anything, max_size=2)) | a
 @given(anything | st.fixed_dictionaries({"resources": st.just(["r"]) | anything, "pods": pods}))
 def test_any_content_is_restored_whole_or_refused_whole(data):
     with tempfile.TemporaryDirectory() as folder:
-        ledger = Ledger(Path(folder) / "checkpoint")
-        ledger.checkpoint.save(data)
+        pod_devices = PodDevices(Path(folder) / "checkpoint")
+        pod_devices.checkpoint.save(data)
         restored = set()
         with contextlib.suppress(CorruptCheckpoint):
-            if ledger.load() is not None:
+            if pod_devices.load() is not None:
                 restored = {pod for pod, grants in data["pods"].items() if grants}
-        assert ledger.pods() == restored
+        assert pod_devices.pods() == restored

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from kubeletkit.core import Rejection
-from kubeletkit.deviceplugin.kubelet import DeviceManager, _connections
+from kubeletkit.deviceplugin.kubelet import DeviceManager, connections
 from kubeletkit.deviceplugin.protocol import resource_name_problem
 from kubeletkit.internal.rpc import Registration, serve
 
@@ -41,7 +41,7 @@ def test_invalid_resource_names(name):
 
 
 async def test_register_refuses_in_the_kubelets_words(manager, paths, monkeypatch):
-    monkeypatch.setattr(_connections, "DIAL_TIMEOUT", 0.01)
+    monkeypatch.setattr(connections, "DIAL_TIMEOUT", 0.01)
     assert await refusal(register(paths, "x", version="v1")) == (
         'requested API version "v1" is not supported by kubelet. Supported version is ["v1beta1"]'
     )

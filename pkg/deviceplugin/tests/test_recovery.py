@@ -12,7 +12,7 @@ import pytest
 
 from kubeletkit.core import KubeletPaths, Rejection
 from kubeletkit.deviceplugin import _registrar
-from kubeletkit.deviceplugin.kubelet import DeviceManager, _connections
+from kubeletkit.deviceplugin.kubelet import DeviceManager, connections
 from kubeletkit.internal.rpc import PluginWatcher, serve
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
@@ -60,7 +60,7 @@ async def process(paths, registration="direct"):
 
 @pytest.fixture
 def old_kubelets(monkeypatch):
-    monkeypatch.setattr(_connections, "Endpoints", OneEndpointEach)
+    monkeypatch.setattr(connections, "Endpoints", OneEndpointEach)
 
 
 async def comes_to_serve(manager, name):

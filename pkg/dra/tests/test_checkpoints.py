@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kubeletkit.dra._journal import Journal
-from kubeletkit.dra.kubelet._health import HealthBook
+from kubeletkit.dra.kubelet._health import HealthInfoCache
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 
 WORDS = ["", "claim", "state", "boot", "cdi_names", "Healthy"]
@@ -35,6 +35,6 @@ def test_any_claim_file_is_read_or_reported_corrupt_and_kept(tmp_path_factory, d
 def test_any_health_file_is_restored_or_leaves_health_unknown(tmp_path_factory, data):
     path = tmp_path_factory.mktemp("root") / "dra_health_state"
     Checkpoint(path, kind="DRAHealth", version=1).save(data)
-    book = HealthBook(path, on_change=lambda *_: None, clock=lambda: 0)
+    cache = HealthInfoCache(path, on_change=lambda *_: None, clock=lambda: 0)
     allowed = {"Healthy"} if data == SOUND_HEALTH else {"Healthy", "Unknown"}
-    assert book.of("driver", ("pool", "w0")).state in allowed
+    assert cache.of("driver", ("pool", "w0")).state in allowed

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.dra.kubelet._ledger import Ledger
+from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache
 from kubeletkit.internal.store import CorruptCheckpoint
 
 from .fakes import DRIVER, NODE, BareDriver, container, pod, until
@@ -227,7 +227,7 @@ async def test_the_checkpoint_has_the_kubelets_format_and_precedes_the_call(node
     ]
     path.write_text(path.read_text().replace("uid-p", "uid-q"))
     with pytest.raises(CorruptCheckpoint, match="checksum does not match"):
-        Ledger(path)
+        ClaimInfoCache(path)
 
 
 async def test_no_driver_is_called_when_the_checkpoint_cannot_be_written(node):
@@ -259,7 +259,7 @@ def test_any_checkpoint_loads_or_is_reported_corrupt(tmp_path_factory, claims, n
         noise or json.dumps({"Data": data, "Checksum": zlib.crc32(data.encode())}).encode()
     )
     try:
-        records = Ledger(path).records
+        records = ClaimInfoCache(path).records
     except CorruptCheckpoint as error:
         assert str(path) in str(error)  # noqa: PT017 - either outcome is right
     else:

@@ -5,7 +5,7 @@ import asyncio
 import grpc
 import pytest
 
-from kubeletkit.dra.kubelet._health import MAX_DEVICES, Health, HealthBook
+from kubeletkit.dra.kubelet._health import MAX_DEVICES, Health, HealthInfoCache
 from kubeletkit.internal.rpc import channel, serve
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.dra_health.v1.api_pb2 import HEALTHY, UNHEALTHY, NodeWatchResourcesResponse
@@ -57,10 +57,11 @@ async def test_a_report_that_cannot_be_decoded_ends_the_stream_and_nothing_else(
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Health", methods)])
 
     seen = []
-    book = HealthBook(short_tmp / "state", lambda *_: seen.append(book.of("d", ("p", "a")).state))
+    state = short_tmp / "state"
+    cache = HealthInfoCache(state, lambda *_: seen.append(cache.of("d", ("p", "a")).state))
     socket = short_tmp / "dra.sock"
     async with serve(socket, add), channel(socket) as connection, Tasks() as tasks:
-        tasks.spawn(book.follow("d", connection, "Health"))
+        tasks.spawn(cache.follow("d", connection, "Health"))
         await until(lambda: seen[:2] == ["Healthy", "Unknown"])
 
 
@@ -85,23 +86,23 @@ async def test_there_is_no_health_with_the_gate_off(node):
 
 @pytest.mark.parametrize(("timeout", "lasts"), [(0, 30), (-5, 30), (7, 7)])
 def test_a_report_lasts_from_its_receipt_and_over_a_restart(tmp_path, timeout, lasts):
-    def book(now):
-        return HealthBook(tmp_path / "state", lambda *_: None, clock=lambda: now)
+    def cache(now):
+        return HealthInfoCache(tmp_path / "state", lambda *_: None, clock=lambda: now)
 
-    book(100).record("d", message("a", health_check_timeout_seconds=timeout, last_updated_time=1))
-    assert book(99 + lasts).of("d", ("p", "a")) == Health("Healthy")
-    assert book(100 + lasts).of("d", ("p", "a")) == Health("Unknown")
+    cache(100).record("d", message("a", health_check_timeout_seconds=timeout, last_updated_time=1))
+    assert cache(99 + lasts).of("d", ("p", "a")) == Health("Healthy")
+    assert cache(100 + lasts).of("d", ("p", "a")) == Health("Unknown")
 
 
 def test_a_driver_cannot_make_the_book_grow_without_bound(tmp_path):
-    book = HealthBook(tmp_path / "state", lambda *_: None)
-    book.record("d", message("0", message="x" * 5000))
-    assert book.of("d", ("p", "0")).message == "x" * 1021 + "..."
-    book.record("d", message(*map(str, range(MAX_DEVICES + 1))))
-    assert book.of("d", ("p", str(MAX_DEVICES - 1))).state == "Healthy"
-    assert book.of("d", ("p", str(MAX_DEVICES))).state == "Unknown"
+    cache = HealthInfoCache(tmp_path / "state", lambda *_: None)
+    cache.record("d", message("0", message="x" * 5000))
+    assert cache.of("d", ("p", "0")).message == "x" * 1021 + "..."
+    cache.record("d", message(*map(str, range(MAX_DEVICES + 1))))
+    assert cache.of("d", ("p", str(MAX_DEVICES - 1))).state == "Healthy"
+    assert cache.of("d", ("p", str(MAX_DEVICES))).state == "Unknown"
 
 
 def test_a_damaged_file_only_means_unknown_health(tmp_path):
     (tmp_path / "state").write_text("{")
-    assert HealthBook(tmp_path / "state", lambda *_: None).of("d", ("p", "a")) == Health()
+    assert HealthInfoCache(tmp_path / "state", lambda *_: None).of("d", ("p", "a")) == Health()

@@ -4,8 +4,8 @@ import shutil
 
 from kubeletkit.dra import DeviceNode
 from kubeletkit.dra.kubelet import ClaimRecord, PreparedDevice
-from kubeletkit.dra.kubelet._health import HealthBook
-from kubeletkit.dra.kubelet._ledger import Ledger
+from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache
+from kubeletkit.dra.kubelet._health import HealthInfoCache
 from kubeletkit.internal.cdi import resolve
 
 from .drivers import Widgets
@@ -18,13 +18,13 @@ CDI_NAME = f"k8s.{DRIVER}/claim={CLAIM}-0-widget-0"
 def test_the_claim_managers_checkpoint(released):
     pod = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
     device = PreparedDevice(DRIVER, "kubeletkit", "widget-0", None, ("widget",), (CDI_NAME,))
-    assert Ledger(released / "dra_manager_state").of_pod(pod) == [
+    assert ClaimInfoCache(released / "dra_manager_state").of_pod(pod) == [
         ClaimRecord("default", "widget", CLAIM, (DRIVER,), frozenset([pod]), (device,))
     ]
 
 
 def test_device_health(released):
-    health = HealthBook(released / "dra_health_state", lambda *_: None, clock=lambda: 0)
+    health = HealthInfoCache(released / "dra_health_state", lambda *_: None, clock=lambda: 0)
     assert health.of(DRIVER, ("kubeletkit", "widget-0")) == ("Healthy", "")
     assert health.of(DRIVER, ("kubeletkit", "widget-1")) == ("Unhealthy", "too hot")
 

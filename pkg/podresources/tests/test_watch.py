@@ -18,7 +18,7 @@ from kubeletkit.podresources import (
     Pod,
     Unavailable,
 )
-from kubeletkit.podresources._assignments import SETTLE, Ledger, events, holdings
+from kubeletkit.podresources._assignments import SETTLE, Holdings, events, holdings
 
 from .fakes import GPU, LIST, entry, pod
 
@@ -30,8 +30,8 @@ def holder(name, *ids, cpus=(), claims=()):
     return Pod(name, "default", (Container("main", devices, frozenset(cpus), (), claims),))
 
 
-def owners(ledger):
-    return {(held.pod, held.id) for held in ledger.held}
+def owners(known):
+    return {(held.pod, held.id) for held in known.held}
 
 
 def test_a_watch_reports_what_is_held_and_then_each_change(kubelet):
@@ -84,27 +84,27 @@ def test_a_watch_cannot_use_up_the_rate_limit(kubelet):
 
 
 def test_an_empty_list_after_a_restart_is_never_believed():
-    ledger = Ledger().updated((holder("a", "0"),), 0).interrupted()
-    assert owners(ledger.updated((), 1).updated((), 1e6)) == {("a", "0")}
+    known = Holdings().updated((holder("a", "0"),), 0).interrupted()
+    assert owners(known.updated((), 1).updated((), 1e6)) == {("a", "0")}
 
 
 def test_a_pod_that_left_during_an_outage_is_released_once_the_kubelet_has_settled():
     rest = (holder("b"),)
-    ledger = Ledger().updated((holder("a", "0"), *rest), 0).interrupted().updated(rest, 100)
-    assert owners(ledger.updated(rest, 100 + SETTLE - 1)) == {("a", "0")}
-    assert ledger.updated(rest, 100 + SETTLE) == Ledger()
+    known = Holdings().updated((holder("a", "0"), *rest), 0).interrupted().updated(rest, 100)
+    assert owners(known.updated(rest, 100 + SETTLE - 1)) == {("a", "0")}
+    assert known.updated(rest, 100 + SETTLE) == Holdings()
 
 
 def test_a_second_restart_starts_the_settling_again():
     rest = (holder("b"),)
-    ledger = Ledger().updated((holder("a", "0"),), 0).interrupted().updated(rest, 1)
-    assert owners(ledger.interrupted().updated(rest, 1 + SETTLE)) == {("a", "0")}
+    known = Holdings().updated((holder("a", "0"),), 0).interrupted().updated(rest, 1)
+    assert owners(known.interrupted().updated(rest, 1 + SETTLE)) == {("a", "0")}
 
 
 def test_a_new_holder_ends_the_doubt_about_a_device_but_not_about_a_claim():
     claims = (Claim("c", "default", (ClaimDevice("d", "p", "x"),)),)
-    ledger = Ledger().updated((holder("a", "0", claims=claims),), 0).interrupted()
-    after = ledger.updated((holder("b", "0", claims=claims),), 1)
+    known = Holdings().updated((holder("a", "0", claims=claims),), 0).interrupted()
+    after = known.updated((holder("b", "0", claims=claims),), 1)
     assert owners(after) == {("b", "0"), ("a", "d/p/x"), ("b", "d/p/x")}
 
 
@@ -115,14 +115,14 @@ def test_cpus_that_only_the_pod_holds_have_no_container():
 
 @given(st.lists(st.none() | st.dictionaries(st.sampled_from("012"), st.sampled_from("abc"))))
 def test_replaying_the_events_never_gives_a_device_two_holders(lists):
-    ledger, replayed = Ledger(), {}
+    known, replayed = Holdings(), {}
     for now, owner_of in enumerate(lists):
         if owner_of is None:
-            ledger = ledger.interrupted()
+            known = known.interrupted()
             continue
         pods = tuple(holder(owner, device) for device, owner in owner_of.items())
-        before, ledger = ledger, ledger.updated(pods, now * 10)
-        for event in events(before.held, ledger.held):
+        before, known = known, known.updated(pods, now * 10)
+        for event in events(before.held, known.held):
             for device in event.ids:
                 if event.type == "released":
                     assert replayed.pop(device) == event.pod

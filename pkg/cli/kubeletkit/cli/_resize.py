@@ -182,7 +182,7 @@ def _apply(client: Client, pod: Json, desired: Json, dry_run: bool) -> Json:
 
 def _forecast(applied: Json, fit: Verdict | None) -> Verdict:
     from kubeletkit.resize import Outcome, Verdict, verdict
-    from kubeletkit.resize._status import not_running
+    from kubeletkit.resize.status import not_running
 
     now = verdict(applied, applied["metadata"].get("generation", 0))
     if now.outcome is Outcome.GONE or not applied["spec"].get("nodeName"):

@@ -59,28 +59,28 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Ledger:
+class Holdings:
     """What is held, as far as a watcher can tell. `doubtful` is a part of `held`."""
 
     held: frozenset[Holding] = frozenset()
     doubtful: frozenset[Holding] = frozenset()
     listing_since: float | None = None
 
-    def interrupted(self) -> "Ledger":
-        """The ledger after the kubelet has, or may have, restarted."""
-        return Ledger(self.held, doubtful=self.held)
+    def interrupted(self) -> "Holdings":
+        """What is known after the kubelet has, or may have, restarted."""
+        return Holdings(self.held, doubtful=self.held)
 
-    def updated(self, pods: tuple[Pod, ...], now: float) -> "Ledger":
+    def updated(self, pods: tuple[Pod, ...], now: float) -> "Holdings":
         listed = frozenset(holdings(pods))
         since = None
         if pods:
             since = now if self.listing_since is None else self.listing_since
         if not self.doubtful or (since is not None and now - since >= SETTLE):
-            return Ledger(listed)
+            return Holdings(listed)
         # Claims can be shared, so a second holder proves nothing about the first.
         taken = {(h.resource, h.id) for h in listed if h.kind != "claim"}
         doubtful = frozenset(h for h in self.doubtful - listed if (h.resource, h.id) not in taken)
-        return Ledger(listed | doubtful, doubtful, since)
+        return Holdings(listed | doubtful, doubtful, since)
 
 
 def holdings(pods: Iterable[Pod]) -> Iterator[Holding]:

@@ -12,7 +12,7 @@ from kubeletkit.podresources import _decode
 from kubeletkit.podresources._assignments import (
     Assignment,
     Event,
-    Ledger,
+    Holdings,
     assignments,
     events,
     holdings,
@@ -125,13 +125,13 @@ class AsyncClient:
         It polls every `interval` seconds, so it is late, and can miss a short-lived pod. Only the
         first poll can raise: later outages are logged, and never reported as releases.
         """
-        before = Ledger()
+        before = Holdings()
         polls = poll(self.list, self.socket, interval, self._connection.transport.sleep)
         async with aclosing(polls):
-            async for ledger, _ in polls:
-                for event in events(before.held, ledger.held):
+            async for known, _ in polls:
+                for event in events(before.held, known.held):
                     yield event
-                before = ledger
+                before = known
 
     def _transport(self, socket: Path) -> Transport:
         return AsyncTransport(socket)

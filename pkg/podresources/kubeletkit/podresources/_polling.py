@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.internal.rpc import socket_id
-from kubeletkit.podresources._assignments import Ledger
+from kubeletkit.podresources._assignments import Holdings
 from kubeletkit.podresources._values import Pod
 
 MIN_INTERVAL = 0.1
@@ -20,7 +20,7 @@ _log = logging.getLogger("kubeletkit.podresources")
 
 
 class Poll(NamedTuple):
-    ledger: Ledger
+    known: Holdings
     answered: bool
 
 
@@ -33,10 +33,10 @@ async def poll(
     """Yields after every poll, for ever. Only a failure of the first one is raised."""
     check_seconds("interval", interval, least=MIN_INTERVAL)
     previous = socket_id(socket)
-    ledger = Ledger().updated(await list_pods(), time.monotonic())
+    known = Holdings().updated(await list_pods(), time.monotonic())
     answered = True
     while True:
-        yield Poll(ledger, answered)
+        yield Poll(known, answered)
         await sleep(interval)
         kubelet = socket_id(socket)
         try:
@@ -44,14 +44,14 @@ async def poll(
         except KubeletKitError as error:
             if answered:
                 _log.warning("%s; still trying", error)
-            ledger, answered = ledger.interrupted(), False
+            known, answered = known.interrupted(), False
             continue
         if not answered:
             _log.warning("the kubelet answers again")
         # A restart can fit between two polls, or inside one. Only the socket gives it away.
         if not previous == kubelet == socket_id(socket):
-            ledger = ledger.interrupted()
-        ledger, answered, previous = ledger.updated(pods, time.monotonic()), True, kubelet
+            known = known.interrupted()
+        known, answered, previous = known.updated(pods, time.monotonic()), True, kubelet
 
 
 def check_seconds(what: str, seconds: float, least: float) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.internal.service import Metric, parse_address, serve_status
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.podresources._assignments import Holding, Ledger
+from kubeletkit.podresources._assignments import Holding, Holdings
 from kubeletkit.podresources._client import AsyncClient
 from kubeletkit.podresources._polling import Poll, poll
 from kubeletkit.podresources._values import Resources
@@ -49,13 +49,13 @@ async def export(
 
 @dataclass
 class _Snapshot:
-    ledger: Ledger = field(default_factory=Ledger)
+    known: Holdings = field(default_factory=Holdings)
     allocatable: Resources = field(default_factory=Resources)
     up: bool = False
     last_success: float = 0.0
 
     async def update(self, latest: Poll, client: AsyncClient) -> None:
-        self.ledger, self.up = latest
+        self.known, self.up = latest
         if self.up:
             self.last_success = time.time()
             # An old kubelet has no such call, and the next poll reports any outage.
@@ -63,7 +63,7 @@ class _Snapshot:
                 self.allocatable = await client.allocatable()
 
     def metrics(self) -> Iterable[Metric]:
-        held = sorted(self.ledger.held)
+        held = sorted(self.known.held)
         for kind, what in (("device", "device"), ("cpu", "exclusive CPU"), ("claim", "DRA device")):
             yield _facts(
                 f"{kind}_assigned",
@@ -83,7 +83,7 @@ class _Snapshot:
             "The CPU can be handed out exclusively, in use or not.",
             ({"cpu": str(cpu)} for cpu in sorted(self.allocatable.cpus)),
         )
-        stale = not self.up or bool(self.ledger.doubtful)
+        stale = not self.up or bool(self.known.doubtful)
         for name, text, value in (
             ("up", "Whether the kubelet answered the last poll.", self.up),
             ("stale", "Whether some assignments are only the last known ones.", stale),

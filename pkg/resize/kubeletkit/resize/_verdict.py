@@ -11,9 +11,14 @@ from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.model import Json, is_finished, pod_requests
-from kubeletkit.resize import _status
 from kubeletkit.resize._decisions import ERROR, IN_PROGRESS, INFEASIBLE, PENDING
 from kubeletkit.resize._sizes import as_pod
+from kubeletkit.resize.status import (
+    holds_other_requests,
+    matches_spec,
+    not_running,
+    reports_every_size,
+)
 
 _SHORTAGE = re.compile(r"(cpu|memory), requested: (\d+)(?:, used: (\d+))?, capacity: (\d+)")
 
@@ -89,16 +94,16 @@ def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
     if PENDING in present or progress.get("reason") == ERROR:  # An earlier resize left it.
         return unseen
     # A kubelet can report a generation as seen a moment before it sets either condition.
-    if present or not _status.matches_spec(pod):
+    if present or not matches_spec(pod):
         return Verdict(Outcome.WAITING, progress.get("message") or "the node is carrying it out")
-    return Verdict(Outcome.DONE, _status.not_running(pod))
+    return Verdict(Outcome.DONE, not_running(pod))
 
 
 def unconfirmed(pod: Json, applied: Json) -> bool:
     """Whether `pod` would get the same verdict if its kubelet had not seen `applied` at all."""
     if (obstacle := _obstacle(pod, generation_of(applied))) is None:
         silent = not (pod.get("status") or {}).get("observedGeneration")
-        return silent and bool(pod["spec"].get("nodeName")) and not _status.reports_every_size(pod)
+        return silent and bool(pod["spec"].get("nodeName")) and not reports_every_size(pod)
     inherited = obstacle == conditions(applied).get(obstacle["type"])
     return inherited and _concerns(obstacle, pod, generation_of(applied)) is None
 
@@ -119,7 +124,7 @@ def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
     if observed := condition.get("observedGeneration"):
         return int(observed) >= generation
     if condition["type"] == IN_PROGRESS:  # Only what is allocated can fail.
-        return False if _status.holds_other_requests(pod) else None
+        return False if holds_other_requests(pod) else None
     if shortage := _SHORTAGE.search(condition.get("message", "")):
         resource, requested, used, capacity = shortage.groups("0")
         request = pod_requests(pod).get(resource, Quantity(0))
@@ -127,7 +132,7 @@ def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
         if wanted == int(requested):
             return True
         return None if wanted + int(used) > int(capacity) else False
-    taken_back = _status.reports_every_size(pod) and _status.matches_spec(pod)
+    taken_back = reports_every_size(pod) and matches_spec(pod)
     return False if taken_back else None
 
 

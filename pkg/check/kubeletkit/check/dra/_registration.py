@@ -3,8 +3,8 @@
 from kubeletkit.check.dra._bench import Bench
 from kubeletkit.check.runner import CallFailure, Failure, requirement
 from kubeletkit.core import KubeletKitError
-from kubeletkit.dra.kubelet._drivers import choose_service
 from kubeletkit.dra.names import check_subdomain
+from kubeletkit.dra.protocol import choose_service
 
 _NOTICE_SECONDS = 0.5
 

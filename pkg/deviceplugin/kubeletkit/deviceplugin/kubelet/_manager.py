@@ -11,11 +11,11 @@ from typing import Self
 from kubeletkit.core import KubeletKitError, KubeletPaths, Quantity, Rejection
 from kubeletkit.deviceplugin.kubelet import _calls
 from kubeletkit.deviceplugin.kubelet._choice import choose, device_hints
-from kubeletkit.deviceplugin.kubelet._connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint
 from kubeletkit.deviceplugin.kubelet._inventory import Counts, DeviceRecord, Inventory, read_list
-from kubeletkit.deviceplugin.kubelet._ledger import Grant, Ledger
 from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
+from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
+from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
 from kubeletkit.internal.model import Hint, Json, limits, pod_limits, uid
 from kubeletkit.internal.store import CorruptCheckpoint
@@ -48,7 +48,7 @@ class DeviceManager:
         self._on_list = on_list
         self._grace = grace
         self._connections = Connections(paths, on_list=self._listed, on_gone=self._gone)
-        self._ledger = Ledger(paths.device_plugins / "kubelet_internal_checkpoint")
+        self._pods = PodDevices(paths.device_plugins / "kubelet_internal_checkpoint")
         self._inventories: dict[str, Inventory] = {}
         self._departed: dict[str, Endpoint] = {}
         self._forgotten: set[str] = set()
@@ -112,14 +112,14 @@ class DeviceManager:
         """A container's devices, with the topology that they had when it got them."""
         return [
             DeviceRecord(resource, id_, place or None)
-            for resource, grant in self._ledger.of_container(pod_uid, container_name).items()
+            for resource, grant in self._pods.of_container(pod_uid, container_name).items()
             for id_, place in grant.devices.items()
         ]
 
     def health(self, pod_uid: str, container_name: str) -> list[Json]:
         """An app container's `allocatedResourcesStatus`."""
         statuses: list[Json] = []
-        for resource, grant in sorted(self._ledger.of_container(pod_uid, container_name).items()):
+        for resource, grant in sorted(self._pods.of_container(pod_uid, container_name).items()):
             inventory = self._inventories.get(resource) or Inventory({})
             devices = [
                 {
@@ -137,21 +137,21 @@ class DeviceManager:
         self, pod: Json, container: Json, numa_nodes: Collection[int]
     ) -> dict[str, list[Hint] | None]:
         """Where each of the container's resources could come from. None is "no opinion"."""
-        grants = self._ledger.of_container(uid(pod), container["name"])
+        grants = self._pods.of_container(uid(pod), container["name"])
         return {
             resource: self._hints(
                 resource,
                 count,
                 numa_nodes,
                 held=grants[resource].devices if resource in grants else (),
-                reusable=self._ledger.reusable(pod, resource),
+                reusable=self._pods.reusable(pod, resource),
             )
             for resource, count in self._wanted(limits(container)).items()
         }
 
     def pod_hints(self, pod: Json, numa_nodes: Collection[int]) -> dict[str, list[Hint] | None]:
         """Like `hints`, for the most that the pod needs at one time."""
-        grants = self._ledger.of_pod(uid(pod))
+        grants = self._pods.of_pod(uid(pod))
         return {
             resource: self._hints(
                 resource,
@@ -186,9 +186,9 @@ class DeviceManager:
         """Call this before every start of a container. Raising fails that one start."""
         name = container["name"]
         for resource, count in self._wanted(limits(container)).items():
-            if resource not in self._ledger.of_container(uid(pod), name):
+            if resource not in self._pods.of_container(uid(pod), name):
                 await self._grant(pod, name, resource, count, None)
-        grants = self._ledger.of_container(uid(pod), name).values()
+        grants = self._pods.of_container(uid(pod), name).values()
         for grant in grants:
             await self._pre_start(grant)
         return merge([grant.reply for grant in grants])
@@ -200,7 +200,7 @@ class DeviceManager:
 
     def retain(self, pod_uids: Iterable[str]) -> None:
         """Release every pod but these."""
-        gone = self._ledger.pods().difference(pod_uids)
+        gone = self._pods.pods().difference(pod_uids)
         for pod_uid in gone:
             self._free(pod_uid)
         if gone:
@@ -210,7 +210,7 @@ class DeviceManager:
         return {
             resource: amount.value
             for resource, amount in asked.items()
-            if amount and (resource in self._inventories or self._ledger.holders(resource))
+            if amount and (resource in self._inventories or self._pods.holders(resource))
         }
 
     def _hints(
@@ -241,7 +241,7 @@ class DeviceManager:
     def _needs_devices(
         self, pod_uid: str, container: str, resource: str, count: int, running: bool
     ) -> bool:
-        grant = self._ledger.of_container(pod_uid, container).get(resource)
+        grant = self._pods.of_container(pod_uid, container).get(resource)
         if grant and len(grant.devices) != count:
             raise KubeletKitError(
                 f'pod "{pod_uid}" container "{container}" changed request for resource '
@@ -279,7 +279,7 @@ class DeviceManager:
         async with self._turn:
             self._allocating = uid(pod)
             inventory = self._usable(resource)
-            reusable = self._ledger.reusable(pod, resource)
+            reusable = self._pods.reusable(pod, resource)
             needed, available = count - len(reusable), sum(map(len, inventory.free.values()))
             if available < needed:
                 raise KubeletKitError(
@@ -294,7 +294,7 @@ class DeviceManager:
             if self._allocating is None:
                 raise KubeletKitError("the pod ended during allocation")
             devices = {id_: inventory.place(id_) for id_ in ids}
-            self._ledger.add(uid(pod), Grant(container, resource, devices, reply))
+            self._pods.add(uid(pod), Grant(container, resource, devices, reply))
             # A newer list may have come in meanwhile.
             self._inventories.get(resource, inventory).take(ids)
             self._save()
@@ -312,7 +312,7 @@ class DeviceManager:
     def _free(self, pod_uid: str) -> bool:
         if self._allocating == pod_uid:
             self._allocating = None
-        grants = self._ledger.remove(pod_uid)
+        grants = self._pods.remove(pod_uid)
         for grant in grants:
             if inventory := self._inventories.get(grant.resource):
                 inventory.give_back(grant.devices)
@@ -321,7 +321,7 @@ class DeviceManager:
     # News from plugins.
 
     def _listed(self, resource: str, devices: Sequence[api_pb2.Device]) -> None:
-        holders = self._ledger.holders(resource)
+        holders = self._pods.holders(resource)
         before = self._inventories.get(resource)
         now = self._inventories[resource] = Inventory(read_list(devices), holders)
         if before is None:
@@ -364,9 +364,9 @@ class DeviceManager:
 
     def _restore(self) -> None:
         try:
-            resources = self._ledger.load()
+            resources = self._pods.load()
         except CorruptCheckpoint as error:
-            kept = self._ledger.checkpoint.set_aside()
+            kept = self._pods.checkpoint.set_aside()
             _log.error("%s; it is kept as %s, and no device counts as in use", error, kept)
             return
         self.had_checkpoint = resources is not None
@@ -374,10 +374,10 @@ class DeviceManager:
 
     def _save(self) -> None:
         try:
-            self._ledger.save(self._inventories)
+            self._pods.save(self._inventories)
         except OSError as error:
             raise KubeletKitError(
-                f"failed to write checkpoint file {self._ledger.checkpoint.path}: {error.strerror}"
+                f"failed to write checkpoint file {self._pods.checkpoint.path}: {error.strerror}"
             ) from error
 
     def _save_if_possible(self) -> None:

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.dra.kubelet._health import HealthBook
-from kubeletkit.dra.kubelet._ledger import ClaimRecord, PreparedDevice
-from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES
+from kubeletkit.dra.kubelet._claim_info import ClaimRecord, PreparedDevice
+from kubeletkit.dra.kubelet._health import HealthInfoCache
+from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.rpc import channel, describe
 from kubeletkit.internal.tasks import Tasks, being_cancelled
@@ -20,27 +20,6 @@ from kubeletkit.proto.dra.v1 import api_pb2
 _log = logging.getLogger(__name__)
 
 _CALL_TIMEOUT = 45.0
-
-
-def choose_service(driver: str, endpoint: str, versions: Sequence[str]) -> str:
-    """The first DRA service in the driver's own order that we know, or the kubelet's refusal."""
-    for version in versions:
-        if version in DRA_SERVICES:
-            return version
-    cause = (
-        f"none of services supported by the plugin ({_quoted(versions)}) "
-        f"are supported by the kubelet ({_quoted(DRA_SERVICES)})"
-        if versions
-        else "empty list of supported gRPC services (aka supported versions)"
-    )
-    raise KubeletKitError(
-        f"invalid supported gRPC versions of DRA driver plugin {driver} at endpoint {endpoint}: "
-        + cause
-    )
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return "[" + " ".join(f'"{name}"' for name in names) + "]"
 
 
 @dataclass
@@ -124,7 +103,7 @@ class Drivers:
     def __init__(
         self,
         tasks: Tasks,
-        health: HealthBook | None,
+        health: HealthInfoCache | None,
         on_connect: Callable[[], None],
         on_lost: Callable[[str], Coroutine[Any, Any, None]],
     ) -> None:

@@ -36,7 +36,7 @@ class _Report(NamedTuple):
     expires: float
 
 
-class HealthBook:
+class HealthInfoCache:
     """`on_change(driver, devices)` is called when the health of those devices has changed."""
 
     def __init__(

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import rules
-from kubeletkit.dra.kubelet._drivers import Drivers, choose_service
-from kubeletkit.dra.kubelet._health import DeviceKey, HealthBook
-from kubeletkit.dra.kubelet._ledger import ClaimRecord, Key, Ledger
-from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache, ClaimRecord, Key
+from kubeletkit.dra.kubelet._drivers import Drivers
+from kubeletkit.dra.kubelet._health import DeviceKey, HealthInfoCache
+from kubeletkit.dra.protocol import RESOURCE_API, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.kube import ApiError, Client, url
 from kubeletkit.internal.model import Json, name, namespace, uid
@@ -51,11 +51,11 @@ class ClaimManager:
         self._group_claims = gates.get(rules.GROUP_GATE, False)
         self._health_messages = gates.get("ResourceHealthStatusMessage", True)
         self._health = (
-            HealthBook(paths.root / "dra_health_state", self._health_changed)
+            HealthInfoCache(paths.root / "dra_health_state", self._health_changed)
             if gates.get("ResourceHealthStatus", True)
             else None
         )
-        self._ledger = Ledger(paths.root / "dra_manager_state")
+        self._cache = ClaimInfoCache(paths.root / "dra_manager_state")
         self._tasks = Tasks()
         self._drivers = Drivers(self._tasks, self._health, on_driver, self._driver_lost)
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
@@ -97,14 +97,14 @@ class ClaimManager:
     async def unprepare(self, pod_uid: str) -> None:
         """Drop a stopped pod's references. After a `ClaimError`, try again before deleting it."""
         try:
-            async with self._locked(record.key for record in self._ledger.of_pod(pod_uid)):
+            async with self._locked(record.key for record in self._cache.of_pod(pod_uid)):
                 await self._unprepare(pod_uid)
         except ClaimError as error:
             raise ClaimError(f"unprepare dynamic resources: {error}") from None
 
     async def retain(self, pod_uids: Collection[str]) -> None:
         """Unprepare for every other pod. What fails is logged, and left for the next call."""
-        known = {pod for record in self._ledger.records.values() for pod in record.pods}
+        known = {pod for record in self._cache.records.values() for pod in record.pods}
         for pod_uid in known.difference(pod_uids):
             try:
                 await self.unprepare(pod_uid)
@@ -182,7 +182,7 @@ class ClaimManager:
         async with self._locked(wanted):
             records = []
             for key, claim in wanted.items():
-                record = self._ledger.records.get(key, claim)
+                record = self._cache.records.get(key, claim)
                 if record.uid != claim.uid:
                     raise ClaimError(
                         f"old ResourceClaim with same name {record.name} and different UID "
@@ -190,21 +190,21 @@ class ClaimManager:
                     )
                 records.append(replace(record, pods=record.pods | {pod_uid}))
             # On disk before any call, so that whatever a driver begins is unprepared one day.
-            self._ledger.update(records)
+            self._cache.update(records)
 
             pending = {record.uid: record for record in records if not record.prepared}
             for driver, batch in _by_driver(pending.values()).items():
                 for claim_uid, devices in (await self._drivers.get(driver).prepare(batch)).items():
                     others = (d for d in pending[claim_uid].devices if d.driver != driver)
                     pending[claim_uid] = replace(pending[claim_uid], devices=(*others, *devices))
-            self._ledger.update(replace(record, prepared=True) for record in pending.values())
+            self._cache.update(replace(record, prepared=True) for record in pending.values())
 
     async def _unprepare(self, pod_uid: str) -> None:
-        records = self._ledger.of_pod(pod_uid)
+        records = self._cache.of_pod(pod_uid)
         last = [record for record in records if record.pods == {pod_uid}]
         # Shared claims are let go at once, and the others no longer count as prepared: a call
         # that fails may still have undone a part.
-        self._ledger.update(
+        self._cache.update(
             replace(record, prepared=False)
             if record in last
             else replace(record, pods=record.pods - {pod_uid})
@@ -217,7 +217,7 @@ class ClaimManager:
                 await self._drivers.get(driver).unprepare(batch)
         finally:
             self._unpreparing -= keys
-        self._ledger.update(replace(record, pods=frozenset()) for record in last)
+        self._cache.update(replace(record, pods=frozenset()) for record in last)
 
     @contextlib.asynccontextmanager
     async def _locked(self, keys: Iterable[Key]) -> AsyncIterator[None]:
@@ -233,7 +233,7 @@ class ClaimManager:
         uses = []
         for use in (container.get("resources") or {}).get("claims") or ():
             if claim_name := rules.claim_name(pod, entries[use["name"]]):
-                record = self._ledger.records.get((namespace(pod), claim_name))
+                record = self._cache.records.get((namespace(pod), claim_name))
                 if record is None:
                     raise ClaimError(f"unable to get information for ResourceClaim {claim_name}")
                 uses.append((use, record))
@@ -242,7 +242,7 @@ class ClaimManager:
     def _health_changed(self, driver: str, devices: set[DeviceKey]) -> None:
         for pod_uid in {
             pod_uid
-            for record in self._ledger.records.values()
+            for record in self._cache.records.values()
             if any(d.driver == driver and (d.pool, d.device) in devices for d in record.devices)
             for pod_uid in record.pods
         }:

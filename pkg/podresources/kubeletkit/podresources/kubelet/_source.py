@@ -39,7 +39,7 @@ class ClaimRecord(Protocol):
 
 
 class Source(Protocol):
-    """The node's books. A reply is built without yielding, so it shows one moment."""
+    """What the node has allocated. A reply is built without yielding, so it shows one moment."""
 
     def pods(self) -> Iterable[Json]:
         """Every pod that the node knows, finished and rejected ones too."""

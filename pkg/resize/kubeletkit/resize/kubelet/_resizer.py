@@ -2,7 +2,7 @@
 
 `review` allocates: all of a resize or none of it, against what the other pods hold. `actuate`
 then writes the cgroups of running containers, and `starting` covers those that are not running.
-Only the ledger survives a restart. The conditions follow from it and from the pods.
+Only the allocation state survives a restart. The conditions follow from it and from the pods.
 """
 
 import itertools
@@ -28,7 +28,7 @@ from kubeletkit.resize._decisions import (
 from kubeletkit.resize._sizes import POD, differ, sizes_of, with_sizes
 from kubeletkit.resize.kubelet import _actuation
 from kubeletkit.resize.kubelet._host import Host
-from kubeletkit.resize.kubelet._ledger import Ledger, Record
+from kubeletkit.resize.kubelet._state import AllocationState, Record
 
 
 @dataclass(frozen=True)
@@ -67,32 +67,32 @@ class Resizer:
 
     def __init__(self, root: Path, host: Host) -> None:
         self._host = host
-        self._ledger = Ledger(root / "allocated_pods")
+        self._state = AllocationState(root / "allocated_pods")
         self._pending: dict[str, _Pending] = {}
         self._progress: dict[str, _Condition] = {}
         self._tickets = itertools.count()
-        # Pods whose cgroups may hold values that the ledger never heard of.
-        self._unsure = {key for key in self._ledger if self._in_progress(key)}
+        # Pods whose cgroups may hold values that the allocation state never heard of.
+        self._unsure = {key for key in self._state if self._in_progress(key)}
 
     # Allocation
 
     def allocated(self, pod: Json) -> Json:
         """Returns the pod with its allocated resources; the pod itself if it has none yet."""
-        record = self._ledger.get(uid(pod))
+        record = self._state.get(uid(pod))
         if record is None or record.allocated == sizes_of(pod):
             return pod
         return with_sizes(pod, record.allocated)
 
     def allocated_pods(self) -> list[Json]:
         """Returns every active pod that holds an allocation, with its allocated resources."""
-        return [self.allocated(p) for p in self._host.active_pods() if self._ledger.get(uid(p))]
+        return [self.allocated(p) for p in self._host.active_pods() if self._state.get(uid(p))]
 
     def admit(self, pod: Json) -> None:
         """Allocates what a new pod asks for. A pod from before a restart keeps what it had."""
-        record = self._ledger.get(uid(pod))
+        record = self._state.get(uid(pod))
         if record is None:
             sizes = sizes_of(pod)
-            self._ledger.put(uid(pod), Record(sizes, sizes, pod_limits(pod)))
+            self._state.put(uid(pod), Record(sizes, sizes, pod_limits(pod)))
         elif record.in_progress:
             # Which generation was accepted is known only if the spec has not moved on since.
             generation = _generation(pod) - differ(record.allocated, sizes_of(pod))
@@ -100,7 +100,7 @@ class Resizer:
 
     def release(self, pod_uid: str) -> None:
         """Forgets a pod that has finished or gone, and offers its room to deferred resizes."""
-        self._ledger.remove(pod_uid)
+        self._state.remove(pod_uid)
         self._pending.pop(pod_uid, None)
         self._progress.pop(pod_uid, None)
         self._unsure.discard(pod_uid)
@@ -108,7 +108,7 @@ class Resizer:
 
     def retain(self, pod_uids: Iterable[str]) -> None:
         """Releases every pod but these."""
-        for gone in set(self._ledger).difference(pod_uids):
+        for gone in set(self._state).difference(pod_uids):
             self.release(gone)
 
     def review(self, pod: Json) -> None:
@@ -116,7 +116,7 @@ class Resizer:
 
         Call it on every update, and before reporting that update's generation as observed.
         """
-        record = self._ledger.get(uid(pod))
+        record = self._state.get(uid(pod))
         if record is None:
             return
         if not differ(record.allocated, sizes_of(pod)):
@@ -174,7 +174,7 @@ class Resizer:
         if record.in_progress:  # The resize that this one overtakes may have written some values.
             widest = _actuation.envelope(widest, pod_limits(self.allocated(pod)))
             self._unsure.add(uid(pod))
-        self._ledger.put(uid(pod), Record(sizes_of(pod), record.actuated, widest, in_progress=True))
+        self._state.put(uid(pod), Record(sizes_of(pod), record.actuated, widest, in_progress=True))
         del self._pending[uid(pod)]
         self._progress[uid(pod)] = _Condition(_generation(pod), timestamp())
         self._announce(pod, "Started", _generation(pod))
@@ -188,7 +188,7 @@ class Resizer:
 
     def to_restart(self, pod: Json, running: Collection[str]) -> list[str]:
         """Names the running containers that must be stopped to take their new resources."""
-        record = self._ledger.get(uid(pod))
+        record = self._state.get(uid(pod))
         if record is None or not record.in_progress:
             return []
         return [
@@ -205,7 +205,7 @@ class Resizer:
         """
         record = self._record(pod)
         actuated = {**record.actuated, name: record.allocated[name]}
-        self._ledger.put(uid(pod), replace(record, actuated=actuated))
+        self._state.put(uid(pod), replace(record, actuated=actuated))
         limits, ceiling = _cgroups(self.allocated(pod), [name])[name], record.pod_cgroup.cpu_quota
         if record.in_progress and ceiling and (limits.cpu_quota or 0) > ceiling:
             # The pod has yet to grow, and cgroup v1 refuses a quota above the parent's.
@@ -221,7 +221,7 @@ class Resizer:
         later; the conditions say why.
         """
         key = uid(pod)
-        record = self._ledger.get(key)
+        record = self._state.get(key)
         if record is None or not record.in_progress:
             return True
         outdated = self.to_restart(pod, running)
@@ -231,14 +231,14 @@ class Resizer:
         try:
             await self._write(pod, now, goal, stopped=not running)
             # A review may have come in during the writes.
-            if (latest := self._ledger.get(key)) is None:
+            if (latest := self._state.get(key)) is None:
                 return True
             actuated = {**record.allocated, **{name: record.actuated[name] for name in outdated}}
             unfinished = differ(actuated, latest.allocated)
-            self._ledger.put(key, Record(latest.allocated, actuated, goal[POD], unfinished))
+            self._state.put(key, Record(latest.allocated, actuated, goal[POD], unfinished))
         except (KubeletKitError, OSError) as error:
             # A resize that came in meanwhile has not been tried yet.
-            if (latest := self._ledger.get(key)) and latest.allocated == record.allocated:
+            if (latest := self._state.get(key)) and latest.allocated == record.allocated:
                 self._fail(pod, str(error))
             return False
         self._unsure.discard(key)
@@ -286,7 +286,7 @@ class Resizer:
     def container_status(self, pod: Json, container: Json, running: bool) -> Json:
         """Returns the `resources` and `allocatedResources` of a container's status."""
         allocated = actual = container.get("resources") or {}
-        if record := self._ledger.get(uid(pod)):
+        if record := self._state.get(uid(pod)):
             allocated = record.allocated[container["name"]]
             actual = record.actuated[container["name"]] if running else allocated
         requests = allocated.get("requests")
@@ -303,13 +303,13 @@ class Resizer:
         self._host.event(pod, "Warning" if error else "Normal", f"Resize{what}", message)
 
     def _record(self, pod: Json) -> Record:
-        record = self._ledger.get(uid(pod))
+        record = self._state.get(uid(pod))
         if record is None:
             raise KubeletKitError(f"pod {uid(pod)} holds no allocation")
         return record
 
     def _in_progress(self, pod_uid: str) -> bool:
-        record = self._ledger.get(pod_uid)
+        record = self._state.get(pod_uid)
         return record is not None and record.in_progress
 
 

@@ -25,7 +25,7 @@ class Grant:
     reply: api_pb2.ContainerAllocateResponse
 
 
-class Ledger:
+class PodDevices:
     """The grants of every pod. Nothing is written until `save`."""
 
     def __init__(self, path: Path) -> None:

@@ -86,7 +86,7 @@ class ClaimRecord:
         )
 
 
-class Ledger:
+class ClaimInfoCache:
     """The records, by key. A change takes effect only once it is on disk."""
 
     def __init__(self, path: Path) -> None:

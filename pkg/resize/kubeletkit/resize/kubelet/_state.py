@@ -28,7 +28,7 @@ class Record:
     """Set before the first write of a resize and cleared after the last."""
 
 
-class Ledger:
+class AllocationState:
     """The records by pod UID. A change reaches the disk before it can be read back."""
 
     def __init__(self, directory: Path) -> None:

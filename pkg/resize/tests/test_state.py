@@ -2,7 +2,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.resize.kubelet._ledger import Ledger
+from kubeletkit.resize.kubelet._state import AllocationState
 
 WORDS = ["", "main", "requests", "limits", "cpu", "memory", "100m", "1K"]
 VALUES = st.recursive(
@@ -29,6 +29,6 @@ def test_any_record_is_restored_or_set_aside_and_harms_no_other(tmp_path_factory
     folder = tmp_path_factory.mktemp("allocated_pods")
     for uid, content in (("any", data), ("sound", SOUND)):
         Checkpoint(folder / f"{uid}.json", kind="PodAllocation", version=1).save(content)
-    ledger = Ledger(folder)
-    assert ledger.get("sound").allocated == SIZES
-    assert (ledger.get("any") is None) == (folder / "any.json.corrupt-1").exists()
+    state = AllocationState(folder)
+    assert state.get("sound").allocated == SIZES
+    assert (state.get("any") is None) == (folder / "any.json.corrupt-1").exists()
