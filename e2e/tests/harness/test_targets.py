@@ -11,7 +11,7 @@ from kubeletkit.core import KubeletPaths, UsageError
 from kubeletkit.e2e.harness import cgroups
 from kubeletkit.e2e.harness.execution import exit_code
 from kubeletkit.e2e.harness.foreign import backup_of, lacking, rewrite_config
-from kubeletkit.e2e.harness.node import parse_duration, parse_feature_gates
+from kubeletkit.e2e.harness.node import parse_feature_gates
 from kubeletkit.e2e.harness.scenario import parse_version
 from kubeletkit.e2e.runner import command
 from kubeletkit.e2e.settings import Foreign, Temporary
@@ -117,7 +117,6 @@ def test_a_containers_cgroup_is_found_under_either_driver(tmp_path, path):
 
 def test_what_a_kubelet_says_of_itself_is_understood():
     assert parse_version("v1.34.3+k3s1") == (1, 34)
-    assert [parse_duration(text) for text in ("10s", "1m30s", "500ms")] == [10, 90, 0.5]
     metrics = (
         'kubernetes_feature_enabled{name="A",stage="BETA"} 1\n'
         'kubernetes_feature_enabled{name="B",stage=""} 0\nother 1\n'
@@ -129,7 +128,6 @@ def test_what_a_kubelet_says_of_itself_is_understood():
 
 @given(st.text("0123456789.vhmsx", max_size=40))
 def test_any_text_gives_a_value_or_our_own_error(text):
-    assert parse_duration(text) >= 0
     try:
         outcome = parse_version(text)
     except UsageError as error:

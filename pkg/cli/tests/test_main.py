@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from kubeletkit.cli import main
-from kubeletkit.cli._output import safe, table
+from kubeletkit.cli._output import table
+from kubeletkit.internal.text import printable
 
 
 @pytest.mark.parametrize("argv", [[], ["nonsense"]])
@@ -32,4 +33,4 @@ def test_help_loads_no_heavy_library():
 def test_text_from_others_cannot_steer_the_terminal(capsys):
     table(["name", "n"], [["\x1b[2Jé\n", 1]])
     assert capsys.readouterr().out == "NAME         N\n\\x1b[2Jé\\n   1\n"
-    assert safe("a\nb\r", lines=True) == "a\nb\\r"
+    assert printable("a\nb\r", keep="\n") == "a\nb\\r"

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from kubeletkit.internal.executor import Executor
 from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, clip
 from kubeletkit.internal.hooks import call as _call
 from kubeletkit.internal.hooks import runner as _runner
+from kubeletkit.internal.tasks.executor import Executor
 
 
 class UnprintableError(Exception):

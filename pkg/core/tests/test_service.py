@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.internal.service import Metric, parse_address, run, serve_status
+from kubeletkit.internal.tasks.service import Metric, parse_address, run, serve_status
 
 
 async def ask(port, request):

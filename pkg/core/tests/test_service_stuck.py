@@ -11,13 +11,13 @@ import urllib.request
 
 import pytest
 
-from kubeletkit.internal import watchdog
 from kubeletkit.internal.hooks import HookRunner
-from kubeletkit.internal.service import serve_status
+from kubeletkit.internal.tasks import watchdog
+from kubeletkit.internal.tasks.service import serve_status
 
 PROGRAM = """
 import asyncio, contextlib, os, signal, sys, time
-from kubeletkit.internal import service
+from kubeletkit.internal.tasks import service
 from kubeletkit.internal.hooks import HookError, HookRunner
 
 service._CLOSE_TIMEOUT = {close}

@@ -1,18 +1,9 @@
 import asyncio
-import os
-import signal
 import threading
 
 import pytest
 
-from kubeletkit.internal.tasks import (
-    Backoff,
-    Signal,
-    Tasks,
-    being_cancelled,
-    call_hook,
-    until_signalled,
-)
+from kubeletkit.internal.tasks import Backoff, Signal, Tasks, being_cancelled, call_hook
 
 
 async def test_leaving_cancels_and_awaits_every_task():
@@ -111,8 +102,3 @@ async def test_a_second_cancellation_abandons_no_task():
     owner.cancel()
     await asyncio.wait([owner])
     assert (owner.cancelled(), ended) == (True, [True])
-
-
-async def test_the_signal_that_came_is_returned():
-    asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGUSR1)
-    assert await until_signalled(signal.SIGUSR1) is signal.SIGUSR1

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from kubeletkit.internal import trees
-from kubeletkit.internal.trees import remove_tree
+from kubeletkit.internal.linux import trees
+from kubeletkit.internal.linux.trees import remove_tree
 
 
 def test_a_tree_deeper_than_any_path_or_stack_goes(tmp_path):

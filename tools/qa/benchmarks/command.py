@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
-from kubeletkit.internal.tasks import run_until_terminated
+from kubeletkit.internal.tasks.program import run_until_terminated
 from tools.qa.benchmarks import comeback, library, nodes, scale, startup
 from tools.qa.benchmarks.figure import Figure, table
 

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import math
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -16,8 +15,8 @@ from kubeletkit.cluster._programs import cache_directory, find_programs
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner import catalog
 from kubeletkit.e2e.runner.command import run_under_absl
-from kubeletkit.e2e.runner.results import printable
-from kubeletkit.internal.tasks import stop_signals
+from kubeletkit.internal.tasks.program import exit_on_stop_signal
+from kubeletkit.internal.text import printable
 from tools.qa.guest import machine
 from tools.qa.guest.image import SCRATCH, Image, fetch_parts
 from tools.qa.guest.verdict import shortfalls
@@ -104,10 +103,9 @@ def as_caller(caller: str, command: Sequence[str]) -> list[str]:
 
 
 def _show(line: str) -> None:
-    print(printable(line), flush=True)
+    print(printable(line, keep="\n\t"), flush=True)
 
 
 def main() -> None:
-    for number in stop_signals():
-        signal.signal(number, signal.default_int_handler)  # Clean up as after Ctrl-C.
-    run_under_absl("cgroup_v2", add_arguments, run)
+    with exit_on_stop_signal():
+        run_under_absl("cgroup_v2", add_arguments, run)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
-from kubeletkit.e2e.runner.results import printable
 from kubeletkit.e2e.settings import Temporary
-from kubeletkit.internal.tasks import run_until_terminated
+from kubeletkit.internal.tasks.program import run_until_terminated
+from kubeletkit.internal.text import printable
 from tools.qa.parity.differences import INTENDED
 from tools.qa.parity.rounds import Run, known_subjects
 
@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     kinds = [kind for name in args.subjects or known for kind in known[name]]
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
     places = [Temporary("builtin", args.kubernetes_bin), Temporary("kubelet", args.kubernetes_bin)]
-    parity = Run(seed, lambda text: print(printable(text), flush=True), verbose=args.trace)
+    parity = Run(
+        seed, lambda text: print(printable(text, keep="\n\t"), flush=True), verbose=args.trace
+    )
     started, reported = time.monotonic(), 0
 
     def progress(done: int) -> None:

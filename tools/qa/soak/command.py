@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.harness import together
 from kubeletkit.e2e.runner.command import run_under_absl
-from kubeletkit.e2e.runner.results import printable
 from kubeletkit.internal.linux import Namespace, namespaces
-from kubeletkit.internal.tasks import Tasks, run_until_terminated
+from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.tasks.program import run_until_terminated
+from kubeletkit.internal.text import printable
 from tools.qa.soak.audit import Audit
 from tools.qa.soak.faults import KILLS, OUTAGES, REJECTIONS
 from tools.qa.soak.operations import Operations
@@ -83,7 +84,7 @@ async def _soak(chance: random.Random, count: int, kills: list[str], outages: li
     print("faults:", dict(run.faults))
     print("records of the driver's hooks:", run.audit.hooks.count)
     print(f"{run.progress()}; {run.audit.rejected} pods rejected with cause")
-    print("\n".join(f"FAILED: {printable(problem)}" for problem in problems) or "PASSED")
+    print("\n".join(printable(f"FAILED: {each}", keep="\n\t") for each in problems) or "PASSED")
     return 1 if problems else 0
 
 

@@ -18,6 +18,7 @@ from kubeletkit.e2e.settings import Foreign, Settings
 from kubeletkit.internal.kube import ApiError, Client, connect, url
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.text import parse_duration
 
 T = TypeVar("T")
 
@@ -206,13 +207,6 @@ def _revision(obj: Json) -> int:
 def parse_feature_gates(metrics: str) -> dict[str, bool]:
     line = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)"[^}\n]*\} ([01])$', re.MULTILINE)
     return {gate: value == "1" for gate, value in line.findall(metrics)}
-
-
-def parse_duration(text: str) -> float:
-    """Seconds in a duration as Go prints one, such as `1m30s` or `500ms`."""
-    units = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)", text)
-    return sum(float(number) * units[unit] for number, unit in parts)
 
 
 @contextlib.asynccontextmanager

@@ -11,6 +11,7 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.e2e.runner import catalog
 from kubeletkit.e2e.settings import Foreign, Running, Settings, Temporary
+from kubeletkit.internal.text import duration_flag
 
 _FOREIGN_ONLY = (
     "node_name",
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", metavar="IDS", help="run just these cases, as in DP-1,RS-G05 or 'RS-E*'")
     add(
         "--hold",
-        type=float,
-        metavar="SECONDS",
+        type=duration_flag,
+        metavar="T",
         help="how long a state must last to count as held (default: three node status periods)",
     )
     add(

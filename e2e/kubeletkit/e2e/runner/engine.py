@@ -19,7 +19,8 @@ from kubeletkit.e2e.harness.scenario import KnownFaultSeen, Scenario, Skip
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.runner.results import Outcome, Result
 from kubeletkit.e2e.settings import Settings
-from kubeletkit.internal.tasks import being_cancelled, stop_signals
+from kubeletkit.internal.tasks import being_cancelled
+from kubeletkit.internal.tasks.program import on_stop_signal
 
 
 def batches(scenarios: Sequence[Scenario]) -> Iterator[list[Scenario]]:
@@ -41,8 +42,7 @@ class Engine:
             scenario: loop.create_future() for scenario in scenarios
         }
         self._main = loop.create_task(self._run_all())
-        for number in stop_signals():
-            loop.add_signal_handler(number, self._interrupt)
+        on_stop_signal(loop, lambda _: self._interrupt())
 
     def result(self, scenario: Scenario) -> Result:
         """Block until the scenario has ended.

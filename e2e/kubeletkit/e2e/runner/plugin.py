@@ -10,8 +10,9 @@ from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.e2e.harness.scenario import Scenario, ScenarioTable
 from kubeletkit.e2e.runner.catalog import selects, suite_of
 from kubeletkit.e2e.runner.engine import Engine
-from kubeletkit.e2e.runner.results import Outcome, Report, Result, printable
+from kubeletkit.e2e.runner.results import Outcome, Report, Result
 from kubeletkit.e2e.settings import Settings
+from kubeletkit.internal.text import printable
 
 
 class ScenarioItem(pytest.Item):
@@ -26,7 +27,9 @@ class ScenarioItem(pytest.Item):
         self.user_properties += [("note", note) for note in result.notes]
         match result.outcome:
             case Outcome.FAILED:
-                pytest.fail(printable(f"{result.reason}\n\n{result.evidence}"), pytrace=False)
+                pytest.fail(
+                    printable(f"{result.reason}\n\n{result.evidence}", keep="\n\t"), pytrace=False
+                )
             case Outcome.SKIPPED:
                 pytest.skip(result.reason)
             case Outcome.KNOWN_FAULT:

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kubeletkit.internal.text import printable
+
 
 class Outcome(enum.Enum):
     """The word on a case's line, its colour, and the heading of its column in the summary."""
@@ -33,13 +35,6 @@ class Result:
     notes: Sequence[str] = ()
 
 
-def printable(text: str) -> str:
-    """The text with control characters spelled out: logs and messages are not ours."""
-    return "".join(
-        char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text
-    )
-
-
 class Report:
     """One line a case as it ends; then the failures in full, and a table."""
 
@@ -59,14 +54,19 @@ class Report:
                 (f"{outcome.word:<5}", outcome.style),
                 (f" {result.seconds:5.1f}s ", "dim"),
                 printable(name),
-                (printable(f": {'; '.join(remarks)}") if remarks else "", outcome.style),
+                (
+                    printable(f": {'; '.join(remarks)}", keep="\n\t") if remarks else "",
+                    outcome.style,
+                ),
             )
         )
 
     def finish(self) -> None:
         for name, result in self._failures:
             self._console.print(Text(f"\n--- {printable(name)}", Outcome.FAILED.style))
-            self._console.print(Text(printable(f"{result.reason}\n\n{result.evidence}".strip())))
+            self._console.print(
+                Text(printable(f"{result.reason}\n\n{result.evidence}".strip(), keep="\n\t"))
+            )
         if self._counts:
             self._console.print()
             self._console.print(self._summary())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from kubeletkit.check.runner import Outcome, Result
+from kubeletkit.internal.text import printable
 
 
 def junit(suite: str, results: Sequence[Result]) -> bytes:
@@ -23,7 +24,7 @@ def junit(suite: str, results: Sequence[Result]) -> bytes:
     for result in results:
         name, seconds = f"{result.id}: {result.title}", f"{result.seconds:.3f}"
         case = ElementTree.SubElement(cases, "testcase", classname=suite, name=name, time=seconds)
-        seen, explanation = _legal(result.seen), "\n".join(map(_legal, result.explanation()))
+        seen, explanation = printable(result.seen), "\n".join(map(printable, result.explanation()))
         if result.outcome is Outcome.FAIL:
             ElementTree.SubElement(case, "failure", message=seen).text = explanation
         elif result.outcome is Outcome.SKIP:
@@ -34,8 +35,3 @@ def junit(suite: str, results: Sequence[Result]) -> bytes:
             ElementTree.SubElement(case, "system-out").text = seen
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-
-
-def _legal(text: str) -> str:
-    """XML cannot hold control characters, even escaped."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,21 +1,19 @@
 """`kubeletkit check`: test a device plugin or DRA driver, in any language."""
 
 import argparse
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kubeletkit.cli._output import safe, table
+from kubeletkit.cli._output import table
 from kubeletkit.core import UsageError
+from kubeletkit.internal.text import positive_duration_flag, printable
 
 if TYPE_CHECKING:
     from kubeletkit.check.host import Settings
     from kubeletkit.check.runner import Check, Result
-
-_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +40,7 @@ def _add_kind(parser: argparse.ArgumentParser, timeout: float) -> None:
     add(
         "--timeout",
         metavar="T",
-        type=_seconds,
+        type=positive_duration_flag,
         default=timeout,
         help=f"for each check (default: {timeout}s)",
     )
@@ -83,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     from kubeletkit.check.host import Settings
     from kubeletkit.check.junit import junit
     from kubeletkit.check.runner import Outcome, select
-    from kubeletkit.internal.tasks import run_until_terminated
+    from kubeletkit.internal.tasks.program import run_until_terminated
 
     checks = select(_checks(args), args.only, args.skip)
     if args.list:
@@ -112,7 +110,7 @@ async def _follow(
     async with opening as bench:
         async for result in run_checks(checks, bench, timeout):
             brief = result.seen and result.outcome in (Outcome.PASS, Outcome.SKIP)
-            note = f" ({safe(result.seen)})" if brief else ""
+            note = f" ({printable(result.seen)})" if brief else ""
             print(f"{result.outcome}  {result.id:<{width}}  {result.title}{note}", flush=True)
             results.append(result)
     return results
@@ -125,7 +123,7 @@ def _summarize(results: "Sequence[Result]") -> None:
         if result.outcome in (Outcome.FAIL, Outcome.WARN):
             print(f"\n{result.outcome}  {result.id}: {result.title}")
             for line in result.explanation():
-                print(f"  {safe(line)}")
+                print(f"  {printable(line)}")
     count = Counter(result.outcome for result in results)
     print(
         f"\n{count[Outcome.PASS]} passed, {count[Outcome.FAIL]} failed, "
@@ -145,10 +143,3 @@ def _write(path: Path | None, data: bytes) -> None:
 
 def _ids(text: str) -> list[str]:
     return text.replace(",", " ").split()
-
-
-def _seconds(text: str) -> float:
-    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?)(ms|s|m|)", text)
-    if not found or not float(found[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 20s or 2m")
-    return float(found[1]) * _UNITS[found[2]]

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kubeletkit.cli._output import document, safe, table
+from kubeletkit.cli._output import document, table
 from kubeletkit.core import UsageError
+from kubeletkit.internal.text import printable
 
 if TYPE_CHECKING:
     from kubeletkit.cluster import Cluster
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kubeletkit.internal.tasks import run_until_terminated
+    from kubeletkit.internal.tasks.program import run_until_terminated
 
     status: int | None = run_until_terminated(args.perform(args))
     return status or 0
@@ -123,7 +124,7 @@ async def _status(args: argparse.Namespace) -> int:
     elif status.running:
         api = "ready" if status.api_ready else "not ready"
         node = f"{cluster.options.node}, {'Ready' if status.node_ready else 'NotReady'}"
-        print(f"Kubernetes {cluster.version} in {safe(cluster.directory)}")
+        print(f"Kubernetes {cluster.version} in {printable(cluster.directory)}")
         print(f"API server: {api}\nNode: {node if cluster.options.node else 'none'}\n")
         table(
             ("component", "pid", "restarts", "log"),
@@ -173,7 +174,7 @@ async def _feature_gates(args: argparse.Namespace) -> None:
 
 async def _load(args: argparse.Namespace) -> None:
     for name in await _open(args).load(args.archive, args.name):
-        print(safe(name))
+        print(printable(name))
 
 
 def _open(args: argparse.Namespace) -> "Cluster":
@@ -192,4 +193,4 @@ def _read_config(path: Path) -> Mapping[str, Any]:
 
 
 def _say(sentence: str) -> None:
-    print(safe(sentence), file=sys.stderr)
+    print(printable(sentence), file=sys.stderr)

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from kubeletkit.cli._output import safe
 from kubeletkit.cli._parser import CommandParser
 from kubeletkit.core import KubeletKitError, UsageError
+from kubeletkit.internal.text import printable
 
 _COMMANDS = {
     "cluster": "start and stop a local cluster",
@@ -42,7 +42,7 @@ def _run(argv: Sequence[str]) -> int:
         status: int = args.run_command(args)
         sys.stdout.flush()
     except KubeletKitError as error:
-        print(f"kubeletkit: {safe(error, lines=True)}", file=sys.stderr)
+        print("kubeletkit:", printable(error, keep="\n"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -51,7 +51,7 @@ def _run(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        print(f"kubeletkit: {safe(error)}", file=sys.stderr)
+        print(f"kubeletkit: {printable(error)}", file=sys.stderr)
         return 1
     return status
 

@@ -5,20 +5,14 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-
-def safe(value: object, *, lines: bool = False) -> str:
-    """`value` as text that cannot steer a terminal. With `lines`, line breaks are kept."""
-    return "".join(
-        char if char.isprintable() or (lines and char == "\n") else ascii(char)[1:-1]
-        for char in str(value)
-    )
+from kubeletkit.internal.text import printable
 
 
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None
 ) -> None:
     """Print aligned columns as kubectl does: never wrapped or cut, so that grep and awk work."""
-    cells = [[header.upper() for header in headers], *([safe(c) for c in row] for row in rows)]
+    cells = [[header.upper() for header in headers], *([printable(c) for c in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         line = "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import re
-import signal
 import sys
-import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from kubeletkit.cli._output import document, safe, table
+from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletKitError, Quantity, UsageError
+from kubeletkit.internal.text import positive_duration_flag, printable
 
 if TYPE_CHECKING:
     from kubeletkit.internal.model import Json
@@ -22,8 +20,6 @@ _RESOURCES = ("cpu", "memory")
 _DOCUMENTS = ("json", "yaml")
 _KEPT = "The pod's spec keeps the new values until you change them."
 _HUNDREDS = r"([1-9][0-9]{2,})(?:/|$)"
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_SPAN = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|h|m|s)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", metavar="REQ[/LIMIT]", help="500m also moves a limit that equals the request")
     add("--memory", metavar="REQ[/LIMIT]", help="likewise; /1Gi sets only the limit")
     add("--dry-run", action="store_true", help="change nothing; say whether it would be done")
-    add("--timeout", type=_duration, default=300.0, metavar="T", help="such as 90s (default: 5m)")
+    add(
+        "--timeout",
+        type=positive_duration_flag,
+        default=300.0,
+        metavar="T",
+        help="such as 90s (default: 5m)",
+    )
     add("--keep-waiting", action="store_true", help="wait on while the node defers it or retries")
     add("--cgroups", action="store_true", help="when showing, read cgroups by running grep inside")
     add("-o", "--output", choices=["table", *_DOCUMENTS], default="table")
@@ -48,10 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from kubeletkit.internal.tasks.program import exit_on_stop_signal
+
     # It is filled in step by step, so that a failure's document says how far the resize got.
     report: Json = {"pod": re.sub(r"^(pods?|po)/", "", args.pod), "namespace": args.namespace}
     try:
-        with _exiting_on_signals():
+        with exit_on_stop_signal():
             return _run(args, report)
     except BrokenPipeError:
         raise
@@ -84,22 +88,6 @@ def _report_wrong_call(given: Sequence[str], message: str) -> None:
     parser.add_argument("-o", "--output", nargs="?")
     if (output := parser.parse_known_args(given)[0].output) in _DOCUMENTS:
         document({"pod": None, "namespace": None, "outcome": "invalid", "message": message}, output)
-
-
-@contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Makes SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored."""
-
-    def leave(number: int, _: object) -> NoReturn:
-        raise SystemExit(128 + number)
-
-    numbers = [n for n in signal.Signals if n.name in ("SIGTERM", "SIGHUP")]  # Windows lacks one.
-    may_handle = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in numbers:
-            if may_handle and signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, leave))
-        yield
 
 
 def _run(args: argparse.Namespace, report: Json) -> int:
@@ -148,7 +136,7 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
 
         def progress(latest: Verdict) -> None:
             if latest.outcome in (resize.Outcome.WAITING, *through):
-                print(safe(latest), file=sys.stderr)
+                print(printable(latest), file=sys.stderr)
 
         verdict = client.wait(applied, timeout=args.timeout, through=through, on_change=progress)
         if verdict.outcome in (*retried, resize.Outcome.INFEASIBLE, resize.Outcome.TIMED_OUT):
@@ -158,7 +146,7 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
     if verdict.outcome is resize.Outcome.INFEASIBLE and (n := re.match(_HUNDREDS, args.cpu or "")):
         print(f"--cpu {n[1]} is {n[1]} whole CPUs: did you mean {n[1]}m?", file=sys.stderr)
     if args.output == "table":
-        print(safe(f"pod/{report['pod']} {'(dry run) ' * args.dry_run}{verdict}"))
+        print(printable(f"pod/{report['pod']} {'(dry run) ' * args.dry_run}{verdict}"))
     else:
         report |= {"outcome": str(verdict.outcome), "message": verdict.message}
         document(report, args.output)
@@ -238,11 +226,3 @@ def _cgroup(reading: CgroupReading | None, resource: str) -> str | None:
         return f"max={'-' if reading.memory is None else Quantity.from_bytes(reading.memory)}"
     share = f"shares={reading.cpu_shares}" if reading.cpu_shares else f"weight={reading.cpu_weight}"
     return f"{share},quota={reading.cpu_quota or '-'}"
-
-
-def _duration(text: str) -> float:
-    spans = f"{text}s" if re.fullmatch(r"[0-9.]+", text) else text
-    seconds = sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_SPAN, spans))
-    if seconds and re.fullmatch(f"(?:{_SPAN})+", spans):
-        return seconds
-    raise argparse.ArgumentTypeError(f"{text!r} is not a time above zero, such as 90s or 1m30s")

@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from kubeletkit.cli._output import document, safe, table
+from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletPaths, Quantity
 from kubeletkit.internal.model import format_cpus
+from kubeletkit.internal.text import duration_flag, printable
 
 if TYPE_CHECKING:
     from kubeletkit.podresources import Container, Event, Pod, Resources
@@ -41,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag = command.add_argument
         flag("--kubelet-root", metavar="DIR", help="default: $KUBELET_ROOT or /var/lib/kubelet")
         flag(
-            "--timeout", type=float, default=10.0, metavar="SECONDS", help="per call (default: 10)"
+            "--timeout",
+            type=duration_flag,
+            default=10.0,
+            metavar="T",
+            help="per call (default: 10s)",
         )
         if name != "export":
             flag("-o", "--output", choices=["table", "json", "yaml"], default="table")
@@ -50,10 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if name in ("watch", "export"):
             flag(
                 "--interval",
-                type=float,
+                type=duration_flag,
                 default=1.0 if name == "watch" else 5.0,
-                metavar="SECONDS",
-                help="between polls (default: %(default)g)",
+                metavar="T",
+                help="between polls (default: %(default)gs)",
             )
         if name == "export":
             flag(
@@ -108,9 +113,10 @@ def _free(args: argparse.Namespace, paths: KubeletPaths) -> None:
 
 
 def _watch(args: argparse.Namespace, paths: KubeletPaths) -> None:
+    from kubeletkit.internal.tasks.program import log_to_stderr
     from kubeletkit.podresources import Client
 
-    logging.basicConfig(format="kubeletkit: %(message)s")
+    log_to_stderr("kubeletkit")
     with Client(paths, timeout=args.timeout) as kubelet:
         events = (e for e in kubelet.watch(args.interval) if args.namespace in (None, e.namespace))
         for count, event in enumerate(events):
@@ -121,7 +127,7 @@ def _watch(args: argparse.Namespace, paths: KubeletPaths) -> None:
 
 
 def _export(args: argparse.Namespace, paths: KubeletPaths) -> None:
-    from kubeletkit.internal import service
+    from kubeletkit.internal.tasks import service
     from kubeletkit.podresources.exporter import export
 
     @contextlib.asynccontextmanager
@@ -195,7 +201,9 @@ def _print_event(event: "Event", output: str) -> None:
 def _print_columns(cells: list[str]) -> None:
     """A stream cannot know its widest cell, so the columns are fixed."""
     widths = [*_WATCH_COLUMNS.values(), 0]
-    print("   ".join(safe(cell).ljust(width) for cell, width in zip(cells, widths, strict=True)))
+    print(
+        "   ".join(printable(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
+    )
 
 
 def _plain(value: object) -> Any:

@@ -26,7 +26,8 @@ from kubeletkit.cluster._supervisor import Supervisor
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import relay
 from kubeletkit.internal.linux import adopt_orphans
-from kubeletkit.internal.tasks import Tasks, stop_signals
+from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.tasks.program import log_to_stderr, on_stop_signal
 
 _log = logging.getLogger(__name__)
 
@@ -41,8 +42,7 @@ class _Daemon:
         self._ending = asyncio.Event()
 
     async def run(self, lifeline: socket.socket) -> None:
-        for number in stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, self._ending.set)
+        on_stop_signal(asyncio.get_running_loop(), lambda _: self._ending.set())
         reader, writer = await asyncio.open_connection(sock=lifeline)
         listener = relay.unix_listener(self._setup.folder.control_socket)
         async with (
@@ -111,7 +111,7 @@ class _Daemon:
 
 
 def main(folder: Folder, lifeline: socket.socket, lock: int) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    log_to_stderr()
     adopt_orphans()
     setup = Setup.from_json(folder.read())
     try:

@@ -16,8 +16,8 @@ from typing import Any
 
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.store import write_atomic
-from kubeletkit.internal.trees import remove_tree
 
 _KIND = "kubeletkit.cluster"
 _VERSION = 1

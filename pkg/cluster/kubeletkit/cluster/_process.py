@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from kubeletkit.internal.text import printable
+
 # Nothing else is inherited: proxies, KUBECONFIG or ETCD_* would redirect a component.
 _INHERITED = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "PATH", "PYTHON", "RUNFILES_", "TZ")
 
@@ -25,7 +27,4 @@ def last_lines(log: Path, since: int = 0, count: int = 8) -> str:
             lines = file.read().decode(errors="replace").splitlines()
     except OSError:
         return ""
-    return "".join(
-        "\n  " + "".join(c if c.isprintable() else " " for c in line[:600])
-        for line in lines[-count:]
-    )
+    return "".join("\n  " + printable(line[:600], keep="\t") for line in lines[-count:])

@@ -15,7 +15,7 @@ from subprocess import DEVNULL, PIPE
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.core import UsageError
-from kubeletkit.internal.trees import remove_tree
+from kubeletkit.internal.linux.trees import remove_tree
 
 KUBERNETES = "1.34.3"
 

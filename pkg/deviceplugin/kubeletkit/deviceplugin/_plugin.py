@@ -9,7 +9,7 @@ from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin._servicer import Hooks
 from kubeletkit.deviceplugin._serving import Options, serving
 from kubeletkit.deviceplugin._values import Allocation, Device
-from kubeletkit.internal import service
+from kubeletkit.internal.tasks import service
 
 T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]

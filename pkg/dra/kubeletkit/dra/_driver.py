@@ -12,9 +12,9 @@ from kubeletkit.dra._claim import AllocatedDevice, Claim, ConfigT
 from kubeletkit.dra._config import config_reader
 from kubeletkit.dra._device import Device
 from kubeletkit.dra.names import check_subdomain
-from kubeletkit.internal import service
 from kubeletkit.internal.cdi import ContainerEdits
 from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.tasks import service
 
 T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]

@@ -23,8 +23,8 @@ from kubeletkit.internal.hooks import HookRunner
 from kubeletkit.internal.kube import Client
 from kubeletkit.internal.model import uid
 from kubeletkit.internal.rpc import DirectoryWatch, Listener, Registration, serve
-from kubeletkit.internal.service import Metric
 from kubeletkit.internal.tasks import Backoff, Tasks
+from kubeletkit.internal.tasks.service import Metric
 
 _log = logging.getLogger(__name__)
 

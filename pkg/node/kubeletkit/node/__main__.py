@@ -2,12 +2,12 @@
 
 import argparse
 import asyncio
-import logging
 import sys
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.tasks import Tasks, until_signalled
+from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.tasks.program import log_to_stderr, until_signalled
 from kubeletkit.node._node import NodeOptions, running_node
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     add("--root-dir", type=Path, default=Path("/var/lib/kubelet"))
     add("--runtime-dir", type=Path, default=Path("/run/kubeletkit"), help="emptied by a reboot")
     options = NodeOptions(**vars(parser.parse_args()))
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr()
     try:
         asyncio.run(_run(options))
     except (KubeletKitError, OSError) as error:

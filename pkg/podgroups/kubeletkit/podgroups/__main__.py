@@ -10,8 +10,8 @@ from pathlib import Path
 from kubeletkit.dra.rules import GROUP_LABEL
 from kubeletkit.internal.kube import ApiError, Client, connect, url
 from kubeletkit.internal.model import name, namespace
-from kubeletkit.internal.service import run
 from kubeletkit.internal.tasks import Backoff
+from kubeletkit.internal.tasks.service import run
 from kubeletkit.podgroups import admission, relay, server
 from kubeletkit.podgroups.manifests import manifests
 

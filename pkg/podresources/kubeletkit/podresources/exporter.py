@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.internal.service import Metric, parse_address, serve_status
 from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.tasks.service import Metric, parse_address, serve_status
 from kubeletkit.podresources._assignments import Holding, Holdings
 from kubeletkit.podresources._client import AsyncClient
 from kubeletkit.podresources._polling import Poll, poll

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kubeletkit.internal.cgroups import Cgroup
+from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.store import CorruptCheckpoint
-from kubeletkit.internal.trees import remove_tree
 from kubeletkit.runtime import rootfs
 from kubeletkit.runtime.bundles import Live
 from kubeletkit.runtime.namespaces import Namespaces

@@ -12,7 +12,7 @@ from kubeletkit.images.confined import resolve_within
 from kubeletkit.internal import linux
 from kubeletkit.internal.cdi import Mount
 from kubeletkit.internal.linux import processes
-from kubeletkit.internal.trees import remove_tree
+from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.runtime.security import Accounts
 
 _MAX_ACCOUNTS_BYTES = 1 << 20

@@ -17,9 +17,9 @@ from kubeletkit.images import ImageStore
 from kubeletkit.internal import model, relay
 from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, linear_weight
 from kubeletkit.internal.kube import Client, url
+from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.internal.trees import remove_tree
 from kubeletkit.runtime import environment, hierarchy, processes, rootfs
 from kubeletkit.runtime.assembly import Assembler, Request
 from kubeletkit.runtime.execution import Execution, execute

@@ -18,7 +18,7 @@ from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._kubelet import containerd_socket, cri, images, proxy_socket
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import cdi, rpc
-from kubeletkit.internal.tasks import until_signalled
+from kubeletkit.internal.tasks.program import until_signalled
 
 _CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
 _MAX_MESSAGE = 16 << 20  # The kubelet's and containerd's own limit.

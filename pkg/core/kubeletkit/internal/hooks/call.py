@@ -20,9 +20,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
-from kubeletkit.internal.executor import adopter
 from kubeletkit.internal.hooks.failures import HookError, clip, error_text
-from kubeletkit.internal.service import contains_exits
+from kubeletkit.internal.tasks.executor import adopter
+from kubeletkit.internal.tasks.service import contains_exits
 
 _log = logging.getLogger("kubeletkit")
 

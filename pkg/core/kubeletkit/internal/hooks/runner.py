@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from kubeletkit.internal.executor import adopter
 from kubeletkit.internal.hooks import call as _call
 from kubeletkit.internal.hooks.call import HookCall
 from kubeletkit.internal.hooks.failures import HookError
-from kubeletkit.internal.service import Metric
-from kubeletkit.internal.watchdog import watch_loop
+from kubeletkit.internal.tasks.executor import adopter
+from kubeletkit.internal.tasks.service import Metric
+from kubeletkit.internal.tasks.watchdog import watch_loop
 
 _log = logging.getLogger("kubeletkit")
 

@@ -16,6 +16,7 @@ from subprocess import DEVNULL
 from kubeletkit.internal.documents import Fields, parse_documents
 from kubeletkit.internal.kube.credentials import Headers, Identity, Tls, bearer
 from kubeletkit.internal.model import Json
+from kubeletkit.internal.text import printable
 
 _V1 = "client.authentication.k8s.io/v1"
 _V1BETA1 = "client.authentication.k8s.io/v1beta1"
@@ -39,9 +40,7 @@ class ExecPlugin:
             raise config.error("interactiveMode", "is Always, but standard input is not a terminal")
         # Found on our own PATH, as by kubectl, even if `env` gives the plugin another.
         if not (program := shutil.which(command)):
-            hint = "".join(
-                c for c in config.text("installHint", "") if c.isprintable() or c == "\n"
-            )
+            hint = printable(config.text("installHint", ""), keep="\n")
             raise config.error("command", f"executable {command} not found\n\n{hint}".strip())
         self._argv = [program, *config.texts("args")]
         spec: Json = {"interactive": self._interactive}

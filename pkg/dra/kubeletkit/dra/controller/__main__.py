@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubeletkit.dra.controller import Gates, running_controller
 from kubeletkit.internal.kube import connect
-from kubeletkit.internal.service import run
+from kubeletkit.internal.tasks.service import run
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.internal.documents import Fields, load_document
 from kubeletkit.internal.model import parse_cpus
+from kubeletkit.internal.text import parse_duration
 from kubeletkit.node.config._gates import DEFAULTS, read_gates
 from kubeletkit.node.config._settings import KubeletConfig
 from kubeletkit.node.config._unused import UNUSED_KEYS, check_unused
-from kubeletkit.node.config._values import amount, duration, not_implemented, threshold
+from kubeletkit.node.config._values import amount, not_implemented, threshold
 
 _USED_KEYS = """
     apiVersion kind featureGates address port tlsCertFile tlsPrivateKeyFile authentication
@@ -122,7 +123,7 @@ def _cgroup_path(text: str) -> str:
 def _restart_period(back_off: Fields) -> float:
     key = "maxContainerRestartPeriod"
     back_off.only([key])
-    period = back_off.parsed(key, duration, _DEFAULT.max_container_restart_period)
+    period = back_off.parsed(key, parse_duration, _DEFAULT.max_container_restart_period)
     if not 1 <= period <= 300:
         raise back_off.error(key, f"expected 1s to 300s, got {back_off.text(key)}")
     return period

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from kubeletkit.internal.documents import Fields
-from kubeletkit.node.config._values import duration, not_implemented
+from kubeletkit.internal.text import parse_duration
+from kubeletkit.node.config._values import not_implemented
 
 _IGNORED: dict[Callable[[Fields, str], object], str] = {
     Fields.boolean: """
@@ -21,7 +22,7 @@ _IGNORED: dict[Callable[[Fields, str], object], str] = {
         maxParallelImagePulls evictionMaxPodGracePeriod iptablesMasqueradeBit iptablesDropBit
         containerLogMaxFiles containerLogMaxWorkers
     """,
-    lambda fields, key: fields.parsed(key, duration): """
+    lambda fields, key: fields.parsed(key, parse_duration): """
         syncFrequency fileCheckFrequency httpCheckFrequency streamingConnectionIdleTimeout
         nodeStatusReportFrequency imageMinimumGCAge imageMaximumGCAge volumeStatsAggPeriod
         cpuManagerReconcilePeriod runtimeRequestTimeout evictionPressureTransitionPeriod
@@ -60,7 +61,7 @@ _REFUSED: dict[str, tuple[Callable[[Fields, str], bool], str]] = {
     "cgroupsPerQOS": (Fields.boolean, "running without QoS cgroups"),
     "cpuCFSQuota": (Fields.boolean, "running without CPU quotas"),
     "cpuCFSQuotaPeriod": (
-        lambda f, key: round(f.parsed(key, duration), 6) in (0, 0.1),
+        lambda f, key: round(f.parsed(key, parse_duration), 6) in (0, 0.1),
         "a quota period other than 100ms",
     ),
     "enableServer": (Fields.boolean, "running without its server"),

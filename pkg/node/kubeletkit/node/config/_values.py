@@ -6,22 +6,6 @@ from fractions import Fraction
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.internal.documents import Fields
 
-MAX_DURATION_LENGTH = 64
-
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-_TERM = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)"
-
-
-def duration(text: str) -> float:
-    """Seconds, from Go's notation."""
-    if text == "0":
-        return 0.0
-    if len(text) > MAX_DURATION_LENGTH or not re.fullmatch(f"(?:{_TERM})+", text):
-        raise ValueError(
-            f"expected a duration with a unit, such as 10s or 1m30s, got {text[:70]!r}"
-        )
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text))
-
 
 def amount(text: str) -> Quantity:
     quantity = Quantity(text)

@@ -16,14 +16,14 @@ from http import HTTPStatus
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.internal import watchdog
-from kubeletkit.internal.executor import Executor, in_daemon_thread, settle
+from kubeletkit.internal.tasks import watchdog
+from kubeletkit.internal.tasks.executor import Executor, in_daemon_thread, settle
+from kubeletkit.internal.tasks.program import log_to_stderr, on_stop_signal, stop_signals
 
 _log = logging.getLogger("kubeletkit")
 
 T = TypeVar("T")
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _CLOSE_TIMEOUT = 5.0
 _BLOCKED_TIMEOUT = 20.0
 _MAX_REQUEST = 16 * 1024
@@ -50,7 +50,7 @@ def run(service: AbstractAsyncContextManager[object]) -> None:
     the process at once, and nothing that is stuck holds it up for long. A SystemExit leaves
     `service` and is then raised, unless it comes from a task that `contains_exits` covers.
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr()
     runner, status = asyncio.Runner(), 1
     runner.get_loop().set_default_executor(Executor())
     try:
@@ -84,7 +84,7 @@ def _hold(loop: asyncio.AbstractEventLoop, service: AbstractAsyncContextManager[
 
     # Unlike `stop`, this runs even while a hook blocks the loop.
     def signalled(*_: object) -> None:
-        for number in _STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, signal.SIG_DFL)
         threading.Thread(target=exit_if_blocked, daemon=True).start()
 
@@ -106,8 +106,8 @@ def _hold(loop: asyncio.AbstractEventLoop, service: AbstractAsyncContextManager[
     loop.set_task_factory(start_task)
     # Cancelling, unlike a flag, also interrupts a start-up that is stuck.
     task = loop.create_task(stay())
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stop, number)
+    on_stop_signal(loop, stop)
+    for number in stop_signals():
         signal.signal(number, signalled)
     while not task.done():
         try:

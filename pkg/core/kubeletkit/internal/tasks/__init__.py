@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import random
-import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -135,49 +134,3 @@ async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
     result = await asyncio.to_thread(call)
     # A decorator written as a plain function can hide a coroutine.
     return await result if inspect.isawaitable(result) else result
-
-
-def stop_signals() -> set[signal.Signals]:
-    """The signals that ask this process to stop. Under `nohup`, a hangup is not one."""
-    signals = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
-        signals.remove(signal.SIGHUP)
-    return signals
-
-
-def run_until_terminated(main: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but any stop signal lets `main` clean up as Ctrl-C does, then exits."""
-    received: list[int] = []
-
-    def stop(task: asyncio.Task[Any], number: int) -> None:
-        # A closing terminal hangs up twice, which must not cut the clean-up short.
-        if not received:
-            received.append(number)
-            task.cancel()
-
-    async def guarded() -> T:
-        if task := asyncio.current_task():
-            for number in stop_signals() - {signal.SIGINT}:
-                asyncio.get_running_loop().add_signal_handler(number, stop, task, number)
-        return await main
-
-    try:
-        return asyncio.run(guarded())
-    except asyncio.CancelledError:
-        if received:
-            raise SystemExit(128 + received[0]) from None
-        raise
-
-
-async def until_signalled(*signals: signal.Signals) -> signal.Signals:
-    """Wait for one of `signals`; by default, for any that asks a process to stop."""
-    signals = signals or (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    loop = asyncio.get_running_loop()
-    received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in signals:
-        loop.add_signal_handler(number, received.put_nowait, number)
-    try:
-        return await received.get()
-    finally:
-        for number in signals:
-            loop.remove_signal_handler(number)
