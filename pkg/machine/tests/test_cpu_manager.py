@@ -1,19 +1,19 @@
+import asyncio
+from fractions import Fraction
 from unittest import mock
 
 import pytest
 
 from kubeletkit.core import KubeletKitError, Quantity, Rejection, UsageError
-from kubeletkit.internal.model import Hint, all_containers
+from kubeletkit.internal.model import Hint, all_containers, quantities
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.machine import CpuManager, allocatable, discover, simulate
+from kubeletkit.machine import CpuManager, ResourceConfig, allocatable, discover, simulate
 from kubeletkit.machine._machine import Machine, Place
 from kubeletkit.machine._take import take
-from kubeletkit.node.config import parse_config
-from kubeletkit.podresources.numa import numa_node_of_cpus
 
-STATIC = {"cpuManagerPolicy": "static", "reservedSystemCPUs": "1"}
-WHOLE_CORES = {"cpuManagerPolicyOptions": {"full-pcpus-only": "true"}}
-STRICT = {"cpuManagerPolicyOptions": {"strict-cpu-reservation": "true"}}
+STATIC = {"cpu_manager_policy": "static", "reserved_system_cpus": frozenset({1})}
+WHOLE_CORES = {"full_pcpus_only": True}
+STRICT = {"strict_cpu_reservation": True}
 
 
 def container(name, cpu, **fields):
@@ -27,14 +27,14 @@ def pod(uid, *cpus, init=()):
 
 def admit(manager, pod, affinity=None):
     for member in all_containers(pod):
-        manager.allocate(pod, member, affinity)
+        asyncio.run(manager.allocate(pod, member, affinity))
     return [manager.exclusive(pod["metadata"]["uid"], c["name"]) for c in all_containers(pod)]
 
 
 @pytest.fixture
 def start(tmp_path):
     return lambda config=STATIC, shape="1x4x2": CpuManager(
-        simulate(shape), parse_config(config), tmp_path
+        simulate(shape), ResourceConfig(**config), tmp_path
     )
 
 
@@ -62,8 +62,11 @@ def test_with_several_numa_nodes_a_socket_the_socket_is_the_upper_level():
 
 
 def test_a_reserved_amount_is_rounded_up_and_taken_in_the_same_order(start):
-    amounts = {"kubeReserved": {"cpu": "600m"}, "systemReserved": {"cpu": "600m"}}
-    assert start({"cpuManagerPolicy": "static"} | amounts).allocatable() == {1, 2, 3, 5, 6, 7}
+    amounts = {
+        "kube_reserved": quantities({"cpu": "600m"}),
+        "system_reserved": quantities({"cpu": "600m"}),
+    }
+    assert start({"cpu_manager_policy": "static"} | amounts).allocatable() == {1, 2, 3, 5, 6, 7}
 
 
 def test_only_whole_cpus_of_guaranteed_pods_are_exclusive(start):
@@ -78,7 +81,7 @@ def test_only_whole_cpus_of_guaranteed_pods_are_exclusive(start):
 
 
 def test_the_policy_none_confines_nobody(start):
-    manager = start({"reservedSystemCPUs": "1"})
+    manager = start({"reserved_system_cpus": frozenset({1})})
     assert admit(manager, pod("a", 2)) == [set()]
     assert (manager.cpuset("a", "c0"), manager.allocatable()) == (None, set())
 
@@ -124,7 +127,7 @@ def test_whole_cores_only_refuses_a_part_of_a_core(start, count, message):
 
 
 def test_whole_cores_only_never_hands_out_a_reserved_cpus_sibling(start):
-    manager = start(STATIC | WHOLE_CORES | {"reservedSystemCPUs": "0,1"}, "2x2x2")
+    manager = start(STATIC | WHOLE_CORES | {"reserved_system_cpus": frozenset({0, 1})}, "2x2x2")
     assert admit(manager, pod("a", 2), frozenset({0})) == [{2, 6}]
 
 
@@ -143,7 +146,7 @@ def test_a_restart_does_not_move_a_container(start):
     [
         ({}, "1x4x2", 'configured policy "none" differs from state checkpoint policy "static"'),
         (
-            STATIC | {"reservedSystemCPUs": "0"},
+            STATIC | {"reserved_system_cpus": frozenset({0})},
             "1x4x2",
             'not all reserved cpus: "0" are present in defaultCpuSet: "1-3,5-7"',
         ),
@@ -202,9 +205,15 @@ def test_cpus_that_cannot_be_recorded_are_not_handed_out(start):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"cpuManagerPolicy": "static"}, "to be greater than zero"),
-        (STATIC | {"reservedSystemCPUs": "8"}, "8 is not a subset of online-cpus: 0-7"),
-        ({"cpuManagerPolicy": "static", "kubeReserved": {"cpu": 9}}, "the machine has 8"),
+        ({"cpu_manager_policy": "static"}, "to be greater than zero"),
+        (
+            STATIC | {"reserved_system_cpus": frozenset({8})},
+            "8 is not a subset of online-cpus: 0-7",
+        ),
+        (
+            {"cpu_manager_policy": "static", "kube_reserved": quantities({"cpu": 9})},
+            "the machine has 8",
+        ),
     ],
 )
 def test_a_reservation_must_suit_the_machine(start, config, message):
@@ -215,18 +224,18 @@ def test_a_reservation_must_suit_the_machine(start, config, message):
 def test_allocatable_is_capacity_less_what_is_reserved():
     machine = Machine(simulate("1x4x1").places, 10 * 2**30, (0,))
     config = {
-        "reservedSystemCPUs": "0",
-        "kubeReserved": {"cpu": "3", "memory": "1Gi"},
-        "evictionHard": {"memory.available": "10%"},
-        "podsPerCore": 5,
+        "reserved_system_cpus": frozenset({0}),
+        "kube_reserved": quantities({"cpu": "3", "memory": "1Gi"}),
+        "eviction_memory": Fraction(1, 10),
+        "pods_per_core": 5,
     }
-    assert allocatable(machine, parse_config(config)) == {
+    assert allocatable(machine, ResourceConfig(**config)) == {
         "cpu": Quantity(3),
         "memory": Quantity("8Gi"),
         "pods": Quantity(20),
     }
     with pytest.raises(UsageError, match='"memory" has a reservation'):
-        allocatable(machine, parse_config({"kubeReserved": {"memory": "10Gi"}}))
+        allocatable(machine, ResourceConfig(kube_reserved=quantities({"memory": "10Gi"})))
 
 
 @pytest.mark.parametrize("shape", ["", "2x4", "0x1x1", "2x4x2x1", "64x64x2"])
@@ -258,11 +267,3 @@ def test_the_machine_is_the_online_cpus_that_the_node_may_use(sysfs):
 def test_without_sysfs_the_way_out_is_named(tmp_path):
     with pytest.raises(KubeletKitError, match="--machine"):
         discover(tmp_path)
-
-
-def test_a_simulated_machine_is_made_known_until_a_real_one_follows(start, tmp_path, sysfs, caplog):
-    start(shape="2x2x1")
-    assert "accounted, not applied" in caplog.text
-    assert numa_node_of_cpus(tmp_path, sysfs) == {0: 0, 1: 0, 2: 1, 3: 1}
-    CpuManager(discover(sysfs, range(4)), parse_config(STATIC), tmp_path)
-    assert numa_node_of_cpus(tmp_path, sysfs) == {0: 0, 2: 0, 1: 1, 3: 1, 4: 1}

@@ -14,9 +14,8 @@ from kubeletkit.core import KubeletPaths, Rejection, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.internal.model import Hint, all_containers, is_sidecar, uid
-from kubeletkit.machine import CpuManager, TopologyManager, simulate
+from kubeletkit.machine import CpuManager, ResourceConfig, TopologyManager, simulate
 from kubeletkit.machine._alignment import align
-from kubeletkit.node.config import parse_config
 
 NIC = "example.com/nic"
 NICS = {"n0": 0, "n1": 1, "n2": 1, "n3": 1}
@@ -62,7 +61,7 @@ def test_many_resources_on_eight_numa_nodes_do_not_multiply():
 
 def test_more_than_eight_numa_nodes_are_refused():
     with pytest.raises(UsageError, match="more than 8 NUMA Nodes"):
-        TopologyManager(simulate("9x1x1"), configured("restricted", "pod"), None, None)
+        TopologyManager(simulate("9x1x1"), configured("restricted", "pod"), [])
 
 
 class Nics(DevicePlugin):
@@ -76,13 +75,11 @@ class Nics(DevicePlugin):
 
 
 def configured(policy, scope):
-    return parse_config(
-        {
-            "cpuManagerPolicy": "static",
-            "reservedSystemCPUs": "0",
-            "topologyManagerPolicy": policy,
-            "topologyManagerScope": scope,
-        }
+    return ResourceConfig(
+        cpu_manager_policy="static",
+        reserved_system_cpus=frozenset({0}),
+        topology_manager_policy=policy,
+        topology_manager_scope=scope,
     )
 
 
@@ -111,7 +108,7 @@ class Node(contextlib.AsyncExitStack):
         self.devices = DeviceManager(self.paths, on_capacity=listed.set)
         await self.enter_async_context(self.devices)
         self.cpus = CpuManager(MACHINE, self.config, self.paths.root)
-        self.topology = TopologyManager(MACHINE, self.config, self.cpus, self.devices)
+        self.topology = TopologyManager(MACHINE, self.config, [self.devices, self.cpus])
         for manager in (self.cpus, self.devices):
             manager.retain({uid(each) for each in survivors})
         for each in survivors:
@@ -231,7 +228,7 @@ async def _check_node(node, live):
     # Nothing has leaked if one more container can take all the rest.
     cpus, nics = MACHINE.cpus - owned, NICS.keys() - owned
     rest = pod("rest", ("app", len(cpus), len(nics)))
-    await TopologyManager(MACHINE, configured("none", "pod"), node.cpus, node.devices).admit(rest)
+    await TopologyManager(MACHINE, configured("none", "pod"), [node.devices, node.cpus]).admit(rest)
     assert node.holds(rest) == {"app0": cpus | nics}
     node.cpus.release("rest")
     node.devices.release("rest")

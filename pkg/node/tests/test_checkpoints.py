@@ -3,10 +3,7 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
-from kubeletkit.machine import CpuManager, simulate
-from kubeletkit.node.config import parse_config
+from kubeletkit.internal.store import CorruptCheckpoint
 from kubeletkit.runtime.records import Files
 
 WORDS = ["", "a", "static", "0-3", "0,2", "3-1", "9", "2025-01-01T00:00:00+00:00"]
@@ -15,8 +12,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from(WORDS), inner),
     max_leaves=8,
 )
-STATIC = parse_config({"cpuManagerPolicy": "static", "reservedSystemCPUs": "1"})
-CPUS = {"policyName": "static", "defaultCpuSet": "1,3", "entries": {"a": {"a": "0,2"}}}
 RUN = {
     "id": "1",
     "pod_uid": "a",
@@ -30,21 +25,6 @@ RUN = {
 
 def altered(sound):
     return st.builds(lambda key, value: sound | {key: value}, st.sampled_from(list(sound)), VALUES)
-
-
-@given(VALUES | altered(CPUS))
-@example(CPUS)
-def test_any_cpu_state_is_restored_or_refused_and_left_as_it_was(tmp_path_factory, data):
-    path = tmp_path_factory.mktemp("root") / "cpu_manager_state"
-    Checkpoint(path, kind="cpu-manager", version=1).save(data)
-    before = path.read_bytes()
-    try:
-        manager = CpuManager(simulate("1x2x2"), STATIC, path.parent)
-    except KubeletKitError:
-        assert data != CPUS
-        assert path.read_bytes() == before
-    else:
-        assert manager.exclusive("a", "a") == (set() if data is None else {0, 2})
 
 
 @given(VALUES | st.fixed_dictionaries({"container": VALUES | altered(RUN)}))

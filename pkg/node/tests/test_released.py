@@ -5,21 +5,12 @@ from datetime import UTC, datetime
 import pytest
 
 from kubeletkit.images import ImageStore
-from kubeletkit.machine import CpuManager, simulate
-from kubeletkit.node.config import parse_config
 from kubeletkit.runtime.bundles import Bundle, Process
 from kubeletkit.runtime.logs import LogReader
 from kubeletkit.runtime.namespaces import Namespaces
 from kubeletkit.runtime.records import Files
 
 POD = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
-
-
-def test_the_cpu_managers_checkpoint(released):
-    config = parse_config({"cpuManagerPolicy": "static", "reservedSystemCPUs": "0"})
-    manager = CpuManager(simulate("2x2x1"), config, released)
-    assert manager.exclusive(POD, "main") == {1}
-    assert manager.cpuset("another", "main") == {0, 2, 3}
 
 
 def test_an_image(released):

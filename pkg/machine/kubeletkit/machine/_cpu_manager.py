@@ -1,28 +1,28 @@
 """Keeps the record of exclusive CPUs, in memory and in `cpu_manager_state`."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, Rejection
-from kubeletkit.internal.model import Hint, Json, format_cpus, parse_cpus, uid
+from kubeletkit.internal.model import Json, format_cpus, parse_cpus, uid
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.machine._config import ResourceConfig
 from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
 from kubeletkit.machine._machine import Machine
-from kubeletkit.node.config import KubeletConfig
-from kubeletkit.podresources.numa import note_simulated_cpus
+from kubeletkit.machine._topology_manager import HintProvider, Hints
 
 _log = logging.getLogger(__name__)
 
 
-class CpuManager:
+class CpuManager(HintProvider):
     """Hands out exclusive CPUs. The caller writes the cpusets, unless the machine is simulated.
 
     Creating one restores the checkpoint under `root`. If that does not agree with the machine and
     the configuration, it raises KubeletKitError and leaves the file as it was.
     """
 
-    def __init__(self, machine: Machine, config: KubeletConfig, root: Path) -> None:
+    def __init__(self, machine: Machine, config: ResourceConfig, root: Path) -> None:
         self._policy = CpuPolicy.configured(machine, config)
         self._checkpoint = Checkpoint(root / "cpu_manager_state", kind="cpu-manager", version=1)
         try:
@@ -33,8 +33,6 @@ class CpuManager:
                 f'delete the CPU manager checkpoint file "{self._checkpoint.path}" '
                 "before restarting Kubelet"
             ) from cause
-        simulated_nodes = machine.numa_nodes if machine.simulated else ()
-        note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
         if machine.simulated and self._policy.name == "static":
             _log.warning("the machine is simulated: exclusive CPUs are accounted, not applied")
 
@@ -51,14 +49,15 @@ class CpuManager:
     def allocatable(self) -> Cpus:
         return self._policy.allocatable()
 
-    def hints(self, pod: Json, container: Json) -> dict[str, list[Hint] | None]:
+    def hints(self, pod: Json, container: Json, numa_nodes: Sequence[int] = ()) -> Hints:
         return {"cpu": self._policy.hints(self._assignments, pod, container)}
 
-    def pod_hints(self, pod: Json) -> dict[str, list[Hint] | None]:
+    def pod_hints(self, pod: Json, numa_nodes: Sequence[int] = ()) -> Hints:
         return {"cpu": self._policy.pod_hints(self._assignments, pod)}
 
-    def allocate(self, pod: Json, container: Json, affinity: frozenset[int] | None = None) -> None:
-        """Call it for each container in start order. It may repeat. Raises Rejection."""
+    async def allocate(
+        self, pod: Json, container: Json, affinity: frozenset[int] | None, *, running: bool = False
+    ) -> None:
         cpus = self._policy.choose(self._assignments, pod, container, affinity)
         if cpus == self.exclusive(uid(pod), container["name"]):
             return

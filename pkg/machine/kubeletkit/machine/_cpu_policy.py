@@ -18,9 +18,9 @@ from kubeletkit.internal.model import (
     requests,
     uid,
 )
+from kubeletkit.machine._config import ResourceConfig
 from kubeletkit.machine._machine import Machine
 from kubeletkit.machine._take import take
-from kubeletkit.node.config import KubeletConfig
 
 Cpus = frozenset[int]
 Assignments = Mapping[str, Mapping[str, Cpus]]  # by pod UID, then container name
@@ -39,7 +39,7 @@ class CpuPolicy:
     strict_reservation: bool = False
 
     @classmethod
-    def configured(cls, machine: Machine, config: KubeletConfig) -> Self:
+    def configured(cls, machine: Machine, config: ResourceConfig) -> Self:
         """Raises UsageError if the reservation does not suit the policy or the machine."""
         reserved = config.reserved_system_cpus
         if not reserved <= machine.cpus:

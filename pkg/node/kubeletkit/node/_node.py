@@ -10,18 +10,15 @@ from pathlib import Path
 
 from kubeletkit import machine as _hardware
 from kubeletkit.core import KubeletPaths
-from kubeletkit.deviceplugin.kubelet import DeviceManager
-from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
+from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
-from kubeletkit.internal.rpc import PluginWatcher
-from kubeletkit.internal.tasks import Backoff, Signal, Tasks
+from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node import _introspection, _server
-from kubeletkit.node._books import Books, PodResourcesSource
 from kubeletkit.node._boot import Boot
+from kubeletkit.node._cm import ContainerManager
 from kubeletkit.node._pods import Pods, Services, Wakeups
 from kubeletkit.node._presence import Identity, Presence
 from kubeletkit.node.config import load_config
-from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.resize.kubelet import allocated_pods_routes
 from kubeletkit.runtime import ImageStore, NodeFacts, Runtime
 
@@ -47,23 +44,16 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
     paths = KubeletPaths(options.root_dir)
     paths.root.mkdir(mode=0o750, parents=True, exist_ok=True)
 
-    # Whatever can refuse the configuration comes before anything else touches the state.
     config = load_config(options.config)
     gates = config.feature_gates
     machine = _hardware.simulate(options.machine) if options.machine else _hardware.discover()
     storage = shutil.disk_usage(paths.root).total
     allocatable = _hardware.allocatable(machine, config, storage)
-    cpus = _hardware.CpuManager(machine, config, paths.root)
-    wakeups, capacity_changed = Wakeups(), Signal()
-    devices = DeviceManager(paths, on_capacity=capacity_changed.set, on_health=wakeups.wake)
-    topology = _hardware.TopologyManager(machine, config, cpus, devices)
-    boot = Boot(options.runtime_dir)
-    ImageStore(options.image_dir).add_host_image()
+    wakeups = Wakeups()
 
     async with contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
         client = await enter(connect(options.kubeconfig))
-        await _await_api_server(client, options.name)
         tasks = await enter(Tasks())
         events = Events(client, "kubelet", options.name)
         tasks.spawn(events.run())
@@ -87,10 +77,23 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
             on_health=wakeups.wake,
             on_driver=wakeups.wake_all,
         )
+        # It may refuse the configuration, so it comes before any wait and any change to the pods.
+        manager = ContainerManager(
+            paths=paths,
+            config=config,
+            machine=machine,
+            allocatable=allocatable,
+            advertised=lambda: presence.extended_resources(),
+            claims=claims,
+            runtime=runtime,
+            events=events,
+            wake=wakeups.wake,
+        )
+        boot = Boot(options.runtime_dir)
+        ImageStore(options.image_dir).add_host_image()
+        await _await_api_server(client, options.name)
         await enter(runtime)
-        await enter(claims)
-        await enter(devices)
-        await enter(PluginWatcher(paths, {"DevicePlugin": devices, PLUGIN_TYPE: claims}))
+        had_checkpoint = await enter(manager.serve_plugins())
 
         identity = Identity(
             name=options.name,
@@ -101,29 +104,19 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
             allocatable=allocatable,
             enforces_limits=runtime.enforces_limits,
         )
-        presence = Presence(
-            client, identity, devices.capacity, capacity_changed, reset=not devices.had_checkpoint
+        presence: Presence = Presence(
+            client,
+            identity,
+            manager.device_capacity,
+            manager.capacity_changed,
+            reset=not had_checkpoint,
         )
         tasks.spawn(presence.informer.run())
-        books = Books(
-            root=paths.root,
-            config=config,
-            allocatable=allocatable,
-            advertised=presence.extended_resources,
-            devices=devices,
-            claims=claims,
-            cpus=cpus,
-            pin_cpus=config.cpu_manager_policy == "static" and not machine.simulated,
-            topology=topology,
-            runtime=runtime,
-            events=events,
-            wake=wakeups.wake,
-        )
         services = Services(
             client=client,
             events=events,
             runtime=runtime,
-            books=books,
+            container_manager=manager,
             boot=boot,
             wakeups=wakeups,
             host_ip=options.ip,
@@ -134,9 +127,9 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
         # Only now, with its pods admitted again, does the node answer questions about them.
         routes = _introspection.routes(config)
         if gates["KubeletAllocatedPodsEndpoint"]:
-            routes += allocated_pods_routes(books.resizer.allocated_pods)
+            routes += allocated_pods_routes(manager.allocated_pods)
         await enter(_server.serve(config, runtime, pods.find, routes))
-        await enter(PodResourcesServer(paths, PodResourcesSource(books, pods.all), gates=gates))
+        await enter(manager.serve_pod_resources(pods.all))
         tasks.spawn(presence.report())
         tasks.spawn(presence.renew_lease())
         log.info("node %s is up", options.name)

@@ -24,7 +24,7 @@ class Containers:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._runtime = services.runtime
-        self._books = services.books
+        self._cm = services.container_manager
         self._retries = Backoff(first=0.5, most=10.0)
         self._back_offs: dict[str, tuple[Json, timedelta]] = {}
         self.prepared = False
@@ -43,7 +43,7 @@ class Containers:
         if not await self._prepare(pod):
             return self._retries.next()
         await self._stop_outdated(pod)
-        healthy = await self._books.resizer.actuate(pod, self.history(pod).running)
+        healthy = await self._cm.actuate_resize(pod, self.history(pod).running)
         delays = []
         tried: set[str] = set()
         while not deleted():
@@ -73,13 +73,13 @@ class Containers:
         try:
             # A pod that outlived a restart of the node has its claims, driver or no driver.
             if not (self.prepared or self.history(pod).running):
-                await self._books.claims.prepare(pod)
+                await self._cm.prepare_claims(pod)
         except (KubeletKitError, OSError) as error:
             message = f"Failed to prepare dynamic resources: {error}"
             self._services.events.emit(pod, "Warning", "FailedPrepareDynamicResources", message)
             return False
         try:
-            await self._runtime.prepare_pod(pod, self._books.pod_limits(pod))
+            await self._runtime.prepare_pod(pod, self._cm.pod_limits(pod))
         except (KubeletKitError, OSError) as error:
             reason = error.reason if isinstance(error, StartFailure) else "FailedCreatePodSandBox"
             self._services.events.emit(pod, "Warning", reason, str(error))
@@ -93,9 +93,7 @@ class Containers:
         images = {container["name"]: container["image"] for container in all_containers(pod)}
         causes = {
             **{n: "definition changed" for n, run in running.items() if run.image != images[n]},
-            **dict.fromkeys(
-                self._books.resizer.to_restart(pod, running), "resize requires restart"
-            ),
+            **dict.fromkeys(self._cm.to_restart(pod, running), "resize requires restart"),
         }
         for container, cause in causes.items():
             self._services.boot.mark_replaced(running[container].id)
@@ -133,15 +131,15 @@ class Containers:
         return wait if definition == self._allocated(pod, container) else timedelta()
 
     def _allocated(self, pod: Json, container: Json) -> Json:
-        containers = all_containers(self._books.resizer.allocated(pod))
+        containers = all_containers(self._cm.allocated(pod))
         return next(each for each in containers if each["name"] == container["name"])
 
     async def _start(self, pod: Json, container: Json) -> bool:
         key = container["name"]
         previous = self.history(pod).last(container)
         try:
-            extras = await self._books.extras(pod, container)
-            sized = self._books.resizer.allocated(pod)
+            extras = await self._cm.extras(pod, container)
+            sized = self._cm.allocated(pod)
             run = await self._runtime.start(sized, self._allocated(pod, container), extras)
         except (KubeletKitError, OSError) as error:
             reason = error.reason if isinstance(error, StartFailure) else _CONFIG_ERROR
@@ -150,7 +148,7 @@ class Containers:
             self._event(pod, key, "Warning", event, f"Error: {error}")
             return False
         self.waiting.pop(key, None)
-        self._books.started(pod, key)
+        self._cm.started(pod, key)
         if previous and previous.id in self._services.boot.replaced:
             self._services.boot.unmark(previous.id)
         elif previous:

@@ -22,7 +22,7 @@ class Pods:
 
     def __init__(self, services: Services, node_name: str) -> None:
         self._services = services
-        self._books = services.books
+        self._cm = services.container_manager
         self._workers: dict[str, Worker] = {}
         self._arrivals: asyncio.Queue[Worker] = asyncio.Queue()
         self._recovered = False
@@ -68,12 +68,12 @@ class Pods:
                 return
             self._workers[uid(old)].update(new)
             if self._recovered:
-                self._books.update(new)
+                self._cm.update(new)
 
     async def _recover(self) -> None:
         """Admit what was here before any resize is weighed, so that each finds its room again."""
         workers = [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
-        self._books.retain({uid(w.pod) for w in workers if not is_finished(w.pod)})
+        self._cm.retain({uid(w.pod) for w in workers if not is_finished(w.pod)})
         workers.sort(
             key=lambda w: (not w.has_running_containers, w.pod["metadata"]["creationTimestamp"])
         )
@@ -99,7 +99,7 @@ class Pods:
                 await backoff.sleep(at_least=error.retry_after or 0)
 
     def _launch(self, worker: Worker) -> None:
-        self._books.update(worker.pod)
+        self._cm.update(worker.pod)
         task = self._tasks.spawn(worker.run())
         task.add_done_callback(lambda _: self._workers.pop(uid(worker.pod)))
 
@@ -109,11 +109,11 @@ class Pods:
         news = self._services.wakeups.signal("sweep")
         while True:
             try:
-                self._books.resizer.retry_deferred()
+                self._cm.retry_deferred_resizes()
                 for orphan in runtime.pods() - self._workers.keys():
                     await runtime.remove_pod(orphan)
                 # A live view, so that a pod which arrives during the calls is safe from them.
-                await self._books.claims.retain(self._workers.keys())
+                await self._cm.retain_claims(self._workers.keys())
             except (KubeletKitError, OSError) as error:
                 log.warning("cannot clear away a deleted pod: %s", error)
             await news.wait(_SWEEP_SECONDS)

@@ -6,8 +6,8 @@ from weakref import WeakValueDictionary
 
 from kubeletkit.internal.kube import Client, Events
 from kubeletkit.internal.tasks import Signal
-from kubeletkit.node._books import Books
 from kubeletkit.node._boot import Boot
+from kubeletkit.node._cm import ContainerManager
 from kubeletkit.runtime import Runtime
 
 
@@ -35,7 +35,7 @@ class Services:
     client: Client
     events: Events
     runtime: Runtime
-    books: Books
+    container_manager: ContainerManager
     boot: Boot
     wakeups: Wakeups
     host_ip: str

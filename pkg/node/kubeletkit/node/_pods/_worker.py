@@ -32,7 +32,7 @@ class Worker:
         """Nothing runs, and the pod holds nothing."""
         self._uid = uid(pod)
         self._services = services
-        self._books = services.books
+        self._cm = services.container_manager
         self._news = services.wakeups.signal(self._uid)
         self._containers = Containers(services)
         self._reporter = Reporter(services.client, pod, self._status)
@@ -58,7 +58,7 @@ class Worker:
     def forget(self) -> None:
         """The API server no longer has the pod. The scheduler counts its room as free already."""
         self._gone = True
-        self._books.release(self._uid)
+        self._cm.release(self._uid)
         self.update(
             self.pod | {"metadata": self.pod["metadata"] | {"deletionGracePeriodSeconds": 0}}
         )
@@ -70,7 +70,7 @@ class Worker:
             return
         try:
             # An init container that has ended keeps its devices for as long as the pod runs.
-            await self._books.admit(self.pod, history.runs.keys() if history.running else ())
+            await self._cm.admit(self.pod, history.runs.keys() if history.running else ())
         except ApiError:
             raise
         # Even for a pod that the API server accepts and we cannot read, the node must go on.
@@ -79,7 +79,7 @@ class Worker:
             self._rejection = rejection
             self._services.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
             if not history.running:
-                self._books.release(self._uid)
+                self._cm.release(self._uid)
             return
         if not any(history.runs.values()):
             self._warn(unsupported(self.pod))
@@ -135,8 +135,8 @@ class Worker:
                 finally:
                     self._stopping = None
         await self._services.runtime.stop_pod(self._uid)
-        await self._books.claims.unprepare(self._uid)
-        self._books.release(self._uid)
+        await self._cm.unprepare_claims(self._uid)
+        self._cm.release(self._uid)
         self.ended = True
 
     async def _remove(self) -> None:
@@ -168,8 +168,8 @@ class Worker:
             await self._news.wait(backoff.next())
 
     def _status(self) -> Json:
-        # The version that the books have weighed, so that no resize is observed before its time.
-        pod = self._books.active.get(self._uid, self.pod)
+        # A generation counts as observed only once its resize has been reviewed.
+        pod = self._cm.reviewed(self.pod)
         progress = Progress(
             host_ip=self._services.host_ip,
             start_time=self._start_time,
@@ -177,7 +177,7 @@ class Worker:
             ended=self.ended,
             rejection=self._rejection,
             waiting=self._containers.waiting,
-            conditions=self._books.resizer.conditions(self._uid),
-            resources=functools.partial(self._books.container_status, pod),
+            conditions=self._cm.resize_conditions(self._uid),
+            resources=functools.partial(self._cm.container_status, pod),
         )
         return pod_status(pod, self._containers.history(pod), progress)

@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
 
-from kubeletkit.core import Quantity
+from kubeletkit.machine import ResourceConfig
 from kubeletkit.node.config._gates import DEFAULTS
 
 
 @dataclass(frozen=True, kw_only=True)
-class KubeletConfig:
-    """Durations are in seconds. `eviction_memory` is an amount, or a share of the capacity."""
+class KubeletConfig(ResourceConfig):
+    """Durations are in seconds."""
 
     feature_gates: Mapping[str, bool] = field(default_factory=DEFAULTS.copy)
 
@@ -24,23 +23,3 @@ class KubeletConfig:
 
     cgroup_root: str | None = None
     max_container_restart_period: float = 300.0
-
-    max_pods: int = 110
-    pods_per_core: int = 0
-    kube_reserved: Mapping[str, Quantity] = field(default_factory=dict)
-    system_reserved: Mapping[str, Quantity] = field(default_factory=dict)
-    eviction_memory: Quantity | Fraction = field(default_factory=lambda: Quantity("100Mi"))
-
-    cpu_manager_policy: str = "none"
-    reserved_system_cpus: frozenset[int] = frozenset()
-    full_pcpus_only: bool = False
-    strict_cpu_reservation: bool = False
-    topology_manager_policy: str = "none"
-    topology_manager_scope: str = "container"
-
-    def reserved(self, resource: str) -> Quantity:
-        """What is kept from pods. A list of reserved CPUs overrides any amount of CPU."""
-        if resource == "cpu" and self.reserved_system_cpus:
-            return Quantity(len(self.reserved_system_cpus))
-        zero = Quantity(0)
-        return self.kube_reserved.get(resource, zero) + self.system_reserved.get(resource, zero)

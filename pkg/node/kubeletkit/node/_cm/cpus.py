@@ -1,0 +1,44 @@
+"""CPUs as a resource of the container manager: keeps containers on the CPUs that are theirs."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.machine import CpuManager, Machine, ResourceConfig
+from kubeletkit.node._cm.resource_manager import ResourceManager
+from kubeletkit.podresources.numa import note_simulated_cpus
+from kubeletkit.runtime import Extras, Runtime
+
+log = logging.getLogger(__name__)
+
+
+class Cpus(CpuManager, ResourceManager):
+    def __init__(self, machine: Machine, config: ResourceConfig, root: Path) -> None:
+        super().__init__(machine, config, root)
+        self._pins = config.cpu_manager_policy == "static" and not machine.simulated
+        self._pinned: dict[tuple[str, str], frozenset[int] | None] = {}
+        simulated_nodes = machine.numa_nodes if machine.simulated else ()
+        note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
+
+    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+        cpus = self.cpuset(uid(pod), container["name"])
+        return replace(extras, cpus=cpus) if self._pins else extras
+
+    def reconcile(
+        self, runtime: Runtime, pods: Iterable[Json], started: tuple[str, str] | None = None
+    ) -> None:
+        """Move each container whose CPU set has changed, and the one that has just `started`."""
+        if not self._pins:
+            return
+        before, self._pinned = self._pinned, {}
+        for key in ((uid(pod), each["name"]) for pod in pods for each in all_containers(pod)):
+            cpus = self.cpuset(*key)
+            try:
+                if cpus and (key == started or cpus != before.get(key)):
+                    runtime.set_cpus(*key, cpus)
+                self._pinned[key] = cpus
+            except (KubeletKitError, OSError) as error:
+                log.warning("cannot set the CPUs in pod %s of %s: %s", *key, error)

@@ -1,0 +1,37 @@
+"""Devices as resources of the container manager: those of plugins, and those of DRA claims."""
+
+from dataclasses import dataclass, replace
+
+from kubeletkit.deviceplugin.kubelet import DeviceManager
+from kubeletkit.dra.kubelet import ClaimManager
+from kubeletkit.internal.model import Json, uid
+from kubeletkit.node._cm.resource_manager import ResourceManager
+from kubeletkit.runtime import Extras
+
+
+class Devices(DeviceManager, ResourceManager):
+    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+        options = await self.run_options(pod, container)
+        return replace(
+            extras,
+            edits=extras.edits + options.edits,
+            cdi_devices=(*extras.cdi_devices, *options.cdi_devices),
+            annotations={**extras.annotations, **options.annotations},
+        )
+
+    def resource_health(self, pod: Json, container: Json) -> list[Json]:
+        return self.health(uid(pod), container["name"])
+
+
+@dataclass
+class Claims(ResourceManager):
+    """The scheduler allocates claims, so they have no part in admission."""
+
+    manager: ClaimManager
+
+    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+        names = self.manager.cdi_devices(pod, container)
+        return replace(extras, cdi_devices=(*extras.cdi_devices, *names))
+
+    def resource_health(self, pod: Json, container: Json) -> list[Json]:
+        return self.manager.health(pod, container)

@@ -1,0 +1,255 @@
+"""The container manager: admits pods, says what their containers get, and takes it back.
+
+Each kind of resource has a `ResourceManager`. At admission the topology manager has them allocate
+on agreed NUMA nodes, the pod must fit beside the active ones, and the resizer records its size.
+Before each start they add to the container's `Extras`. Claims are prepared and unprepared apart
+from all that, because their drivers may take any time to answer.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from kubeletkit.core import KubeletPaths, Quantity, Rejection, UsageError
+from kubeletkit.deviceplugin.kubelet import DeviceRecord
+from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
+from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.kube import Events
+from kubeletkit.internal.model import (
+    Json,
+    Resources,
+    Shortage,
+    all_containers,
+    app_containers,
+    pod_limits,
+    pod_requests,
+    quantities,
+    shortage,
+    total,
+    uid,
+)
+from kubeletkit.internal.rpc import PluginWatcher
+from kubeletkit.internal.tasks import Signal
+from kubeletkit.machine import Machine, TopologyManager
+from kubeletkit.node._cm.cpus import Cpus
+from kubeletkit.node._cm.devices import Claims, Devices
+from kubeletkit.node._cm.resource_manager import ResourceManager
+from kubeletkit.node.config import KubeletConfig
+from kubeletkit.podresources.kubelet import PodResourcesServer
+from kubeletkit.resize.kubelet import Resizer
+from kubeletkit.runtime import Extras, Runtime
+
+
+class ContainerManager:
+    """`advertised` gives the Node's extended resources, whoever wrote them there.
+
+    `wake` is called with the UID of a pod that should be synced.
+    """
+
+    def __init__(
+        self,
+        *,
+        paths: KubeletPaths,
+        config: KubeletConfig,
+        machine: Machine,
+        allocatable: Resources,
+        advertised: Callable[[], Awaitable[Resources]],
+        claims: ClaimManager,
+        runtime: Runtime,
+        events: Events,
+        wake: Callable[[str], None],
+    ) -> None:
+        self._paths = paths
+        self._gates = config.feature_gates
+        self._allocatable = allocatable
+        self._advertised = advertised
+        self._runtime = runtime
+        self._events = events
+        self._active: dict[str, Json] = {}  # by UID: admitted, and not yet released
+
+        self.capacity_changed = Signal()
+        self._devices = Devices(paths, on_capacity=self.capacity_changed.set, on_health=wake)
+        self._claims = claims
+        self._cpus = Cpus(machine, config, paths.root)
+        self._managers: list[ResourceManager] = [self._devices, Claims(claims), self._cpus]
+        self._topology = TopologyManager(machine, config, self._managers)
+        host = _ResizeHost(
+            allocatable={key: allocatable[key] for key in ("cpu", "memory")},
+            static_cpu_policy=config.cpu_manager_policy == "static",
+            active_pods=self._active.values,
+            wake=wake,
+            event=events.emit,
+            runtime=runtime,
+            enforced=self._enforced,
+        )
+        self._resizer = resizer = Resizer(paths.root, host)
+
+        # The calls that one part answers alone.
+        self.device_capacity = self._devices.capacity
+        self.prepare_claims = claims.prepare
+        self.unprepare_claims = claims.unprepare
+        self.retain_claims = claims.retain
+        self.allocated = resizer.allocated
+        self.allocated_pods = resizer.allocated_pods
+        self.to_restart = resizer.to_restart
+        self.actuate_resize = resizer.actuate
+        self.retry_deferred_resizes = resizer.retry_deferred
+        self.resize_conditions = resizer.conditions
+
+    @contextlib.asynccontextmanager
+    async def serve_plugins(self) -> AsyncIterator[bool]:
+        """Let plugins and drivers register. Yields whether the devices had a checkpoint."""
+        async with (
+            self._claims as claims,
+            self._devices as devices,
+            PluginWatcher(self._paths, {"DevicePlugin": devices, PLUGIN_TYPE: claims}),
+        ):
+            yield devices.had_checkpoint
+
+    def serve_pod_resources(self, pods: Callable[[], Iterable[Json]]) -> PodResourcesServer:
+        source = _Holdings(pods, self._active.values, self._devices, self._cpus, self._claims)
+        return PodResourcesServer(self._paths, source, gates=self._gates)
+
+    async def admit(self, pod: Json, running: Collection[str]) -> None:
+        """Give `pod` all that it asks for, or raise `Rejection`. Admit one pod at a time.
+
+        `running` names its containers that outlived a restart of the node. After a rejection,
+        `release` the pod once those have stopped. After an `ApiError`, try again.
+        """
+        sized = self.allocated(pod)
+        foreign = {key for key in pod_requests(sized) if "/" in key} - set(self.device_capacity())
+        advertised = await self._advertised() if foreign else {}
+        await self._topology.admit(sized, running)
+        if short := self._shortage(sized, advertised, adopted=bool(running)):
+            raise Rejection(short.reason, short.message)
+        try:
+            self._resizer.admit(pod)
+        except OSError as error:
+            raise Rejection.unexpected(f"could not save the allocation: {error}") from error
+        self._active[uid(pod)] = pod
+        self._cpus.reconcile(self._runtime, self._active.values())
+
+    def update(self, pod: Json) -> None:
+        """Take note of a newer version of a pod, which may ask for a resize."""
+        if uid(pod) in self._active:
+            try:
+                pod_requests(pod), pod_limits(pod)
+            except UsageError as error:  # an amount so large that only the API server takes it
+                self._events.emit(pod, "Warning", "ResizeInfeasible", str(error))
+                return
+            self._active[uid(pod)] = pod
+            self._resizer.review(pod)
+
+    def reviewed(self, pod: Json) -> Json:
+        """The version of `pod` that `admit` or `update` last took, while the pod is active."""
+        return self._active.get(uid(pod), pod)
+
+    def release(self, pod_uid: str) -> None:
+        """Free all but the pod's claims, which only their drivers can. May repeat."""
+        self._active.pop(pod_uid, None)
+        for manager in self._managers:
+            manager.release(pod_uid)
+        self._resizer.release(pod_uid)
+        self._cpus.reconcile(self._runtime, self._active.values())
+
+    def retain(self, pod_uids: Collection[str]) -> None:
+        """Before the first admission: release the pods that ended while the node was down."""
+        for manager in self._managers:
+            manager.retain(pod_uids)
+        self._resizer.retain(pod_uids)
+
+    def pod_limits(self, pod: Json) -> Limits:
+        return self._enforced(pod, None, self._resizer.pod_limits(pod))
+
+    async def extras(self, pod: Json, container: Json) -> Extras:
+        """What to start `container` with. Call it right before each start: plugins are told."""
+        name, extras = container["name"], Extras()
+        for manager in self._managers:
+            extras = await manager.add_extras(pod, container, extras)
+        return replace(extras, limits=self._enforced(pod, name, self._resizer.starting(pod, name)))
+
+    def started(self, pod: Json, name: str) -> None:
+        """Call it after each start, during which the shared pool of CPUs may have changed."""
+        self._cpus.reconcile(self._runtime, self._active.values(), started=(uid(pod), name))
+
+    def container_status(self, pod: Json, container: Json, running: bool) -> Json:
+        """The fields of a container's status that are about its resources."""
+        status = self._resizer.container_status(pod, container, running)
+        if self._gates["ResourceHealthStatus"] and container in app_containers(pod):
+            health = [each for m in self._managers for each in m.resource_health(pod, container)]
+            if health:
+                status["allocatedResourcesStatus"] = health
+        return status
+
+    def _enforced(self, pod: Json, name: str | None, limits: Limits) -> Limits:
+        """The limits of a container, or of the pod for None. Exclusive CPUs need no quota."""
+        names = [name] if name else [container["name"] for container in all_containers(pod)]
+        exclusive = any(self._cpus.exclusive(uid(pod), each) for each in names)
+        if exclusive and self._gates["DisableCPUQuotaWithExclusiveCPUs"]:
+            return replace(limits, cpu_quota=None)
+        return limits
+
+    def _shortage(self, pod: Json, advertised: Resources, *, adopted: bool) -> Shortage | None:
+        """The fit check, for a pod that has been given its devices."""
+        healthy = {key: counts.allocatable for key, counts in self.device_capacity().items()}
+        wanted = {k: n for k, n in pod_requests(pod).items() if not (adopted and k in healthy)}
+        wanted["pods"] = Quantity(1)
+        used = total(pod_requests(self.allocated(other)) for other in self._active.values())
+        used["pods"] = Quantity(len(self._active))
+        room = self._allocatable | advertised | quantities(healthy)
+        if shortage(wanted, used, room) is None:
+            return None
+        # A device that is in use counts as allocatable, even if it has turned unhealthy since.
+        in_use = {
+            (device.resource, device.id)
+            for holder in (pod, *self._active.values())
+            for container in all_containers(holder)
+            for device in self._devices.assigned(uid(holder), container["name"])
+        }
+        held = Counter(resource for resource, _ in in_use)
+        return shortage(wanted, used, room | quantities(held | Counter(healthy)))
+
+
+@dataclass
+class _Holdings:
+    """The pod resources server's `Source`."""
+
+    pods: Callable[[], Iterable[Json]]
+    active_pods: Callable[[], Iterable[Json]]
+    _devices: Devices
+    _cpus: Cpus
+    _claims: ClaimManager
+
+    def __post_init__(self) -> None:
+        self.claims = self._claims.claims
+        self.allocatable_devices = self._devices.allocatable
+        self.allocatable_cpus = self._cpus.allocatable
+
+    def devices(self, pod: Json, container: Json) -> Sequence[DeviceRecord]:
+        return self._devices.assigned(uid(pod), container["name"])
+
+    def cpus(self, pod: Json, container: Json) -> frozenset[int]:
+        return self._cpus.exclusive(uid(pod), container["name"])
+
+
+@dataclass
+class _ResizeHost:
+    """The resizer's `Host`."""
+
+    allocatable: Resources
+    static_cpu_policy: bool
+    active_pods: Callable[[], Iterable[Json]]
+    wake: Callable[[str], None]
+    event: Callable[[Json, str, str, str], None]
+    runtime: Runtime
+    enforced: Callable[[Json, str | None, Limits], Limits]
+
+    async def set_pod_limits(self, pod: Json, limits: Limits) -> None:
+        await self.runtime.set_pod_limits(uid(pod), self.enforced(pod, None, limits))
+
+    async def set_container_limits(self, pod: Json, name: str, limits: Limits) -> None:
+        await self.runtime.set_container_limits(uid(pod), name, self.enforced(pod, name, limits))
+
+    def memory_usage(self, pod: Json, name: str | None) -> int | None:
+        return self.runtime.memory_usage(uid(pod), name) if self.runtime.enforces_limits else 0
