@@ -9,6 +9,7 @@ from kubeletkit.cluster._kubelet.images import write_archive
 from kubeletkit.cluster._kubelet.proxy import Relay
 from kubeletkit.internal import rpc
 from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.proto.cri.v1.api_pb2 import CreateContainerRequest
 
 SANDBOX_ID = b"\x0a\x03abc"  # Field 1, which the proxy does not declare.
 
@@ -17,10 +18,10 @@ def edited(config, binds=None, edits=None):
     def resolve(names):
         return ContainerEdits.merge((edits or {})[name] for name in names)
 
-    raw = SANDBOX_ID + cri.Request(config=config).SerializeToString()
+    raw = SANDBOX_ID + CreateContainerRequest(config=config).SerializeToString()
     result = cri.edit(raw, lambda image: (binds or {}).get(image, ()), resolve)
     assert SANDBOX_ID in result
-    return cri.Request.FromString(result).config
+    return CreateContainerRequest.FromString(result).config
 
 
 def mounts(config):
@@ -45,9 +46,9 @@ def test_cdi_devices_become_variables_devices_mounts_and_groups():
         ),
         "a.com/gpu=1": ContainerEdits(env={"OTHER": "1"}),
     }
-    annotation = {"key": "cdi.k8s.io/gpu", "value": b"a.com/gpu=1"}
+    annotation = {"cdi.k8s.io/gpu": "a.com/gpu=1", "other": "kept"}
     config = edited(
-        {"cdi_devices": [{"name": "a.com/gpu=0"}], "annotations": [annotation]}, edits=edits
+        {"cdi_devices": [{"name": "a.com/gpu=0"}], "annotations": annotation}, edits=edits
     )
     assert [(each.key, each.value) for each in config.envs] == [("GPU", b"0"), ("OTHER", b"1")]
     (device,) = config.devices
@@ -55,6 +56,19 @@ def test_cdi_devices_become_variables_devices_mounts_and_groups():
     assert mounts(config) == [("/lib/gpu", "/opt/lib", True)]
     assert list(config.linux.security_context.supplemental_groups) == [44]
     assert not config.cdi_devices
+    assert config.annotations == {"other": "kept"}
+
+
+def test_undeclared_fields_at_any_depth_and_binary_variables_pass_unchanged():
+    def field(number, *parts):
+        content = b"".join(parts)
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    variable = field(6, field(1, b"KEY"), field(2, b"\xff\xfe"))
+    mount = field(7, field(1, b"/data"), b"\x28\x02")  # Propagation: bidirectional.
+    linux = field(15, field(2, field(6, b"user name")), field(1, b"resources"))
+    raw = field(2, variable, mount, linux, field(3, b"command")) + field(3, b"sandbox")
+    assert cri.edit(raw, lambda image: (), lambda names: ContainerEdits()) == raw
 
 
 @pytest.mark.parametrize(("permissions", "sent"), [("none", "m"), ("wr", "rw")])

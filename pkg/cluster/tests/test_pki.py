@@ -2,9 +2,12 @@ import contextlib
 import ssl
 import stat
 
+import aiohttp
 import pytest
+from aiohttp import web
 
 from kubeletkit.cluster import _pki
+from kubeletkit.podgroups import server
 
 from .fakes import killed_cluster
 
@@ -55,3 +58,33 @@ def test_credentials_are_private_and_the_authoritys_key_is_not_kept(folder):
     files = [folder.kubeconfig, *folder.pki.iterdir()]
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     assert not (folder.pki / "ca.key").exists()
+
+
+async def test_only_the_api_servers_certificate_is_served_by_the_podgroup_layer(
+    folder, monkeypatch
+):
+    calls = []
+
+    async def handle(request):
+        calls.append(request)
+        return web.Response()
+
+    async def status(identity):
+        tls = ssl.create_default_context(cafile=folder.pki / "ca.crt")
+        if identity:
+            tls.load_cert_chain(folder.pki / f"{identity}.crt", folder.pki / f"{identity}.key")
+        async with (
+            aiohttp.ClientSession(headers={"X-Remote-User": "kubeletkit-admin"}) as session,
+            session.get(f"https://127.0.0.1:{port}/", ssl=tls) as answer,
+        ):
+            return answer.status
+
+    async with server.serve(folder.pki, 0, [web.get("/", handle)]) as port:
+        for identity in (None, "node", "admin"):
+            with pytest.raises(aiohttp.ClientConnectionError):
+                await status(identity)
+        with monkeypatch.context() as changed:
+            changed.setattr(server, "_CALLER", (("commonName", "another-proxy"),))
+            assert await status("front-proxy-client") == 401
+        assert not calls
+        assert await status("front-proxy-client") == 200

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._component import Setup
+from kubeletkit.cluster._component import Setup, Undone
 from kubeletkit.cluster._plan import plan
 from kubeletkit.core import UsageError
 from kubeletkit.node.config import parse_config
@@ -12,6 +12,8 @@ from kubeletkit.node.config import parse_config
 from .fakes import make_setup
 
 FOLDER = Path("/state")
+GROUPS = {"GenericWorkload": True}
+GROUP_CLAIMS = {**GROUPS, "DRAWorkloadResourceClaims": True}
 KUBERNETES = {"apiserver", "scheduler", "controller-manager"}
 
 
@@ -85,3 +87,36 @@ def test_a_setup_survives_its_record():
 def test_bad_options_are_refused_with_the_cause(options, cause):
     with pytest.raises(UsageError, match=cause):
         ClusterOptions(**options)
+
+
+def planned(gates=None, **options):
+    return plan(make_setup(Path("/state"), feature_gates=gates or {}, **options))
+
+
+def test_the_layer_runs_only_where_groups_are_wanted_and_not_native():
+    assert "podgroups" in planned(GROUPS)
+    assert "podgroups" not in planned()
+    assert "podgroups" not in planned(GROUPS, version="1.37.0")
+
+
+def test_switching_it_off_withdraws_what_would_block_pods_and_namespaces():
+    def withdrawn(components):
+        conditions = components["controller-manager"].after
+        return [each.path.split("/")[-2] for each in conditions if isinstance(each, Undone)]
+
+    assert withdrawn(planned())[:2] == ["mutatingwebhookconfigurations", "apiservices"]
+    assert not withdrawn(planned(GROUPS))
+    assert not withdrawn(planned(version="1.37.0")), "that APIService is the API server's own"
+
+
+def test_the_claims_gate_restarts_only_what_acts_on_it():
+    before, after = planned(GROUPS), planned(GROUP_CLAIMS)
+    changed = {name for name in after if before[name] != after[name]}
+    assert changed == {"node", "claim-controller", "podgroups"}
+
+
+@pytest.mark.parametrize(("node", "ours"), [("builtin", True), ("kubelet", False), (None, False)])
+def test_exactly_one_claim_controller_runs(node, ours):
+    components = planned(node=node)
+    upstreams = "resourceclaim-controller" in " ".join(components["controller-manager"].command)
+    assert ("claim-controller" in components, upstreams) == (ours, not ours)

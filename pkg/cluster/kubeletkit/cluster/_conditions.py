@@ -1,11 +1,13 @@
 """Finds out whether a condition holds.
 
-These poll: a process that is starting announces nothing. The HTTP client is a few lines of its
-own because loading a real one would take a tenth of a cluster's whole start.
+These poll: a process that is starting announces nothing. Requests go through `http.client` in a
+thread, since importing aiohttp would take a tenth of a cluster's whole start.
 """
 
 import asyncio
+import contextlib
 import functools
+import http.client
 import json
 import ssl
 import time
@@ -31,7 +33,7 @@ async def holds(setup: Setup, condition: Condition) -> bool:
     try:
         async with asyncio.timeout(_REQUEST_TIMEOUT):
             return await _check(setup, condition)
-    except (OSError, ValueError):
+    except (OSError, ValueError, http.client.HTTPException):
         return False
 
 
@@ -60,37 +62,34 @@ async def _check(setup: Setup, condition: Condition) -> bool:
             writer.close()
             return True
         case Answers(path, kind):
-            status, text = await _request(setup, path)
+            status, text = await asyncio.to_thread(_request, setup, path)
             if status != 200 or kind is None:
                 return status == 200
             conditions = json.loads(text).get("status", {}).get("conditions", ())
             return any((each["type"], each["status"]) == (kind, "True") for each in conditions)
         case Exists(path, body):
-            status, _ = await _request(setup, path, "POST", body)
+            status, _ = await asyncio.to_thread(_request, setup, path, "POST", body)
             return status in (201, 409)
         case Undone(path, patch):
-            status, _ = await _request(setup, path, "PATCH" if patch else "DELETE", patch)
+            method = "PATCH" if patch else "DELETE"
+            status, _ = await asyncio.to_thread(_request, setup, path, method, patch)
             return status in (200, 404)
 
 
-async def _request(
+def _request(
     setup: Setup, path: str, method: str = "GET", body: object = None
 ) -> tuple[int, bytes]:
-    content = b"" if body is None else json.dumps(body).encode()
-    kind = "json-patch+json" if method == "PATCH" else "json"
-    head = (
-        f"{method} {path} HTTP/1.0\r\nHost: 127.0.0.1\r\n"
-        f"Content-Type: application/{kind}\r\nContent-Length: {len(content)}\r\n\r\n"
+    kind = "application/json-patch+json" if method == "PATCH" else "application/json"
+    connection = http.client.HTTPSConnection(
+        "127.0.0.1",
+        setup.ports["apiserver"],
+        timeout=_REQUEST_TIMEOUT,
+        context=_tls(setup.folder.pki),
     )
-    reader, writer = await asyncio.open_connection(
-        "127.0.0.1", setup.ports["apiserver"], ssl=_tls(setup.folder.pki)
-    )
-    try:
-        writer.write(head.encode() + content)
-        response = await reader.read()
-    finally:
-        writer.transport.abort()
-    return int(response[9:12]), response.partition(b"\r\n\r\n")[2]
+    with contextlib.closing(connection):
+        connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": kind})
+        with connection.getresponse() as response:
+            return response.status, response.read()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import json
 
-from kubeletkit import podgroups
+from kubeletkit.cluster import _podgroups as podgroups
 from kubeletkit.cluster._component import (
     API_READY,
     SERVICE_RANGE,

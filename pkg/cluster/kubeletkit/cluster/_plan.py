@@ -1,7 +1,6 @@
 """Which components a cluster has."""
 
-from kubeletkit import podgroups
-from kubeletkit.cluster import _builtin, _control_plane, _kubelet
+from kubeletkit.cluster import _builtin, _control_plane, _kubelet, _podgroups
 from kubeletkit.cluster._component import Component, Setup
 
 
@@ -13,8 +12,8 @@ def plan(setup: Setup) -> dict[str, Component]:
         _control_plane.scheduler,
         _control_plane.controller_manager,
     ]
-    if podgroups.is_wanted(setup):
-        declarations += [podgroups.layer]
+    if _podgroups.is_wanted(setup):
+        declarations += [_podgroups.layer]
     if _control_plane.has_our_claim_controller(setup):
         declarations += [_control_plane.claim_controller]
     if setup.options.node == "builtin":

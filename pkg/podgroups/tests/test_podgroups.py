@@ -1,25 +1,13 @@
 import contextlib
-import ssl
-from pathlib import Path
 
-import aiohttp
 import pytest
-from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.cluster import _pki
-from kubeletkit.cluster._component import Undone
-from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._plan import plan
 from kubeletkit.core import UsageError
-from kubeletkit.podgroups import admission, server, translate
+from kubeletkit.podgroups import admission, translate
 from kubeletkit.podgroups.names import API, STORED_API
 
-from .fakes import make_setup
-
-GROUPS = {"GenericWorkload": True}
-GROUP_CLAIMS = {**GROUPS, "DRAWorkloadResourceClaims": True}
 ENTRY = {"name": "gpu", "resourceClaimTemplateName": "t"}
 GROUP = {
     "kind": "PodGroup",
@@ -27,69 +15,6 @@ GROUP = {
     "spec": {"resourceClaims": [ENTRY]},
 }
 FOR_GROUP = {"apiGroup": "scheduling.k8s.io", "resource": "podgroups", "name": "g", "uid": "g-uid"}
-
-
-def planned(gates=None, **options):
-    return plan(make_setup(Path("/state"), feature_gates=gates or {}, **options))
-
-
-def test_the_layer_runs_only_where_groups_are_wanted_and_not_native():
-    assert "podgroups" in planned(GROUPS)
-    assert "podgroups" not in planned()
-    assert "podgroups" not in planned(GROUPS, version="1.37.0")
-
-
-def test_switching_it_off_withdraws_what_would_block_pods_and_namespaces():
-    def withdrawn(components):
-        conditions = components["controller-manager"].after
-        return [each.path.split("/")[-2] for each in conditions if isinstance(each, Undone)]
-
-    assert withdrawn(planned())[:2] == ["mutatingwebhookconfigurations", "apiservices"]
-    assert not withdrawn(planned(GROUPS))
-    assert not withdrawn(planned(version="1.37.0")), "that APIService is the API server's own"
-
-
-def test_the_claims_gate_restarts_only_what_acts_on_it():
-    before, after = planned(GROUPS), planned(GROUP_CLAIMS)
-    changed = {name for name in after if before[name] != after[name]}
-    assert changed == {"node", "claim-controller", "podgroups"}
-
-
-@pytest.mark.parametrize(("node", "ours"), [("builtin", True), ("kubelet", False), (None, False)])
-def test_exactly_one_claim_controller_runs(node, ours):
-    components = planned(node=node)
-    upstreams = "resourceclaim-controller" in " ".join(components["controller-manager"].command)
-    assert ("claim-controller" in components, upstreams) == (ours, not ours)
-
-
-async def test_only_the_api_servers_certificate_is_served(tmp_path, monkeypatch):
-    folder, calls = Folder(tmp_path), []
-    folder.pki.mkdir()
-    _pki.create(folder, "https://127.0.0.1:1")
-
-    async def handle(request):
-        calls.append(request)
-        return web.Response()
-
-    async def status(identity):
-        tls = ssl.create_default_context(cafile=folder.pki / "ca.crt")
-        if identity:
-            tls.load_cert_chain(folder.pki / f"{identity}.crt", folder.pki / f"{identity}.key")
-        async with (
-            aiohttp.ClientSession(headers={"X-Remote-User": "kubeletkit-admin"}) as session,
-            session.get(f"https://127.0.0.1:{port}/", ssl=tls) as answer,
-        ):
-            return answer.status
-
-    async with server.serve(folder.pki, 0, [web.get("/", handle)]) as port:
-        for identity in (None, "node", "admin"):
-            with pytest.raises(aiohttp.ClientConnectionError):
-                await status(identity)
-        with monkeypatch.context() as changed:
-            changed.setattr(server, "_CALLER", (("commonName", "another-proxy"),))
-            assert await status("front-proxy-client") == 401
-        assert not calls
-        assert await status("front-proxy-client") == 200
 
 
 def test_only_an_objects_own_version_is_translated():
