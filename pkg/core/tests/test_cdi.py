@@ -84,7 +84,7 @@ def test_a_broken_file_spoils_only_its_own_devices_and_a_mended_one_is_read_agai
     (tmp_path / "b.yaml").write_text(text % "envs")
     os.mkfifo(tmp_path / "pipe.json")
     assert resolve([f"{KIND}=a"], [tmp_path]) == env(A="1")
-    with pytest.raises(CdiError, match=rf"devices {KIND}=b \(.*b.yaml: .*unknown key 'envs'"):
+    with pytest.raises(CdiError, match=rf"devices {KIND}=b \(.*b.yaml: .*envs: unknown key"):
         resolve([f"{KIND}=a", f"{KIND}=b"], [tmp_path])
     (tmp_path / "b.yaml").write_text(text % "env")
     assert resolve([f"{KIND}=b"], [tmp_path]) == env(B="1")

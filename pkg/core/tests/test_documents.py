@@ -36,7 +36,7 @@ def test_a_number_read_as_text_keeps_its_spelling(spelling):
 
 @pytest.mark.parametrize("spelling", ["10", '"10"', "010", "10.0"])
 def test_a_whole_number_is_decimal(spelling):
-    assert fields(f"key: {spelling}").integer("key") == 10
+    assert fields(f"key: {spelling}").get("key", int) == 10
 
 
 def doubling(template):
@@ -79,7 +79,7 @@ def test_a_missing_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("read", "message"),
     [
-        (lambda f: f.sections("a")[0].integer("count"), r"a\[0\].count: expected a whole number"),
+        (lambda f: f.sections("a")[0].get("count", int), r"a\[0\].count: expected a whole number"),
         (lambda f: f.text("flag"), "flag: expected text.*quotes"),
         (lambda f: f.text("absent"), "absent: is required"),
         (lambda f: f.section("flag"), "flag: expected keys and values"),

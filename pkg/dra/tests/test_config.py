@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.dra._config import ConfigError, config_reader, parameters_for
+from kubeletkit.dra._config import config_reader, parameters_for
+from kubeletkit.internal.convert import InvalidValue
 
 from .fakes import DRIVER, opaque
 
@@ -92,7 +93,7 @@ def test_an_entry_applies_to_the_requests_it_names(requests, applies):
     ],
 )
 def test_a_mistake_is_named_with_its_place(parameters, complaint):
-    with pytest.raises(ConfigError) as refusal:
+    with pytest.raises(InvalidValue) as refusal:
         read(opaque(parameters))
     assert str(refusal.value).startswith(f"invalid configuration: {complaint}")
 
@@ -100,7 +101,7 @@ def test_a_mistake_is_named_with_its_place(parameters, complaint):
 def test_a_driver_may_take_plain_json_or_nothing():
     assert read(opaque({"kind": "K", "a": [1]}), kind=dict) == {"kind": "K", "a": [1]}
     assert read(kind=None) is None
-    with pytest.raises(ConfigError, match="this driver takes none"):
+    with pytest.raises(InvalidValue, match="this driver takes none"):
         read(opaque({"a": 1}), kind=None)
 
 
@@ -108,7 +109,7 @@ def test_nesting_is_limited():
     parameters = {}
     for _ in range(5000):
         parameters = {"a": parameters}
-    with pytest.raises(ConfigError, match="limit of 32"):
+    with pytest.raises(InvalidValue, match="limit of 32"):
         read(opaque(parameters), kind=dict)
 
 
@@ -129,6 +130,6 @@ VALUES = st.recursive(
 def test_any_json_gives_a_value_or_a_config_error(entries):
     try:
         result = read(*map(opaque, entries))
-    except ConfigError as error:
+    except InvalidValue as error:
         result = error
-    assert isinstance(result, Settings | ConfigError)
+    assert isinstance(result, Settings | InvalidValue)

@@ -7,9 +7,12 @@ import os
 import zlib
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.convert import InvalidValue, convert
+
+T = TypeVar("T")
 
 MAX_CHECKPOINT_BYTES = 64 * 2**20
 _MAX_HEADER_BYTES = 1024
@@ -79,6 +82,13 @@ class Checkpoint:
             raise self.corrupt(error.strerror) from error
         except (ValueError, RecursionError) as error:
             raise self.corrupt("it is not valid JSON") from error
+
+    def load_as(self, kind: type[T]) -> T | None:
+        """Like `load`, with the data checked and converted to a `kind`."""
+        try:
+            return None if (data := self.load()) is None else convert(kind, data)
+        except InvalidValue as error:
+            raise self.corrupt(f"its content is malformed ({error})") from error
 
     def save(self, data: object) -> None:
         """Replace the saved data. Raises `OSError`, leaving what was saved before."""

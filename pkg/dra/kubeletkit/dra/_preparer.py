@@ -30,7 +30,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.dra import _journal, _orphans, _ownership
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
-from kubeletkit.dra._config import ConfigError, config_reader, parameters_for
+from kubeletkit.dra._config import config_reader, parameters_for
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._edits import Edits, devices_in
 from kubeletkit.dra._journal import Entry, Journal
@@ -38,6 +38,7 @@ from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._ownership import Hold
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.cdi import CdiError, load_spec, spec_path, write_spec
+from kubeletkit.internal.convert import InvalidValue
 from kubeletkit.internal.hooks import HookCall, HookRunner
 from kubeletkit.internal.kube import ApiError, Client, url
 from kubeletkit.internal.model import Json, name, namespace, quantities, uid
@@ -219,7 +220,7 @@ class Preparer:
         for result in self._results(entry):
             config = None
             # Only a newer version of the driver can refuse it now, and that must not strand a pod.
-            with contextlib.suppress(ConfigError):
+            with contextlib.suppress(InvalidValue):
                 config = self._config(entry.claim, result)
             devices.append(_allocated(result, config, offered))
         work = _Undoing(self._journal, entry)

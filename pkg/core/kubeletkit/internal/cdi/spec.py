@@ -6,49 +6,16 @@ than its `cdiVersion`, is refused whole.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any
 
-from kubeletkit.internal.cdi.edits import (
-    CdiError,
-    ContainerEdits,
-    DeviceNode,
-    Hook,
-    Mount,
-)
+from kubeletkit.internal.cdi.edits import CdiError, ContainerEdits, DeviceNode, Hook, Mount
 from kubeletkit.internal.cdi.names import check_device, check_kind
+from kubeletkit.internal.convert import InvalidValue, Style, Via, camel, convert
 
 _VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
-
-# Key in the file -> attribute of the value.
-_NODE = {
-    "path": "path",
-    "hostPath": "host_path",
-    "type": "type",
-    "major": "major",
-    "minor": "minor",
-    "permissions": "permissions",
-    "fileMode": "file_mode",
-    "uid": "uid",
-    "gid": "gid",
-}
-_MOUNT = {
-    "hostPath": "host_path",
-    "containerPath": "container_path",
-    "options": "options",
-    "type": "type",
-}
-_HOOK = {
-    "hookName": "name",
-    "path": "path",
-    "args": "args",
-    "env": "env",
-    "timeout": "timeout",
-}
-
-# Valid in a file, and without effect here.
-_NOT_APPLIED = ("intelRdt", "netDevices")
+_STYLE = Style(exact_keys=True, skip_null=True)
 
 
 @dataclass(frozen=True)
@@ -74,34 +41,31 @@ class Spec:
         document: dict[str, Any] = {
             "kind": self.kind,
             "devices": [
-                {"name": name, "containerEdits": _write_edits(edits)}
+                {"name": name, "containerEdits": _write(edits)}
                 for name, edits in self.devices.items()
             ],
         }
         if self.common:
-            document["containerEdits"] = _write_edits(self.common)
+            document["containerEdits"] = _write(self.common)
         return {"cdiVersion": _oldest_version(document)[0], **document}
 
     @classmethod
-    def from_json(cls, value: object) -> Spec:
+    def from_json(cls, document: Any) -> Spec:
         """Read a decoded file, or raise `CdiError`."""
-        keys = ("cdiVersion", "kind", "devices", "annotations", "containerEdits")
-        document = _object("the file", value, keys)
-        version = document.get("cdiVersion")
-        if version not in _VERSIONS:
+        try:
+            file = convert(_File, document, _STYLE)
+        except InvalidValue as error:
+            raise CdiError(str(error)) from None
+        if (version := file.cdi_version) not in _VERSIONS:
             raise CdiError(f"cdiVersion must be one of {', '.join(_VERSIONS)}")
         devices: dict[str, ContainerEdits] = {}
-        for entry in _list("devices", document.get("devices")):
-            device = _object("a device", entry, ("name", "annotations", "containerEdits"))
-            name = _string("a device's name", device.get("name"))
-            if name in devices:
-                raise CdiError(f"the device {name!r} is defined twice")
-            edits = device.get("containerEdits", {})
-            devices[name] = _read_edits(edits)
-            if not any(edits.values()):
-                raise CdiError(f"the device {name!r} has no edits")
-        common = _read_edits(document.get("containerEdits", {}))
-        spec = cls(_string("kind", document.get("kind")), devices, common)
+        for device in file.devices:
+            if device.name in devices:
+                raise CdiError(f"the device {device.name!r} is defined twice")
+            if not any(vars(device.container_edits).values()):
+                raise CdiError(f"the device {device.name!r} has no edits")
+            devices[device.name] = device.container_edits.applied()
+        spec = cls(file.kind, devices, file.container_edits.applied())
         needed, feature = _oldest_version(document)
         if _VERSIONS.index(version) < _VERSIONS.index(needed):
             raise CdiError(f"cdiVersion must be at least {needed} for {feature}, not {version}")
@@ -135,82 +99,75 @@ def _features(document: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 yield since, key
 
 
-def _write_edits(edits: ContainerEdits) -> dict[str, Any]:
-    written = {
-        "env": _plain(edits.env),
-        "deviceNodes": [_write(node, _NODE) for node in edits.device_nodes],
-        "mounts": [_write(mount, _MOUNT) for mount in edits.mounts],
-        "hooks": [_write(hook, _HOOK) for hook in edits.hooks],
-        "additionalGids": list(edits.additional_gids),
-    }
-    return {key: value for key, value in written.items() if value}
-
-
-def _write(value: object, keys: Mapping[str, str]) -> dict[str, Any]:
-    written = {key: _plain(getattr(value, attribute)) for key, attribute in keys.items()}
+def _write(value: Any) -> Any:
+    """The file's form of edits, or of any part of them."""
+    if isinstance(value, Mapping):
+        return [f"{name}={text}" for name, text in value.items()]
+    if isinstance(value, tuple):
+        return [_write(item) for item in value]
+    if not is_dataclass(value):
+        return value
+    keys = {f.name: "hookName" if f.name == "name" else camel(f.name) for f in fields(value)}
+    written = {key: _write(getattr(value, name)) for name, key in keys.items()}
     return {key: item for key, item in written.items() if item not in (None, [])}
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, Mapping):
-        return [f"{name}={text}" for name, text in value.items()]
-    return list(value) if isinstance(value, tuple) else value
+def _environment(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if "=" not in entry:
+            raise ValueError(f"the entry {entry!r} is not of the form NAME=value")
+    return dict(entry.split("=", 1) for entry in entries)
 
 
-def _read_edits(value: object) -> ContainerEdits:
-    keys = ("env", "deviceNodes", "mounts", "hooks", "additionalGids", *_NOT_APPLIED)
-    edits = _object("containerEdits", value, keys)
+def _edit(kind: type, **defaults: object) -> Via:
+    """Reads a `kind`. To a runtime, an empty text is no value."""
 
-    def arguments(key: str, names: Mapping[str, str], *required: str) -> Iterator[dict[str, Any]]:
-        for entry in _list(key, edits.get(key)):
-            fields = _object(f"an entry of {key}", entry, tuple(names))
-            for name in required:
-                _string(f"{name} in {key}", fields.get(name))
-            yield {names[name]: item for name, item in fields.items() if item != ""}
+    def read(entry: dict[str, Any]) -> Any:
+        given = {key: value for key, value in entry.items() if value not in ("", None)}
+        return convert(kind, defaults | given, _STYLE)
 
-    return ContainerEdits(
-        env=_read_env(edits.get("env")),
-        device_nodes=[DeviceNode(**node) for node in arguments("deviceNodes", _NODE, "path")],
-        mounts=[
-            Mount(**{"options": (), **mount})
-            for mount in arguments("mounts", _MOUNT, "hostPath", "containerPath")
-        ],
-        hooks=[
-            Hook(**{**hook, "env": _read_env(hook.get("env"))})
-            for hook in arguments("hooks", _HOOK, "hookName", "path")
-        ],
-        additional_gids=_list("additionalGids", edits.get("additionalGids")),
-    )
+    return Via(dict, read)
 
 
-def _read_env(value: object) -> dict[str, str]:
-    env = {}
-    for entry in _list("env", value):
-        name, equals, text = _string("an entry of env", entry).partition("=")
-        if not equals:
-            raise CdiError(f"the env entry {entry!r} is not of the form NAME=value")
-        env[name] = text
-    return env
+_Environment = Annotated[Mapping[str, str], Via(list[str], _environment)]
 
 
-def _object(what: str, value: object, keys: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise CdiError(f"{what} must be an object")
-    for key in value:
-        if key not in keys:
-            raise CdiError(f"{what} has the unknown key {key!r}; known are {', '.join(keys)}")
-    return {key: item for key, item in value.items() if item is not None}
+@dataclass(frozen=True)
+class _Hook:
+    hook_name: str
+    path: str
+    args: Sequence[str] = ()
+    env: _Environment = field(default_factory=dict)
+    timeout: int | None = None
 
 
-def _list(what: str, value: object) -> list[Any]:
-    if value is None:
-        return []
-    if not isinstance(value, list):
-        raise CdiError(f"{what} must be a list")
-    return value
+@dataclass(frozen=True)
+class _Edits:
+    env: _Environment = field(default_factory=dict)
+    device_nodes: Sequence[Annotated[DeviceNode, _edit(DeviceNode)]] = ()
+    mounts: Sequence[Annotated[Mount, _edit(Mount, options=[])]] = ()
+    hooks: Sequence[Annotated[_Hook, _edit(_Hook)]] = ()
+    additional_gids: Sequence[int] = ()
+    # Valid in a file, and without effect here.
+    intel_rdt: Any = None
+    net_devices: Any = None
+
+    def applied(self) -> ContainerEdits:
+        hooks = [Hook(*vars(hook).values()) for hook in self.hooks]
+        return ContainerEdits(self.env, self.device_nodes, self.mounts, hooks, self.additional_gids)
 
 
-def _string(what: str, value: object) -> str:
-    if not isinstance(value, str) or not value:
-        raise CdiError(f"{what} must be a string that is not empty")
-    return value
+@dataclass(frozen=True)
+class _Device:
+    name: str
+    annotations: Any = None
+    container_edits: _Edits = _Edits()
+
+
+@dataclass(frozen=True)
+class _File:
+    cdi_version: str
+    kind: str
+    devices: Sequence[_Device] = ()
+    annotations: Any = None
+    container_edits: _Edits = _Edits()

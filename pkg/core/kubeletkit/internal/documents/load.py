@@ -1,6 +1,5 @@
-"""Load YAML or JSON however an editor saved it: any BOM, any line ending, comments."""
+"""Loads YAML or JSON, within limits of size, and refuses what a parser would silently misread."""
 
-import codecs
 import json
 import re
 from collections import Counter
@@ -53,12 +52,11 @@ def parse_documents(data: bytes, source: str, *, max_bytes: int = MAX_BYTES) -> 
     """Like `load_documents`, for content that `source` names in errors."""
     if len(data) > max_bytes:
         raise UsageError(f"{source}: larger than the limit of {max_bytes >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        documents = _parse(data.decode("utf-16" if wide else "utf-8-sig"))
+        documents = _parse(data)
         _check_extent(documents, MAX_VALUES * max_bytes // MAX_BYTES)
-    except UnicodeError as error:
-        raise UsageError(f"{source}: not UTF-8 text; save it as UTF-8") from error
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{source}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
     except RecursionError as error:
         raise UsageError(f"{source}: nested deeper than the limit of {MAX_DEPTH}") from error
     except yaml.MarkedYAMLError as error:
@@ -70,16 +68,12 @@ def parse_documents(data: bytes, source: str, *, max_bytes: int = MAX_BYTES) -> 
     return [document for document in documents if document is not None]
 
 
-def _parse(text: str) -> list[Any]:
+def _parse(data: bytes) -> list[Any]:
     try:
         # JSON first: YAML would refuse its tabs.
-        return [json.loads(text, object_pairs_hook=_json_object)]
-    except json.JSONDecodeError:
-        # Pasted from a web page, it looks like a space, and YAML makes it part of a key or value.
-        if pasted := re.search(r"^[ -]*\xa0|^[^#\n\"']*:\xa0", text, re.MULTILINE):
-            line = text.count("\n", 0, pasted.end()) + 1
-            raise ValueError(f"line {line} has a no-break space; use an ordinary one") from None
-        return list(yaml.load_all(text, _Loader))
+        return [json.loads(data, object_pairs_hook=_json_object)]
+    except (json.JSONDecodeError, UnicodeError):
+        return list(yaml.load_all(data, _Loader))
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -109,6 +103,13 @@ def _check_extent(documents: list[Any], max_values: int) -> None:
 
 class _Loader(yaml.SafeLoader):
     _merged = 0
+
+    def check_printable(self, data: str) -> None:
+        super().check_printable(data)
+        # Pasted from a web page, it looks like a space, and YAML makes it part of a key or value.
+        if pasted := re.search(r"^\ufeff?[ -]*\xa0|^[^#\n\"']*:\xa0", data, re.MULTILINE):
+            line = data.count("\n", 0, pasted.end()) + 1
+            raise ValueError(f"line {line} has a no-break space; use an ordinary one")
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # Each `<<` copies keys, so a few lines can ask for billions before any value exists.

@@ -42,9 +42,9 @@ class ExecPlugin:
         if not (program := shutil.which(command)):
             hint = printable(config.text("installHint", ""), keep="\n")
             raise config.error("command", f"executable {command} not found\n\n{hint}".strip())
-        self._argv = [program, *config.texts("args")]
+        self._argv = [program, *config.get("args", list[str], ())]
         spec: Json = {"interactive": self._interactive}
-        if config.boolean("provideClusterInfo", False):
+        if config.get("provideClusterInfo", bool, False):
             spec["cluster"] = cluster
         request = {"kind": "ExecCredential", "apiVersion": self._version, "spec": spec}
         self._env = {each.text("name"): each.text("value", "") for each in config.sections("env")}

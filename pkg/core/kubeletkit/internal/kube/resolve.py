@@ -95,7 +95,7 @@ def _from_context(config: Kubeconfig, name: str, environ: Mapping[str, str]) -> 
         user = _NOBODY
 
     authority = read(cluster.pem("certificate-authority"))
-    insecure = cluster.fields.boolean("insecure-skip-tls-verify", False)
+    insecure = cluster.fields.get("insecure-skip-tls-verify", bool, False)
     if authority and insecure and secure:
         raise cluster.fields.error(
             "insecure-skip-tls-verify", "is not allowed together with a certificate-authority"
@@ -185,14 +185,14 @@ def _authorization(user: Entry, server: URL) -> Callable[[], Headers]:
 
 
 def impersonation(user: Fields) -> Headers:
-    headers = [("Impersonate-Group", group) for group in user.texts("as-groups")]
+    headers = [("Impersonate-Group", group) for group in user.get("as-groups", list[str], ())]
     if uid := user.text("as-uid", ""):
         headers.append(("Impersonate-Uid", uid))
     extra = user.section("as-user-extra")
     for key in extra:
         # What a header's name cannot hold is percent-encoded.
         name = "Impersonate-Extra-" + quote(key, safe="!#$&'*+^`|")
-        headers += [(name, value) for value in extra.texts(key)]
+        headers += [(name, value) for value in extra.get(key, list[str], ())]
     if name := user.text("as", ""):
         return (("Impersonate-User", name), *headers)
     if headers:
@@ -204,8 +204,8 @@ def _cluster_info(cluster: Fields, authority: bytes) -> Json:
     info: Json = {
         **{key: cluster.text(key, "") for key in ("server", "tls-server-name", "proxy-url")},
         "certificate-authority-data": base64.b64encode(authority).decode(),
-        "insecure-skip-tls-verify": cluster.boolean("insecure-skip-tls-verify", False),
-        "disable-compression": cluster.boolean("disable-compression", False),
+        "insecure-skip-tls-verify": cluster.get("insecure-skip-tls-verify", bool, False),
+        "disable-compression": cluster.get("disable-compression", bool, False),
     }
     extensions = {each.text("name", ""): each.raw for each in cluster.sections("extensions")}
     config = extensions.get("client.authentication.k8s.io/exec", {}).get("extension")

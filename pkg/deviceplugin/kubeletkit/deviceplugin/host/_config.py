@@ -3,25 +3,34 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Annotated, Any, Self
 
 from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin.protocol import resource_name_problem
-
-if TYPE_CHECKING:
-    from kubeletkit.internal.documents import Fields
+from kubeletkit.internal.convert import HANDWRITTEN, InvalidValue, Via, convert
 
 MAX_COUNT = 100_000
 
 _USB_ID = re.compile(r"(?:0x)?([0-9a-f]{4})")
 
 
+def _usb_id(text: str) -> str:
+    found = _USB_ID.fullmatch(text.strip().lower())
+    if not found:
+        raise UsageError(f"a USB ID is four hexadecimal digits, as lsusb prints it; got {text!r}")
+    return found[1]
+
+
+_UsbId = Annotated[str, Via(str, _usb_id)]
+_Trimmed = Annotated[str, Via(str, str.strip)]
+
+
 @dataclass(frozen=True)
 class UsbMatch:
     """USB devices with this vendor, and with this product and serial number where given."""
 
-    vendor: str
-    product: str | None = None
+    vendor: _UsbId
+    product: _UsbId | None = None
     serial: str | None = None
 
     @classmethod
@@ -31,15 +40,22 @@ class UsbMatch:
         return cls(_usb_id(vendor), *map(_usb_id, rest[:1]), *rest[1:])
 
 
+def _usb_match(entry: dict[str, Any]) -> UsbMatch:
+    for key, value in entry.items():
+        if value is None:
+            raise InvalidValue("has no value; give one, or leave the key out to match any", key)
+    return convert(UsbMatch, entry, HANDWRITTEN)
+
+
 @dataclass(frozen=True)
 class HostResource:
     """Each file or USB device found is `count` devices; with `together`, all of them are."""
 
-    name: str
-    paths: tuple[str, ...] = ()
-    usb: tuple[UsbMatch, ...] = ()
+    name: _Trimmed
+    paths: tuple[_Trimmed, ...] = ()
+    usb: tuple[Annotated[UsbMatch, Via(dict, _usb_match)], ...] = ()
     count: int = 1
-    permissions: str = "rw"
+    permissions: _Trimmed = "rw"
     together: bool = False
 
     def __post_init__(self) -> None:
@@ -61,50 +77,29 @@ class HostResource:
             raise UsageError(f"permissions must be made of r, w and m, got {self.permissions!r}")
 
 
+def _version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this release reads version 1, not {version}")
+    return version
+
+
+@dataclass(frozen=True)
+class _File:
+    version: Annotated[int, Via(int, _version)] = 1
+    resources: tuple[HostResource, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.resources:
+            raise InvalidValue("list at least one resource", "resources")
+        first: dict[str, int] = {}
+        for index, resource in enumerate(self.resources):
+            if first.setdefault(resource.name, index) != index:
+                problem = f"{resource.name} is listed twice; merge the two entries"
+                raise InvalidValue(problem, "resources", index, "name")
+
+
 def load_config(path: Path) -> list[HostResource]:
     """Read a YAML or JSON file of resources. Raises UsageError, naming the key at fault."""
-    from kubeletkit.internal.documents import Fields, load_document
+    from kubeletkit.internal.documents import load_document
 
-    top = Fields(load_document(path), str(path))
-    top.only(("version", "resources"))
-    if (version := top.integer("version", 1)) != 1:
-        raise top.error("version", f"this release reads version 1, not {version}")
-    resources: dict[str, HostResource] = {}
-    for index, entry in enumerate(top.sections("resources")):
-        entry.only(("name", "paths", "usb", "count", "permissions", "together"))
-        values = (
-            entry.text("name").strip(),
-            tuple(pattern.strip() for pattern in entry.texts("paths")),
-            tuple(map(_usb_match, entry.sections("usb"))),
-            entry.integer("count", 1),
-            entry.text("permissions", "rw").strip(),
-            entry.boolean("together", False),
-        )
-        try:
-            resource = HostResource(*values)
-        except UsageError as error:
-            raise top.error(f"resources[{index}]", error) from error
-        if resources.setdefault(resource.name, resource) is not resource:
-            raise entry.error("name", f"{resource.name} is listed twice; merge the two entries")
-    if not resources:
-        raise top.error("resources", "list at least one resource")
-    return list(resources.values())
-
-
-def _usb_match(entry: "Fields") -> UsbMatch:
-    entry.only(("vendor", "product", "serial"))
-    for key in entry:
-        if key not in entry:
-            raise entry.error(key, "has no value; give one, or leave the key out to match any")
-    return UsbMatch(
-        entry.parsed("vendor", _usb_id),
-        entry.parsed("product", _usb_id, None),
-        entry.text("serial", None),
-    )
-
-
-def _usb_id(text: str) -> str:
-    found = _USB_ID.fullmatch(text.strip().lower())
-    if not found:
-        raise UsageError(f"a USB ID is four hexadecimal digits, as lsusb prints it; got {text!r}")
-    return found[1]
+    return list(convert(_File, load_document(path), HANDWRITTEN, str(path)).resources)

@@ -55,7 +55,7 @@ def read_gates(gates: Fields) -> dict[str, bool]:
     known = {gate.lower(): gate for gate in DEFAULTS}
     chosen = {}
     for gate in gates:
-        value = gates.boolean(gate)
+        value = gates.get(gate, bool)
         if _FIXED.get(gate, value) != value:
             raise not_implemented(gates, gate, f"turning this gate {'on' if value else 'off'}")
         if gate in DEFAULTS:

@@ -90,8 +90,8 @@ def parse_config(
         eviction_memory=_eviction_memory(fields),
         cpu_manager_policy=cpu_policy,
         reserved_system_cpus=fields.parsed("reservedSystemCPUs", parse_cpus, frozenset[int]()),
-        full_pcpus_only=cpu_options.boolean("full-pcpus-only", False),
-        strict_cpu_reservation=cpu_options.boolean("strict-cpu-reservation", False),
+        full_pcpus_only=cpu_options.get("full-pcpus-only", bool, False),
+        strict_cpu_reservation=cpu_options.get("strict-cpu-reservation", bool, False),
         topology_manager_policy=_choice(fields, "topologyManagerPolicy", _TOPOLOGY_POLICIES)
         or _DEFAULT.topology_manager_policy,
         topology_manager_scope=_choice(fields, "topologyManagerScope", ("container", "pod"))
@@ -104,7 +104,7 @@ def _choice(fields: Fields, key: str, choices: Collection[str]) -> str | None:
 
 
 def _count(fields: Fields, key: str, most: int = _MAX_INT32) -> int:
-    count = fields.integer(key, 0)
+    count = fields.get(key, int, 0)
     if not 0 <= count <= most:
         raise fields.error(key, f"expected a number from 0 to {most}, got {count}")
     return count
@@ -139,8 +139,8 @@ def _eviction_memory(fields: Fields) -> Quantity | Fraction:
     signals.only(_EVICTION_SIGNALS.split())
     thresholds = {signal: signals.parsed(signal, threshold) for signal in signals}
     # Setting any threshold drops the defaults of all the others.
-    with_defaults = "evictionHard" not in fields or fields.boolean(
-        "mergeDefaultEvictionSettings", False
+    with_defaults = "evictionHard" not in fields or fields.get(
+        "mergeDefaultEvictionSettings", bool, False
     )
     unset = _DEFAULT.eviction_memory if with_defaults else Quantity(0)
     return thresholds.get("memory.available", unset)
@@ -152,14 +152,14 @@ def _cpu_options(fields: Fields, policy: str) -> Fields:
     if options.raw and policy != "static":
         raise fields.error("cpuManagerPolicyOptions", "these need cpuManagerPolicy: static")
     for option in _OTHER_CPU_OPTIONS:
-        if options.boolean(option, False):
+        if options.get(option, bool, False):
             raise not_implemented(options, option, "this option")
     return options
 
 
 def _check_topology_options(options: Fields) -> None:
     options.only(["prefer-closest-numa-nodes", "max-allowable-numa-nodes"])
-    if options.boolean("prefer-closest-numa-nodes", False):
+    if options.get("prefer-closest-numa-nodes", bool, False):
         raise not_implemented(options, "prefer-closest-numa-nodes", "this option")
-    if options.integer("max-allowable-numa-nodes", 8) != 8:
+    if options.get("max-allowable-numa-nodes", int, 8) != 8:
         raise not_implemented(options, "max-allowable-numa-nodes", "a limit other than 8")
