@@ -1,11 +1,13 @@
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 from grpc import StatusCode
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.internal.rpc import channel
 from kubeletkit.podresources import (
     Assignment,
     AsyncClient,
@@ -288,6 +290,34 @@ async def test_a_kubelet_that_hangs_ends_in_a_timeout(connect, short_tmp):
 async def test_the_blocking_client_works_inside_a_running_loop(kubelet):
     with Client(kubelet.paths) as client:
         assert client.list() == ()
+
+
+def test_threads_share_a_blocking_client_that_was_never_entered(kubelet):
+    kubelet.lists(pod("a"))
+    client = Client(kubelet.paths, timeout=60)
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: client.list()[0].name, range(64))) == {"a"}
+    client.close()
+    client.close()
+
+
+async def test_the_blocking_client_does_not_disturb_a_user_of_grpc_aio(kubelet, caplog):
+    async with channel(kubelet.paths.pod_resources_socket) as other:
+        with Client(kubelet.paths, timeout=60) as client:
+            for _ in range(50):
+                calls = other.unary_unary(LIST)(b""), asyncio.to_thread(client.list)
+                assert (await asyncio.gather(*calls))[1] == ()
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
+
+
+def test_a_watch_may_outlive_its_client(kubelet):
+    kubelet.lists(pod("a", entry("0")))
+    with Client(kubelet.paths, timeout=60) as client:
+        dropped, resumed = client.watch(), client.watch()
+        assert next(dropped).pod == next(resumed).pod == "a"
+    dropped.close()
+    with pytest.raises(UsageError, match="closed"):
+        next(resumed)
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf")])

@@ -1,12 +1,12 @@
-"""The client. It suspends only in its transport, which is how the blocking face reuses it."""
+"""The client, async and blocking."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
-from pathlib import Path
 from typing import Literal, Self
 
-from kubeletkit.core import KubeletPaths
+from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.rpc import check_socket_path
 from kubeletkit.podresources import _decode
 from kubeletkit.podresources._assignments import (
@@ -20,7 +20,6 @@ from kubeletkit.podresources._assignments import (
 from kubeletkit.podresources._connection import Connection
 from kubeletkit.podresources._errors import PodNotFound, Unsupported
 from kubeletkit.podresources._polling import check_seconds, poll
-from kubeletkit.podresources._transport import AsyncTransport, Transport
 from kubeletkit.podresources._values import Pod, Resources
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 
@@ -41,7 +40,7 @@ class AsyncClient:
             paths = KubeletPaths(paths)
         self.socket = paths.pod_resources_socket
         check_socket_path(self.socket)
-        self._connection = Connection(self.socket, self._transport(self.socket), timeout)
+        self._connection = Connection(self.socket, timeout)
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,7 +49,8 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._connection.transport.close()
+        """Closes the connection, as leaving `async with` does."""
+        self._connection.transport.close()
 
     async def list(self, *, api: Api | None = None) -> tuple[Pod, ...]:
         """The active pods by namespace and name, those that hold nothing included.
@@ -126,12 +126,35 @@ class AsyncClient:
         first poll can raise: later outages are logged, and never reported as releases.
         """
         before = Holdings()
-        polls = poll(self.list, self.socket, interval, self._connection.transport.sleep)
+        polls = poll(self.list, self.socket, interval)
         async with aclosing(polls):
             async for known, _ in polls:
                 for event in events(before.held, known.held):
                     yield event
                 before = known
 
-    def _transport(self, socket: Path) -> Transport:
-        return AsyncTransport(socket)
+
+class Client(Blocking[AsyncClient]):
+    """`AsyncClient` with methods that block. It needs no `with`, and threads may share it."""
+
+    def __init__(self, paths: Where = None, *, timeout: float = 10.0) -> None:
+        super().__init__(AsyncClient(paths, timeout=timeout), needs_with=False)
+
+    def close(self) -> None:
+        """Closes the connection, as leaving `with` does."""
+        self.__exit__()
+
+    def watch(self, interval: float = 1.0) -> Generator[Event, None, None]:
+        """Yields an `assigned` event for all that is held now, and then each change, for ever."""
+        changes = self._inner.watch(interval)  # Its loop closes it once it is dropped.
+        while True:
+            try:
+                yield self._run(changes.__anext__)
+            except StopAsyncIteration:
+                raise UsageError("the client has been closed") from None
+
+    list = blocking(AsyncClient.list)
+    get = blocking(AsyncClient.get)
+    allocatable = blocking(AsyncClient.allocatable)
+    free = blocking(AsyncClient.free)
+    holders = blocking(AsyncClient.holders)

@@ -1,5 +1,6 @@
 """One call to the kubelet, tried again for as long as that can help."""
 
+import asyncio
 import time
 from pathlib import Path
 from typing import TypeVar
@@ -16,9 +17,9 @@ Reply = TypeVar("Reply", bound=Message)
 
 
 class Connection:
-    def __init__(self, socket: Path, transport: Transport, timeout: float) -> None:
+    def __init__(self, socket: Path, timeout: float) -> None:
         self.socket = socket
-        self.transport = transport
+        self.transport = Transport(socket)
         self._timeout = timeout
         self._has_answered = False
 
@@ -40,7 +41,7 @@ class Connection:
                 delay = backoff.next()
                 if time.monotonic() + 2 * delay >= deadline:
                     raise Unavailable(passing) from failure
-            await self.transport.sleep(delay)
+            await asyncio.sleep(delay)
 
     def _passing_trouble(self, method: str, failure: CallFailed) -> str:
         """Describes a failure that may pass, and raises any other."""

@@ -1,5 +1,6 @@
 """Follows a kubelet by polling, since this API has no watch."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -25,10 +26,7 @@ class Poll(NamedTuple):
 
 
 async def poll(
-    list_pods: Callable[[], Awaitable[tuple[Pod, ...]]],
-    socket: Path,
-    interval: float,
-    sleep: Callable[[float], Awaitable[None]],
+    list_pods: Callable[[], Awaitable[tuple[Pod, ...]]], socket: Path, interval: float
 ) -> AsyncGenerator[Poll, None]:
     """Yields after every poll, for ever. Only a failure of the first one is raised."""
     check_seconds("interval", interval, least=MIN_INTERVAL)
@@ -37,7 +35,7 @@ async def poll(
     answered = True
     while True:
         yield Poll(known, answered)
-        await sleep(interval)
+        await asyncio.sleep(interval)
         kubelet = socket_id(socket)
         try:
             pods = await list_pods()

@@ -1,15 +1,14 @@
-"""The two ways to reach the socket, and what to tell a user who cannot."""
+"""How to reach the socket, and what to tell a user who cannot."""
 
 import asyncio
 import errno
 import socket
-import time
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol
 
 import grpc
 
-from kubeletkit.internal.rpc import blocking_channel, channel
+from kubeletkit.internal.rpc import blocking_channel
 
 MAX_REPLY = 256 * 2**20
 """Busy nodes pass gRPC's default of 4 MiB, and even the 16 MiB that Go clients allow."""
@@ -21,57 +20,36 @@ class CallFailed(Exception):
         self.code = code
 
 
-class Transport(Protocol):
-    async def call(self, method: str, request: bytes, seconds: float) -> bytes:
-        """Raises CallFailed."""
+class Transport:
+    """Awaits calls on a plain channel.
 
-    async def sleep(self, seconds: float) -> None: ...
+    grpc.aio has one completion queue for the process, and logs errors once two event loops read
+    it. A blocking client has a loop of its own, so it must keep out of grpc.aio.
+    """
 
-    async def close(self) -> None: ...
-
-
-class AsyncTransport:
     def __init__(self, path: Path) -> None:
         self._path = path
-        # A channel belongs to the loop that made it, and there may be none yet.
-        self._channel: grpc.aio.Channel | None = None
+        self._channel: grpc.Channel | None = None
 
     async def call(self, method: str, request: bytes, seconds: float) -> bytes:
-        self._channel = self._channel or channel(self._path, max_message=MAX_REPLY)
-        rpc: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
-        try:
-            reply = await rpc(request, timeout=seconds)
-        except grpc.aio.AioRpcError as error:
-            raise CallFailed(error.code(), error.details()) from error
-        return reply
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    async def close(self) -> None:
-        if self._channel:
-            await self._channel.close()
-
-
-class BlockingTransport:
-    """Blocks in place of suspending, so that its caller's coroutines need no event loop."""
-
-    def __init__(self, path: Path) -> None:
-        self._channel = blocking_channel(path, max_message=MAX_REPLY)
-
-    async def call(self, method: str, request: bytes, seconds: float) -> bytes:
+        """Raises CallFailed."""
+        self._channel = self._channel or blocking_channel(self._path, max_message=MAX_REPLY)
         rpc: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        ended: Future[object] = Future()
+        ended.set_running_or_notify_cancel()  # Only gRPC may settle it.
+        call = rpc.future(request, timeout=seconds)
+        call.add_done_callback(ended.set_result)
         try:
-            reply = rpc(request, timeout=seconds)
+            await asyncio.wrap_future(ended)
+            return call.result()
         except grpc.RpcError as error:
             raise CallFailed(error.code(), error.details()) from error
-        return reply
+        finally:
+            call.cancel()
 
-    async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)  # noqa: ASYNC251 - blocking is this class's purpose
-
-    async def close(self) -> None:
-        self._channel.close()
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
 
 
 def obstacle(path: Path) -> str | None:

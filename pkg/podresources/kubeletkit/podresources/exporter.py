@@ -1,6 +1,5 @@
 """Assignments as Prometheus metrics. A scrape reads the last poll, and never calls the kubelet."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -31,7 +30,7 @@ async def export(
     snapshot = _Snapshot()
     async with (
         AsyncClient(paths, timeout=timeout) as client,
-        contextlib.aclosing(poll(client.list, client.socket, interval, asyncio.sleep)) as polls,
+        contextlib.aclosing(poll(client.list, client.socket, interval)) as polls,
     ):
 
         async def follow() -> None:

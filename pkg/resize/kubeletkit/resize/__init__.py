@@ -8,8 +8,7 @@ official client.
 from kubeletkit.internal.cgroups import Limits as CgroupLimits
 from kubeletkit.internal.cgroups import Reading as CgroupReading
 from kubeletkit.internal.kube import ApiError
-from kubeletkit.resize._blocking import Client
-from kubeletkit.resize._client import AsyncClient
+from kubeletkit.resize._client import AsyncClient, Client
 from kubeletkit.resize._plan import Plan, plan
 from kubeletkit.resize._verdict import Outcome, Verdict, verdict
 from kubeletkit.resize._views import Resources, Views, views

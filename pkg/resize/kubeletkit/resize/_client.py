@@ -1,4 +1,4 @@
-"""Resizing over the Kubernetes API, with asyncio."""
+"""Resizing over the Kubernetes API."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from kubeletkit.core import KubeletKitError, StrPath, UsageError
 from kubeletkit.internal import kube, model
+from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.cgroups import Reading
 from kubeletkit.internal.kube import ApiError, expected_shape, url
 from kubeletkit.internal.model import Json
@@ -217,3 +218,23 @@ class AsyncClient:
         metadata = pod.get("metadata") or {}
         namespace = metadata.get("namespace") or self._api.namespace
         return url("pods", namespace, metadata.get("name") or "", subresource)
+
+
+class Client(Blocking[AsyncClient]):
+    """`AsyncClient` with methods that block, as a context manager.
+
+    The work runs on a thread of its own, so any thread may call it, even one with an event loop.
+    """
+
+    def __init__(
+        self, api: object = None, *, kubeconfig: StrPath | None = None, context: str | None = None
+    ) -> None:
+        super().__init__(AsyncClient(api, kubeconfig=kubeconfig, context=context))
+
+    get = blocking(AsyncClient.get)
+    plan = blocking(AsyncClient.plan)
+    apply = blocking(AsyncClient.apply)
+    wait = blocking(AsyncClient.wait)
+    views = blocking(AsyncClient.views)
+    allocated_pods = blocking(AsyncClient.allocated_pods)
+    allocated_pod = blocking(AsyncClient.allocated_pod)

@@ -7,8 +7,7 @@ For the fixtures `kubelet`, `async_kubelet` and `local_cluster`, put this in con
 PYTEST_DONT_REWRITE keeps pytest from warning when this module was imported before that.
 """
 
-from kubeletkit.testing._blocking import Kubelet
-from kubeletkit.testing._kubelet import AsyncKubelet, Container
+from kubeletkit.testing._kubelet import AsyncKubelet, Container, Kubelet
 
 __all__ = ["AsyncKubelet", "Container", "Kubelet"]
 

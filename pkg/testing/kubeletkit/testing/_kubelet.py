@@ -14,6 +14,7 @@ from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
 from kubeletkit.deviceplugin import DeviceNode, DevicePlugin, Mount
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE
+from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.rpc import PluginWatcher
 
@@ -167,7 +168,7 @@ class AsyncKubelet:
                 for m in options.mounts
             ],
             device_nodes=[
-                DeviceNode(d.host_path or d.path, d.path, permissions=d.permissions)
+                DeviceNode(d.host_path or d.path, container_path=d.path, permissions=d.permissions)
                 for d in options.devices
             ],
             annotations=options.annotations,
@@ -204,3 +205,39 @@ class AsyncKubelet:
                 return await call
         except TimeoutError:
             raise TimeoutError(f"after {self.timeout:g} s, the plugin has not answered") from None
+
+
+class Kubelet(Blocking[AsyncKubelet]):
+    """`AsyncKubelet` with blocking methods, for the length of a `with`.
+
+    The kubelet and the plugins that it starts run on a thread of their own, so change a
+    plugin's fake hardware through something thread-safe, such as a `queue.Queue`.
+    """
+
+    def __init__(self, *, timeout: float = 10.0) -> None:
+        super().__init__(AsyncKubelet(timeout=timeout))
+
+    @property
+    def paths(self) -> KubeletPaths:
+        """Set `KUBELET_ROOT` to `paths.root` for a plugin in another process."""
+        return self._inner.paths
+
+    @property
+    def timeout(self) -> float:
+        """The seconds after which any wait raises TimeoutError."""
+        return self._inner.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._inner.timeout = seconds
+
+    def _join_timeout(self) -> float:
+        return self.timeout
+
+    start = blocking(AsyncKubelet.start)
+    stop = blocking(AsyncKubelet.stop)
+    wait_for = blocking(AsyncKubelet.wait_for)
+    allocate = blocking(AsyncKubelet.allocate)
+    restart_container = blocking(AsyncKubelet.restart_container)
+    release = blocking(AsyncKubelet.release)
+    restart = blocking(AsyncKubelet.restart)
