@@ -2,18 +2,20 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 
 import pytest
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.internal.tasks.service import Metric, parse_address, run, serve_status
+from kubeletkit.internal.tasks.service import run
+from kubeletkit.internal.tasks.status import Metric, parse_address, serve_status
 
 
 async def ask(port, request):
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     with contextlib.closing(writer):
         writer.write(request)
-        return (await asyncio.wait_for(reader.read(), 20)).decode()
+        return (await asyncio.wait_for(reader.read(), 20)).decode(errors="replace")
 
 
 def get(path):
@@ -31,6 +33,15 @@ async def test_healthz_reports_the_problem_and_metrics_are_escaped():
         assert 'calls_total{who="a\\"b"} 2.0' in await ask(port, get("/metrics"))
         assert (await ask(port, get("/other"))).startswith("HTTP/1.1 404")
         assert (await ask(port, b"\xff\r\n\r\n")).startswith("HTTP/1.1 400")
+
+
+async def test_a_silent_client_holds_up_neither_others_nor_the_end():
+    with contextlib.ExitStack() as silent:
+        async with serve_status("127.0.0.1:0", lambda: None, list) as port:
+            silent.enter_context(socket.create_connection(("127.0.0.1", port)))
+            assert (await ask(port, get("/healthz"))).endswith("ok\n")
+        async with serve_status(f"127.0.0.1:{port}", lambda: "again", list):
+            assert (await ask(port, get("/healthz"))).endswith("again\n")
 
 
 async def test_a_port_in_use_is_named():

@@ -13,7 +13,7 @@ import pytest
 
 from kubeletkit.internal.hooks import HookRunner
 from kubeletkit.internal.tasks import watchdog
-from kubeletkit.internal.tasks.service import serve_status
+from kubeletkit.internal.tasks.status import serve_status
 
 PROGRAM = """
 import asyncio, contextlib, os, signal, sys, time
@@ -30,7 +30,7 @@ lifespan = None
 {hook}
 
 @contextlib.asynccontextmanager
-async def service():
+async def serving():
     async with (runner := HookRunner("widgets")).lifespan(lifespan):
         with contextlib.suppress(HookError):
             await runner.call("reset", hook)
@@ -38,7 +38,7 @@ async def service():
         terminate()
         yield
 
-service.run(service())
+service.run(serving())
 """
 
 

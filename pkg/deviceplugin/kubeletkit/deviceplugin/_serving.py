@@ -10,7 +10,7 @@ from kubeletkit.deviceplugin._registrar import Registrar
 from kubeletkit.deviceplugin._servicer import Handlers, Hooks
 from kubeletkit.deviceplugin.protocol import resource_name_problem
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.internal.tasks.service import Metric, serve_status
+from kubeletkit.internal.tasks.status import Metric, serve_status
 
 _PREFIX = "kubeletkit_device_plugin"
 _METRICS: Mapping[str, str] = {

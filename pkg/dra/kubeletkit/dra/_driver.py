@@ -15,6 +15,7 @@ from kubeletkit.dra.names import check_subdomain
 from kubeletkit.internal.cdi import ContainerEdits
 from kubeletkit.internal.hooks import HookRunner
 from kubeletkit.internal.tasks import service
+from kubeletkit.internal.tasks.status import serve_status
 
 T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]
@@ -164,7 +165,7 @@ class Driver(Generic[ConfigT]):
             runner = HookRunner(self.name)
             instance = Instance(self, self.devices, runner, paths or KubeletPaths(), client, node)
             if status_address is not None:
-                status = service.serve_status(status_address, instance.problem, instance.metrics)
+                status = serve_status(status_address, instance.problem, instance.metrics)
                 await stack.enter_async_context(status)
             await stack.enter_async_context(runner.lifespan(self.lifespan))
             await stack.enter_async_context(instance.running(orphan_delay))

@@ -24,7 +24,7 @@ from kubeletkit.internal.kube import Client
 from kubeletkit.internal.model import uid
 from kubeletkit.internal.rpc import DirectoryWatch, Listener, Registration, serve
 from kubeletkit.internal.tasks import Backoff, Tasks
-from kubeletkit.internal.tasks.service import Metric
+from kubeletkit.internal.tasks.status import Metric
 
 _log = logging.getLogger(__name__)
 

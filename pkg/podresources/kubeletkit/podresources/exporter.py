@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.internal.tasks.service import Metric, parse_address, serve_status
+from kubeletkit.internal.tasks.status import Metric, parse_address, serve_status
 from kubeletkit.podresources._assignments import Holding, Holdings
 from kubeletkit.podresources._client import AsyncClient
 from kubeletkit.podresources._polling import Poll, poll

@@ -14,7 +14,7 @@ from kubeletkit.internal.hooks import call as _call
 from kubeletkit.internal.hooks.call import HookCall
 from kubeletkit.internal.hooks.failures import HookError
 from kubeletkit.internal.tasks.executor import adopter
-from kubeletkit.internal.tasks.service import Metric
+from kubeletkit.internal.tasks.status import Metric
 from kubeletkit.internal.tasks.watchdog import watch_loop
 
 _log = logging.getLogger("kubeletkit")
