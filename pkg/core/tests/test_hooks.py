@@ -348,3 +348,22 @@ async def test_devices_runs_long_only_until_its_first_list(runner, gate, impatie
     assert list(measured(runner, "devices").values()) == [0, 0, 1]
     rest.set()
     await task
+
+
+def chained(text):
+    error = RuntimeError("outer")
+    error.__cause__ = ValueError(text)
+    return error
+
+
+@pytest.mark.parametrize("make", [ValueError, chained, lambda t: ExceptionGroup("g", [OSError(t)])])
+@pytest.mark.parametrize("text", ["x" * 1_000_000, "x\n" * 100_000], ids=["line", "lines"])
+async def test_a_huge_message_is_clipped_in_the_log(runner, caplog, make, text):
+    def wordy_hook():
+        raise make(text)
+
+    with pytest.raises(HookError):
+        await runner.call("reset", wordy_hook)
+    await until(lambda: caplog.records)
+    assert "in wordy_hook" in caplog.text
+    assert len(caplog.text) < 40_000

@@ -1,12 +1,15 @@
 """What a hook raised, as an ordinary error whose text can be sent."""
 
+import contextlib
 import logging
+import traceback
 
 from kubeletkit.core import KubeletKitError
 
 # gRPC carries an error's text in a header, where a byte can take three, and peers drop headers
 # past 8 KiB.
 _MAX_BYTES = 2000
+_MAX_TRACE = 32_000
 
 
 class HookError(KubeletKitError):
@@ -14,10 +17,16 @@ class HookError(KubeletKitError):
 
     def log(self, logger: logging.Logger, context: str) -> None:
         """Log this, with the hook's traceback unless its error was an expected one."""
-        cause, trace = self.__cause__, None
+        cause, trace, text = self.__cause__, None, clip(str(self))
         if cause is not None and not isinstance(cause, KubeletKitError):
             trace = type(cause), cause, cause.__traceback__
-        logger.error("%s: %s", context, self, exc_info=trace)
+            # A handler would print the whole message of each exception in the chain.
+            with contextlib.suppress(Exception):  # Formatting can run the author's code.
+                parts = traceback.format_exception(*trace)
+                if sum(map(len, parts)) > _MAX_TRACE:
+                    lines = (text, *(clip(part).rstrip() for part in parts))
+                    trace, text = None, clip("\n".join(lines), _MAX_TRACE)
+        logger.error("%s: %s", context, text, exc_info=trace)
 
 
 def clip(text: str, size: int = _MAX_BYTES) -> str:
