@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
 from kubeletkit.cli import main
+from kubeletkit.cli._main import _parser
 from kubeletkit.cli._output import table
 from kubeletkit.internal.text import printable
 
@@ -20,6 +22,34 @@ def test_every_command_explains_itself(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: kubeletkit {command}" in capsys.readouterr().out
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert re.fullmatch(r"kubeletkit \d+\.\d+\.\d+\S*\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("1m30s", 90), ("500ms", 0.5), ("2.5", 2.5)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "e2e --hold",
+        "resources list --timeout",
+        "resources free --timeout",
+        "resources watch --timeout",
+        "resources watch --interval",
+        "resources export --timeout",
+        "resources export --interval",
+        "check device-plugin --timeout",
+        "check dra-driver --timeout",
+        "resize web --timeout",
+    ],
+)
+def test_every_time_is_a_go_duration_or_seconds(call, text, seconds):
+    words = call.split()
+    args = _parser(words[0]).parse_args([*words, text])
+    assert getattr(args, words[-1].removeprefix("--")) == seconds
 
 
 def test_help_loads_no_heavy_library():

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from kubeletkit.cli._parser import CommandParser
 from kubeletkit.core import KubeletKitError, UsageError
+from kubeletkit.internal import VERSION
 from kubeletkit.internal.text import printable
 
 _COMMANDS = {
@@ -62,6 +63,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         prog="kubeletkit",
         description="Write, test and check what plugs into a Kubernetes node.",
     )
+    parser.add_argument("--version", action="version", version=f"kubeletkit {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=CommandParser)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
