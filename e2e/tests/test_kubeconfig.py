@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._programs import find_programs
+from kubeletkit.cluster.programs import find_programs
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.kube import connect, resolve, url
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from kubeletkit.cluster import ClusterError, ClusterOptions
-from kubeletkit.cluster._component import PORTS, Setup
-from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import PORTS, Setup
 
 ACTIONS = ["status", "down", "restart-node", "feature-gates", "load image.tar"]
 
@@ -18,13 +18,13 @@ ACTIONS = ["status", "down", "restart-node", "feature-gates", "load image.tar"]
 MAIN = """
 import os
 from kubeletkit.cli import main
-from kubeletkit.cluster import _programs
+from kubeletkit.cluster import programs
 
 async def installed(options):
     return {}
 
 if "KUBELETKIT_CACHE" not in os.environ:
-    _programs.find_programs = installed
+    programs.find_programs = installed
 main()
 """
 

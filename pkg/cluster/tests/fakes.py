@@ -3,8 +3,8 @@
 import os
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._component import PORTS, Setup
-from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import PORTS, Setup
 
 PROGRAMS = (
     *("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),

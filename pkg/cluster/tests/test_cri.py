@@ -4,9 +4,9 @@ import tarfile
 import grpc
 import pytest
 
-from kubeletkit.cluster._kubelet import cri
-from kubeletkit.cluster._kubelet.images import write_archive
-from kubeletkit.cluster._kubelet.proxy import Relay
+from kubeletkit.cluster._containerd import write_archive
+from kubeletkit.cluster._cri_proxy.__main__ import Relay
+from kubeletkit.cluster._cri_proxy.edits import edit as edit_request
 from kubeletkit.internal import rpc
 from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
 from kubeletkit.proto.cri.v1.api_pb2 import CreateContainerRequest
@@ -19,7 +19,7 @@ def edited(config, binds=None, edits=None):
         return ContainerEdits.merge((edits or {})[name] for name in names)
 
     raw = SANDBOX_ID + CreateContainerRequest(config=config).SerializeToString()
-    result = cri.edit(raw, lambda image: (binds or {}).get(image, ()), resolve)
+    result = edit_request(raw, lambda image: (binds or {}).get(image, ()), resolve)
     assert SANDBOX_ID in result
     return CreateContainerRequest.FromString(result).config
 
@@ -68,7 +68,7 @@ def test_undeclared_fields_at_any_depth_and_binary_variables_pass_unchanged():
     mount = field(7, field(1, b"/data"), b"\x28\x02")  # Propagation: bidirectional.
     linux = field(15, field(2, field(6, b"user name")), field(1, b"resources"))
     raw = field(2, variable, mount, linux, field(3, b"command")) + field(3, b"sandbox")
-    assert cri.edit(raw, lambda image: (), lambda names: ContainerEdits()) == raw
+    assert edit_request(raw, lambda image: (), lambda names: ContainerEdits()) == raw
 
 
 @pytest.mark.parametrize(("permissions", "sent"), [("none", "m"), ("wr", "rw")])

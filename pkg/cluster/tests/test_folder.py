@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
-from kubeletkit.cluster._control import outwait_killed
-from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._prepare import occupy
+from kubeletkit.cluster._handle.control import wait_for_killed
+from kubeletkit.cluster._handle.prepare import take_folder
+from kubeletkit.cluster.folder import Folder
 from kubeletkit.core import UsageError
 from kubeletkit.internal.linux.namespaces import remedy
 
@@ -31,7 +31,7 @@ def edit_record(setup, **changes):
 
 def test_a_state_folder_is_private(short_tmp):
     short_tmp.chmod(0o755)
-    os.close(occupy(make_setup(short_tmp)))
+    os.close(take_folder(make_setup(short_tmp)))
     assert stat.S_IMODE(short_tmp.stat().st_mode) == 0o700
 
 
@@ -40,24 +40,24 @@ def test_a_folder_with_other_files_is_refused_and_untouched(short_tmp):
     short_tmp.chmod(0o755)
     before = tree(short_tmp)
     with pytest.raises(UsageError, match="not a cluster's"):
-        occupy(make_setup(short_tmp))
+        take_folder(make_setup(short_tmp))
     assert tree(short_tmp) == before
     assert stat.S_IMODE(short_tmp.stat().st_mode) == 0o755
 
 
 def test_a_folder_in_use_is_refused_and_untouched(short_tmp):
-    lock = occupy(make_setup(short_tmp))
+    lock = take_folder(make_setup(short_tmp))
     before = tree(short_tmp)
     with pytest.raises(ClusterError, match="already running"):
-        occupy(make_setup(short_tmp))
+        take_folder(make_setup(short_tmp))
     os.close(lock)
     assert tree(short_tmp) == before
 
 
 async def test_a_cluster_that_is_still_dying_is_waited_for(short_tmp):
     setup = make_setup(short_tmp)
-    asyncio.get_running_loop().call_soon(os.close, occupy(setup))
-    await outwait_killed(setup.folder)
+    asyncio.get_running_loop().call_soon(os.close, take_folder(setup))
+    await wait_for_killed(setup.folder)
     lock = setup.folder.try_lock()
     assert lock is not None
     os.close(lock)
@@ -67,7 +67,7 @@ def test_a_killed_clusters_folder_is_reused_without_its_state(short_tmp):
     killed_cluster(short_tmp)
     (short_tmp / "etcd/member").write_text("old")
     (short_tmp / "pod.yaml").write_text("mine")
-    os.close(occupy(make_setup(short_tmp)))
+    os.close(take_folder(make_setup(short_tmp)))
     assert not (short_tmp / "etcd/member").exists()
     assert (short_tmp / "pod.yaml").read_text() == "mine"
 

@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from kubeletkit.cluster import _pki
+from kubeletkit.cluster._supervisor.pki import create
 from kubeletkit.podgroups import server
 
 from .fakes import killed_cluster
@@ -15,7 +15,7 @@ from .fakes import killed_cluster
 @pytest.fixture
 def folder(short_tmp):
     setup = killed_cluster(short_tmp)
-    _pki.create(setup.folder, setup.server)
+    create(setup)
     return setup.folder
 
 

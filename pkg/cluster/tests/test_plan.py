@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._component import Setup, Undone
-from kubeletkit.cluster._plan import plan
+from kubeletkit.cluster._components.component import Withdrawn
+from kubeletkit.cluster._components.plan import plan
+from kubeletkit.cluster.record import Setup
 from kubeletkit.core import UsageError
 from kubeletkit.node.config import parse_config
 
@@ -102,7 +103,7 @@ def test_the_layer_runs_only_where_groups_are_wanted_and_not_native():
 def test_switching_it_off_withdraws_what_would_block_pods_and_namespaces():
     def withdrawn(components):
         conditions = components["controller-manager"].after
-        return [each.path.split("/")[-2] for each in conditions if isinstance(each, Undone)]
+        return [each.path.split("/")[-2] for each in conditions if isinstance(each, Withdrawn)]
 
     assert withdrawn(planned())[:2] == ["mutatingwebhookconfigurations", "apiservices"]
     assert not withdrawn(planned(GROUPS))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.cluster import ClusterOptions, _programs
+from kubeletkit.cluster import ClusterOptions, programs
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def find(monkeypatch):
     async def find(cache):
         installed.clear()
         monkeypatch.setenv("KUBELETKIT_CACHE", str(cache))
-        return Path((await _programs.find_programs(ClusterOptions()))["crun"]), sorted(installed)
+        return Path((await programs.find_programs(ClusterOptions()))["crun"]), sorted(installed)
 
-    monkeypatch.setattr(_programs, "_install", install)
+    monkeypatch.setattr(programs, "_install", install)
     return find
 
 

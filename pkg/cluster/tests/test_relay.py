@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from kubeletkit.cluster._component import NODE_IP
-from kubeletkit.cluster._supervisor import Supervisor
+from kubeletkit.cluster._components.nodes import FIRST_ADDRESS
+from kubeletkit.cluster._supervisor.supervisor import Supervisor
 from kubeletkit.internal import relay
 
 from .fakes import killed_cluster
@@ -41,11 +41,11 @@ async def egress(folder):
 async def test_the_nodes_advertised_address_leads_to_loopback_and_half_closes_pass(short_tmp):
     async with egress(short_tmp) as (exchange, port, _):
         body = b"x" * 1_000_000
-        answer = await exchange(f"CONNECT {NODE_IP}:{port} HTTP/1.1\r\n\r\n".encode() + body)
+        answer = await exchange(f"CONNECT {FIRST_ADDRESS}:{port} HTTP/1.1\r\n\r\n".encode() + body)
         assert answer == b"HTTP/1.1 200 OK\r\n\r\n" + body.upper()
 
 
-@pytest.mark.parametrize("host", [NODE_IP, "127.0.0.1", "localhost"])
+@pytest.mark.parametrize("host", [FIRST_ADDRESS, "127.0.0.1", "localhost"])
 async def test_a_port_that_is_not_the_clusters_cannot_be_reached(short_tmp, host):
     async with egress(short_tmp) as (exchange, _, other):
         answer = await exchange(f"CONNECT {host}:{other} HTTP/1.1\r\n\r\n".encode())

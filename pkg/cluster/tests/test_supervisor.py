@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.cluster import ClusterError, _supervisor
-from kubeletkit.cluster._component import Component, Listens
+from kubeletkit.cluster import ClusterError
+from kubeletkit.cluster._components.component import Component, Listens
+from kubeletkit.cluster._supervisor.supervisor import Supervisor
 
 from .fakes import killed_cluster
 
@@ -47,13 +48,13 @@ def plan(setup):
 
 @pytest.fixture
 def supervise(short_tmp, monkeypatch):
-    monkeypatch.setattr(_supervisor, "plan", plan)
+    monkeypatch.setattr("kubeletkit.cluster._supervisor.supervisor.plan", plan)
 
     @contextlib.asynccontextmanager
     async def supervise(timeout=120, **moods):
         setup = killed_cluster(short_tmp, node=None, config=moods, timeout=timeout)
         lock = setup.folder.try_lock()
-        supervisor = _supervisor.Supervisor(setup, lock)
+        supervisor = Supervisor(setup, lock)
         async with supervisor.running():
             yield supervisor
         os.close(lock)

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._programs import cache_directory, find_programs
+from kubeletkit.cluster.programs import cache_directory, find_programs
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner import catalog
 from kubeletkit.e2e.runner.command import run_under_absl

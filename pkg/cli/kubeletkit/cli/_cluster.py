@@ -81,7 +81,6 @@ def _default_directory() -> Path:
 
 async def _up(args: argparse.Namespace) -> None:
     from kubeletkit.cluster import Cluster, ClusterOptions
-    from kubeletkit.cluster._prepare import CGROUP_REMEDY
     from kubeletkit.internal.releases import parse_gates
 
     options = ClusterOptions(
@@ -93,7 +92,10 @@ async def _up(args: argparse.Namespace) -> None:
     )
     cluster = await Cluster.up(args.dir, options)
     if cluster.cgroup is None:
-        _say(f"CPU and memory limits are not enforced: to have them, {CGROUP_REMEDY}.")
+        _say(
+            "CPU and memory limits are not enforced: to have them, run as root, or on cgroup v2 "
+            "start the command with `systemd-run --user --scope -p Delegate=yes`."
+        )
     _say(f"Kubernetes {cluster.version} is ready in {cluster.directory}. To use it:")
     exports = {
         "KUBECONFIG": cluster.kubeconfig,

@@ -4,16 +4,24 @@ async with local_cluster() as cluster:
     print(cluster.kubeconfig, cluster.paths.root)
 """
 
-from kubeletkit.cluster._cluster import Cluster, local_cluster
 from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._handle.cluster import Cluster, local_cluster
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, Reading
 
 __all__ = [
+    "Cgroup",
+    "CgroupError",
     "Cluster",
     "ClusterError",
     "ClusterOptions",
     "ClusterStatus",
     "ComponentStatus",
+    "Limits",
+    "Reading",
     "local_cluster",
 ]
+
+# A supervisor that has outlived an upgrade starts our modules by the names that it knows.
+__path__.append(f"{__path__[0]}/_released")

@@ -62,7 +62,7 @@ def join(cgroup: Cgroup) -> None:
         (path / ("tasks" if cgroup.version == 1 else "cgroup.procs")).write_text("0")
 
 
-def step_aside() -> None:
+def enter_leaf() -> None:
     """On v2, moves this process from the root into a leaf, so that pods can have limits."""
     root = Cgroup({_V2: ROOT})
     root.child("node").create()

@@ -1,13 +1,47 @@
-"""What a cluster's processes inherit, and the last lines that they logged."""
+"""How a cluster's processes are started, and how they report to each other."""
 
+import asyncio
+import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any
 
 from kubeletkit.internal.text import printable
 
+MAX_PACKET = 1 << 16
+"""The most that the supervisor and a sandbox send each other at once."""
+
+LET_GO = b"let go\n"
+"""Tells the supervisor that the cluster is to outlive the process that started it."""
+
 # Nothing else is inherited: proxies, KUBECONFIG or ETCD_* would redirect a component.
 _INHERITED = ("HOME", "LANG", "LC_", "LD_LIBRARY_PATH", "PATH", "PYTHON", "RUNFILES_", "TZ")
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def python(module: str, *arguments: object) -> tuple[str, ...]:
+    """Returns the command that runs a module in the environment that started the cluster."""
+    return (sys.executable, "-P", "-m", module, *map(str, arguments))
+
+
+async def run(*command: str) -> tuple[int | None, str]:
+    """Runs a program to its end. Returns its exit code and all that it wrote."""
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
+    )
+    try:
+        output, _ = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    return process.returncode, output.decode(errors="replace")
 
 
 def environment() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The supervisor's handle on a node's namespaces. `_init` is the other end."""
+"""The supervisor's handle on a node's sandbox, whose process 1 is the other end."""
 
 import asyncio
 import contextlib
@@ -9,55 +9,71 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
-from kubeletkit.cluster._component import Setup, python
+from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._process import last_lines
+from kubeletkit.cluster._process import MAX_PACKET, last_lines, python
+from kubeletkit.cluster.record import Setup
+from kubeletkit.internal import relay
 from kubeletkit.internal.linux import readable
 from kubeletkit.internal.linux.processes import Supervised
-
-MAX_PACKET = 1 << 16
 
 
 class Sandbox:
     """One boot of a node. It outlives the processes in it, so containers survive a restart."""
 
-    def __init__(self, setup: Setup, lock: int) -> None:
-        self._cgroups = setup.cgroups
+    def __init__(self, setup: Setup, node: Node, lock: int) -> None:
+        self.node = node
+        self._relays = contextlib.AsyncExitStack()
         self._log = setup.folder.log("supervisor")
         self._turn = asyncio.Lock()
         self._init: Supervised | None = None
         self._unanswered = 1  # Process 1 speaks first.
-        _cgroups.create(setup.cgroups)
+        _cgroups.create(node.cgroups)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
+            inherit = theirs.fileno(), lock
+            command = python("kubeletkit.cluster._sandbox", setup.folder.path, *inherit, node.name)
             self._starter = Supervised.start(
-                python("kubeletkit.cluster._init", setup.folder.path, theirs.fileno(), lock),
-                log=self._log,
-                directory=Path("/"),
-                inherit=(theirs.fileno(), lock),
+                command, log=self._log, directory=Path("/"), inherit=inherit
             )
 
     async def spawn(self, command: Sequence[str], *, log: Path, directory: Path) -> Supervised:
         request = {"command": command, "log": str(log), "directory": str(directory)}
         return Supervised.from_pidfd(await self._ask(request))
 
-    async def new_socket(self) -> socket.socket:
-        """Returns a fresh TCP socket that belongs to the node's network."""
-        created = socket.socket(fileno=await self._ask({}))
-        created.setblocking(False)
-        return created
+    async def forward(self, address: tuple[str, int], port: int) -> None:
+        """Makes an address in the node's network lead to a port on the machine's loopback."""
+        listener = await self._new_socket()
+        listener.bind(address)
+        await self._relays.enter_async_context(relay.serve(listener, relay.forward(port)))
+
+    async def connect(self, host: str, port: int) -> relay.Streams:
+        """Connects to an address in the node's network."""
+        connection = await self._new_socket()
+        try:
+            await asyncio.get_running_loop().sock_connect(connection, (host, port))
+        except BaseException:
+            connection.close()
+            raise
+        return await asyncio.open_connection(sock=connection)
 
     async def close(self) -> None:
         """Ends every process inside, and removes the node's cgroups."""
+        await self._relays.aclose()
         await self._starter.stop(grace=0)
         async with self._turn:
             with contextlib.suppress(ClusterError):
                 await self._catch_up()
             self._channel.close()
-        _cgroups.thaw(self._cgroups)
+        _cgroups.thaw(self.node.cgroups)
         if self._init:
             await self._init.stop(grace=0)
-        _cgroups.remove(self._cgroups)
+        _cgroups.remove(self.node.cgroups)
+
+    async def _new_socket(self) -> socket.socket:
+        created = socket.socket(fileno=await self._ask({}))
+        created.setblocking(False)
+        return created
 
     async def _ask(self, request: Mapping[str, object]) -> int:
         async with self._turn:

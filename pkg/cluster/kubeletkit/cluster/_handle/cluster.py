@@ -1,6 +1,5 @@
 """The handle on a local cluster."""
 
-import asyncio
 import contextlib
 import dataclasses
 import os
@@ -10,13 +9,17 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from kubeletkit.cluster import _cgroups, _control, _prepare
-from kubeletkit.cluster._component import NODE_NAME, Setup
+from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster._components.node import FIRST_NODE, Node
+from kubeletkit.cluster._components.nodes import node_named
+from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._handle import control, prepare
 from kubeletkit.cluster._options import ClusterOptions, to_json
-from kubeletkit.cluster._plan import plan
+from kubeletkit.cluster._process import LET_GO
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletPaths, UsageError
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.tasks import call_hook
@@ -29,7 +32,7 @@ class Cluster:
     and wrong arguments `UsageError`.
     """
 
-    node_name = NODE_NAME
+    node_name = FIRST_NODE
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -45,13 +48,13 @@ class Cluster:
         path = Path(os.path.realpath(directory))
         setup, lifeline = await _start(Folder(path), options, keep_folder=os.path.exists(path))
         with lifeline:
-            lifeline.send(_control.LET_GO)
+            lifeline.send(LET_GO)
         return cls(setup)
 
     @classmethod
     def open(cls, directory: Path | str) -> Self:
         """Returns the cluster in a folder, running or not."""
-        return cls(_prepare.read_setup(Folder(Path(os.path.realpath(directory)))))
+        return cls(Setup.read(Folder(Path(os.path.realpath(directory)))))
 
     @property
     def directory(self) -> Path:
@@ -93,19 +96,19 @@ class Cluster:
 
     def pid(self, component: str) -> int | None:
         """Returns a component's process id, or None while it is not running."""
-        return _control.pids(self._folder).get(self._known(component))
+        return control.pids(self._folder).get(self._known(component))
 
     async def status(self) -> ClusterStatus:
         try:
             answer = await self._ask(do="status")
-        except _control.NotRunning:
+        except control.NotRunning:
             return ClusterStatus(running=False)
         answer["components"] = tuple(ComponentStatus(**each) for each in answer["components"])
         return ClusterStatus(**answer)
 
     async def down(self) -> None:
         """Ends every process, and removes the cgroups and files. It can be repeated."""
-        await _control.end(self._setup)
+        await control.end(self._setup)
 
     async def restart(self, component: str, *, kill: bool = False) -> None:
         """Stops a component, with SIGKILL if `kill`, and returns once it is ready again."""
@@ -130,18 +133,17 @@ class Cluster:
             machine: Replaces the simulated hardware. "" goes back to the real machine.
             while_stopped: Called, or awaited, in between. The node starts even if it raises.
         """
-        self._known("node")
-        options = self.options
+        node, options = self._node(), self.options
         if config is not None:
             options = dataclasses.replace(options, config=config)
         if machine is not None:
             options = dataclasses.replace(options, machine=machine or None)
-        _prepare.check_node(options)
+        node.check(options, node.cgroups)
         try:
             if reboot:
-                await self._ask(do="power-off")
+                await self._ask(do="power-off", node=node.name)
             else:
-                await self._ask(do="stop", component="node", kill=kill)
+                await self._ask(do="stop", component=node.named("node"), kill=kill)
             if while_stopped:
                 await call_hook(while_stopped)
         finally:
@@ -155,8 +157,8 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
-        _prepare.check_node(options)
-        await _prepare.check_gates(dataclasses.replace(setup, options=options))
+        prepare.check_nodes(options, setup.cgroups)
+        await prepare.check_gates(dataclasses.replace(setup, options=options))
         await self._ask(do="start", options=to_json(options))
 
     async def load(self, archive: Path | str, name: str | None = None) -> list[str]:
@@ -164,24 +166,18 @@ class Cluster:
 
         `name` replaces the name in an archive of one image.
         """
-        from kubeletkit.cluster._kubelet import images
-        from kubeletkit.images import ImageStore
-
-        self._known("node")
-        if not _control.pids(self._folder):
-            raise _control.NotRunning(self._folder)
+        node = self._node()
+        if not control.pids(self._folder):
+            raise control.NotRunning(self._folder)
         try:
-            if self.options.node == "kubelet":
-                return await images.load(self._setup, Path(archive), name)
-            store = ImageStore(self._folder.images)
-            return [each.name for each in await asyncio.to_thread(store.load, Path(archive), name)]
+            return await node.load(self._setup, Path(archive), name)
         except OSError as error:
             cause = self._folder.cause(error)
             raise ClusterError(f"cannot write to {self._folder.images}: {cause}") from None
 
     def _current(self) -> Setup:
         with contextlib.suppress(ClusterError):
-            if (setup := _prepare.read_setup(self._folder)).id == self._setup.id:
+            if (setup := Setup.read(self._folder)).id == self._setup.id:
                 self._setup = setup
         return self._setup
 
@@ -191,10 +187,14 @@ class Cluster:
             raise UsageError(f"this cluster has no {component!r}, only {', '.join(names)}")
         return component
 
+    def _node(self) -> Node:
+        self._known("node")
+        return node_named(self._setup, self.node_name)
+
     async def _ask(self, **request: Any) -> dict[str, Any]:
-        if not _control.is_current(self._setup):
-            raise _control.NotRunning(self._folder)
-        return await _control.ask(self._folder, **request)
+        if not self._setup.is_current():
+            raise control.NotRunning(self._folder)
+        return await control.ask(self._folder, **request)
 
 
 @contextlib.asynccontextmanager
@@ -217,13 +217,13 @@ async def local_cluster(options: ClusterOptions | None = None) -> AsyncIterator[
 async def _start(
     folder: Folder, options: ClusterOptions | None, *, keep_folder: bool
 ) -> tuple[Setup, socket.socket]:
-    setup = await _prepare.survey(folder, options or ClusterOptions(), keep_folder=keep_folder)
-    await _control.outwait_killed(folder)
-    lock = _prepare.occupy(setup)
+    setup = await prepare.new_setup(folder, options or ClusterOptions(), keep_folder=keep_folder)
+    await control.wait_for_killed(folder)
+    lock = prepare.take_folder(setup)
     try:
-        return setup, await _control.launch(folder, lock)
+        return setup, await control.launch(folder, lock)
     except BaseException:
-        _control.clean_up(setup)
+        setup.clean_up()
         raise
     finally:
         os.close(lock)

@@ -3,15 +3,16 @@
 import json
 from pathlib import Path
 
-from kubeletkit.cluster._component import (
+from kubeletkit.cluster._components.component import (
     API_READY,
     Answers,
     Component,
     Condition,
-    Setup,
-    Undone,
-    python,
+    Withdrawn,
 )
+from kubeletkit.cluster._components.nodes import nodes
+from kubeletkit.cluster._process import python
+from kubeletkit.cluster.record import Setup
 from kubeletkit.podgroups import names
 
 _NATIVE_SINCE = (1, 37)
@@ -24,7 +25,8 @@ def is_wanted(setup: Setup) -> bool:
 
 
 def _is_possible(setup: Setup) -> bool:
-    return setup.options.node == "builtin" and setup.release < _NATIVE_SINCE
+    ours = any(node.our_controllers for node in nodes(setup))
+    return ours and setup.release < _NATIVE_SINCE
 
 
 def layer(setup: Setup) -> Component:
@@ -43,7 +45,7 @@ def layer(setup: Setup) -> Component:
     )
 
 
-def settled(setup: Setup) -> tuple[Condition, ...]:
+def before_controllers(setup: Setup) -> tuple[Condition, ...]:
     """What the controller manager waits for, since it acts on the APIs that it finds at its start.
 
     Where the layer is off, these withdraw what an earlier run registered, which would otherwise
@@ -55,9 +57,9 @@ def settled(setup: Setup) -> tuple[Condition, ...]:
         return ()
     hide = [{"op": "replace", "path": "/spec/versions/0/served", "value": False}]
     return (
-        Undone(names.WEBHOOKS_PATH),
-        Undone(names.API_SERVICE_PATH),
-        *(Undone(names.definition_path(resource), hide) for resource in names.KINDS),
+        Withdrawn(names.WEBHOOKS_PATH),
+        Withdrawn(names.API_SERVICE_PATH),
+        *(Withdrawn(names.definition_path(resource), hide) for resource in names.KINDS),
     )
 
 

@@ -1,4 +1,4 @@
-"""Stands between the kubelet and containerd: `python -m kubeletkit.cluster._kubelet.proxy FOLDER`.
+"""Stands between the kubelet and containerd: `python -m kubeletkit.cluster._cri_proxy FOLDER NODE`.
 
 It relays every call as bytes, but for CreateContainer. There it adds what containerd cannot know:
 the host image's binds, and the CDI devices that releases before 1.7 silently ignore.
@@ -13,9 +13,12 @@ from typing import Any
 
 import grpc
 
-from kubeletkit.cluster._component import Setup
-from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._kubelet import containerd_socket, cri, images, proxy_socket
+from kubeletkit.cluster import _containerd
+from kubeletkit.cluster._components.kubelet import PAUSE_IMAGE, KubeletNode
+from kubeletkit.cluster._components.nodes import node_named
+from kubeletkit.cluster._cri_proxy import edits
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import cdi, rpc
 from kubeletkit.internal.tasks.program import until_signalled
@@ -50,16 +53,20 @@ class Relay(grpc.GenericRpcHandler):
             await context.abort(error.code(), error.details() or "")
 
 
-async def main(setup: Setup) -> None:
+async def main(setup: Setup, name: str) -> None:
+    node = node_named(setup, name)
+    assert isinstance(node, KubeletNode)
     edit = functools.partial(
-        cri.edit,
-        binds_of=await images.install(setup),
+        edits.edit,
+        binds_of=await _containerd.install(
+            node.import_command(setup), node.folder.images, PAUSE_IMAGE
+        ),
         resolve=lambda names: cdi.resolve(names, _CDI_FOLDERS),
     )
     async with (
-        rpc.channel(containerd_socket(setup.folder), max_message=_MAX_MESSAGE) as runtime,
+        rpc.channel(node.containerd_socket, max_message=_MAX_MESSAGE) as runtime,
         rpc.serve(
-            proxy_socket(setup.folder),
+            node.proxy_socket,
             lambda server: server.add_generic_rpc_handlers([Relay(runtime, edit)]),
             max_message=_MAX_MESSAGE,
         ),
@@ -69,6 +76,6 @@ async def main(setup: Setup) -> None:
 
 if __name__ == "__main__":
     try:
-        asyncio.run(main(Setup.from_json(Folder(Path(sys.argv[1])).read())))
+        asyncio.run(main(Setup.read(Folder(Path(sys.argv[1]))), sys.argv[2]))
     except KubeletKitError as error:
         sys.exit(str(error))

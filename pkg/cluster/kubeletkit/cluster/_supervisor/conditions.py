@@ -13,7 +13,8 @@ import ssl
 import time
 from pathlib import Path
 
-from kubeletkit.cluster._component import Answers, Condition, Exists, Listens, Setup, Undone
+from kubeletkit.cluster._components.component import Answers, Condition, Exists, Listens, Withdrawn
+from kubeletkit.cluster.record import Setup
 
 _FIRST_INTERVAL = 0.005
 _LONGEST_INTERVAL = 0.04
@@ -47,7 +48,7 @@ def describe(condition: Condition) -> str:
             return f"{path} to be {kind}"
         case Exists(path, body):
             return f"{path}/{body['metadata']['name']} to be created"
-        case Undone(path):
+        case Withdrawn(path):
             return f"{path} to be withdrawn"
 
 
@@ -70,7 +71,7 @@ async def _check(setup: Setup, condition: Condition) -> bool:
         case Exists(path, body):
             status, _ = await asyncio.to_thread(_request, setup, path, "POST", body)
             return status in (201, 409)
-        case Undone(path, patch):
+        case Withdrawn(path, patch):
             method = "PATCH" if patch else "DELETE"
             status, _ = await asyncio.to_thread(_request, setup, path, method, patch)
             return status in (200, 404)

@@ -1,4 +1,7 @@
-"""Puts images into containerd."""
+"""Puts images into containerd: the caller's archives, and the two that the CRI proxy builds.
+
+`command` imports an archive, and `folder` takes the files that are written on the way.
+"""
 
 import asyncio
 import hashlib
@@ -12,42 +15,39 @@ import tarfile
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
-from kubeletkit.cluster._component import Setup
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._kubelet import PAUSE_IMAGE, containerd_socket, snapshotter
+from kubeletkit.cluster._process import run
 from kubeletkit.images import HOST_IMAGE, check_layers, host_image, read_archive
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OCI = "application/vnd.oci.image"
 
 
-async def install(setup: Setup) -> Callable[[str], Sequence[str]]:
+async def install(
+    command: Sequence[str], folder: Path, pause: str
+) -> Callable[[str], Sequence[str]]:
     """Imports the host and pause images. Returns the binds that an image's id or name needs."""
-    host, images = host_image(), setup.folder.images
-    with tempfile.TemporaryDirectory(dir=images) as scratch:
+    host = host_image()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
         (host_root := Path(scratch, "host")).mkdir()
         host.write_root(host_root)
         config = {"Cmd": ["sh"], "Env": [f"{name}={text}" for name, text in host.env.items()]}
-        host_id = write_archive(images / "host.tar", f"{HOST_IMAGE}:latest", host_root, config)
+        host_id = write_archive(folder / "host.tar", f"{HOST_IMAGE}:latest", host_root, config)
         pause_root = Path(scratch, "pause")
         config = await _write_pause(pause_root)
-        write_archive(images / "pause.tar", PAUSE_IMAGE, pause_root, config)
-    await asyncio.gather(*(_import(setup, images / n) for n in ("host.tar", "pause.tar")))
+        write_archive(folder / "pause.tar", pause, pause_root, config)
+    await asyncio.gather(*(_import(command, folder / n) for n in ("host.tar", "pause.tar")))
     references = {host_id, HOST_IMAGE, f"{HOST_IMAGE}:latest"}
     return lambda reference: host.binds if reference in references else ()
 
 
-async def load(setup: Setup, archive: Path, name: str | None) -> list[str]:
+async def load(command: Sequence[str], folder: Path, archive: Path, name: str | None) -> list[str]:
     """Imports a user's archive. The built-in node's reader goes first, so both nodes agree."""
-    with tempfile.NamedTemporaryFile(dir=setup.folder.images) as repacked:
+    with tempfile.NamedTemporaryFile(dir=folder) as repacked:
         names = await asyncio.to_thread(_repack, archive, name, Path(repacked.name))
-        try:
-            await _import(setup, Path(repacked.name))
-        except ClusterError as error:
-            raise ClusterError(f"cannot load {archive}: {error}") from None
+        await _import(command, Path(repacked.name), f"cannot load {archive}: ")
     return names
 
 
@@ -66,13 +66,10 @@ def _repack(archive: Path, name: str | None, target: Path) -> list[str]:
         return [each for image in images for each in image.names]
 
 
-async def _import(setup: Setup, archive: Path) -> None:
-    await _output(
-        setup.programs["ctr"],
-        f"--address={containerd_socket(setup.folder)}",
-        "--namespace=k8s.io",
-        *("images", "import", f"--snapshotter={snapshotter(setup)}", str(archive)),
-    )
+async def _import(command: Sequence[str], archive: Path, context: str = "") -> None:
+    code, output = await run(*command, str(archive))
+    if code:
+        raise ClusterError(context + output.strip()[-1000:])
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -131,24 +128,9 @@ async def _write_pause(root: Path) -> dict[str, Any]:
     sleep, ldd = shutil.which("sleep"), shutil.which("ldd")
     if not (sleep and ldd):
         raise ClusterError("the real kubelet's sandbox image needs `sleep` and `ldd` on PATH")
-    libraries = re.findall(r"(/\S+) \(0x", await _output(ldd, sleep, check=False))
+    libraries = re.findall(r"(/\S+) \(0x", (await run(ldd, sleep))[1])
     for path in (sleep, *libraries):
         (copy := root / os.path.abspath(path).lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
     search = ":".join(sorted({os.path.dirname(path) for path in libraries}))
     return {"Entrypoint": [sleep, "2147483647"], "Env": [f"LD_LIBRARY_PATH={search}"]}
-
-
-async def _output(*command: str, check: bool = True) -> str:
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
-    )
-    try:
-        output = (await process.communicate())[0].decode(errors="replace")
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if check and process.returncode:
-        raise ClusterError(output.strip()[-1000:])
-    return output

@@ -1,4 +1,4 @@
-"""Process 1 of a node's namespaces: `python -m kubeletkit.cluster._init FOLDER SOCKET_FD LOCK_FD`.
+"""Process 1 of a node: `python -m kubeletkit.cluster._sandbox FOLDER SOCKET_FD LOCK_FD NODE`.
 
 It starts what the supervisor asks for and reaps orphans. It ends when the supervisor's end of the
 socket closes, and the kernel then kills every process of the node and drops every mount.
@@ -15,21 +15,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubeletkit.cluster import _isolation
-from kubeletkit.cluster._component import Setup
-from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._sandbox import MAX_PACKET
+from kubeletkit.cluster._components.nodes import node_named
+from kubeletkit.cluster._process import MAX_PACKET
+from kubeletkit.cluster._sandbox import isolation
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import linux
 
 
-def main(folder: Folder, channel: socket.socket) -> None:
-    setup = Setup.from_json(folder.read())
+def main(folder: str, socket_fd: str, lock_fd: str, name: str) -> None:
+    for inherited in (socket_fd, lock_fd):
+        os.set_inheritable(int(inherited), False)
+    channel, setup = socket.socket(fileno=int(socket_fd)), Setup.read(Folder(Path(folder)))
+    node = node_named(setup, name)
     try:
-        _isolation.enter(setup)
+        isolation.enter(node)
         if os.fork():
             os._exit(0)
-        _isolation.furnish(setup)
+        isolation.set_up(setup, node)
     except KubeletKitError as error:
         _refuse(channel, str(error))
     except OSError as error:
@@ -67,6 +71,4 @@ def _refuse(channel: socket.socket, message: str) -> None:
 
 
 if __name__ == "__main__":
-    for inherited in map(int, sys.argv[2:]):
-        os.set_inheritable(inherited, False)
-    main(Folder(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))
+    main(*sys.argv[1:])

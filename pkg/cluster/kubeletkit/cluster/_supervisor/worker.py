@@ -6,10 +6,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from kubeletkit.cluster import _conditions
-from kubeletkit.cluster._component import Component, Condition, Setup
+from kubeletkit.cluster._components.component import Component, Condition
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import last_lines
+from kubeletkit.cluster._supervisor import conditions
+from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.linux.processes import Supervised
 
 _log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 10.0
 
 
-class Keeper:
+class Worker:
     """Starts a component. Once it has been ready, starts it again whenever it exits."""
 
     def __init__(
@@ -30,17 +31,17 @@ class Keeper:
         self.component = component
         self.process: Supervised | None = None
         self.restarts = 0
+        self.restart_on_exit = False  # Until the cluster is ready, an exit is a failed start.
         self._setup = setup
         self._spawn = spawn
         self._log = setup.folder.log(component.name)
         self._log_start = self._log.stat().st_size if self._log.exists() else 0
         self._awaited: Condition | None = None
-        self._proven = False
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._run())
         self._launched = asyncio.Event()
 
     async def ready(self) -> None:
-        """Returns once the component is ready. Raises, with its last words, if it exits first."""
+        """Returns once the component is ready. Raises, with its log's end, if it exits first."""
         checks = asyncio.create_task(self._check())
         try:
             await asyncio.wait((checks, self._task), return_when=asyncio.FIRST_COMPLETED)
@@ -52,15 +53,11 @@ class Keeper:
         if self._task.done():
             self._task.result()
 
-    def prove(self) -> None:
-        """From now on an exit is a crash to recover from, and not a failed start."""
-        self._proven = True
-
-    def delay(self) -> str | None:
+    def waiting_for(self) -> str | None:
         """Says what the component is still waiting for, if anything."""
         if self._awaited is None:
             return None
-        waiting = f"{self.component.name} was waiting for {_conditions.describe(self._awaited)}"
+        waiting = f"{self.component.name} was waiting for {conditions.describe(self._awaited)}"
         return waiting + last_lines(self._log, self._log_start)
 
     async def stop(self, *, kill: bool = False) -> None:
@@ -72,12 +69,12 @@ class Keeper:
         await self._launched.wait()
         await self._await(self.component.ready)
 
-    async def _await(self, conditions: tuple[Condition, ...]) -> None:
-        for self._awaited in conditions:
-            await _conditions.until(self._setup, self._awaited)
+    async def _await(self, wanted: tuple[Condition, ...]) -> None:
+        for self._awaited in wanted:
+            await conditions.until(self._setup, self._awaited)
         self._awaited = None
 
-    async def _keep(self) -> None:
+    async def _run(self) -> None:
         name, delay = self.component.name, _FIRST_DELAY
         while True:
             await self._await(self.component.after)
@@ -97,7 +94,7 @@ class Keeper:
                 cause = f"cannot start {name}: {error}"
             except ClusterError as error:
                 cause = str(error)
-            if not self._proven:
+            if not self.restart_on_exit:
                 raise ClusterError(cause)
             _log.warning("%s", cause)
             if time.monotonic() - started > _LONGEST_DELAY:

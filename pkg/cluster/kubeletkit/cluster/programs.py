@@ -10,10 +10,11 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
 
+from kubeletkit.cluster._components.nodes import back_ends
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._process import run
 from kubeletkit.core import UsageError
 from kubeletkit.internal.linux.trees import remove_tree
 
@@ -39,9 +40,11 @@ def cache_directory() -> Path:
 async def find_programs(options: ClusterOptions) -> dict[str, str]:
     """Returns the path of each program by name, and installs those that are missing."""
     found: dict[str, Path] = {}
-    kubernetes = [*_CONTROL_PLANE, *(["kubelet"] if options.node == "kubelet" else [])]
-    if options.node == "kubelet":
-        found |= {name: _from_system(name) for name in ("containerd", "ctr")}
+    kubernetes, pinned = [*_CONTROL_PLANE], {"etcd": ("etcd", "bin/etcd")}
+    for back_end in back_ends(options):
+        found |= {name: _from_system(name) for name in back_end.system_programs}
+        kubernetes += back_end.kubernetes_programs
+        pinned |= back_end.pinned_programs
     if folder := options.kubernetes_bin:
         if missing := [name for name in kubernetes if not os.access(folder / name, os.X_OK)]:
             raise UsageError(f"{folder} has no executable {', '.join(missing)}")
@@ -50,35 +53,22 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     found |= {name: folder / name for name in kubernetes}
     if (folder / "kubectl").exists():
         found["kubectl"] = folder / "kubectl"
-    found["etcd"] = await _prefix("etcd") / "bin/etcd"
-    if options.node == "builtin":
-        found["crun"] = await _prefix("builtin") / "bin/crun"
-    if options.node == "kubelet":
-        prefix = await _prefix("kubelet")
-        found |= {"runc": prefix / "bin/runc", "cni": prefix / "lib/cni"}
+    prefixes = {group: await _prefix(group) for group in dict(pinned.values())}
+    found |= {name: prefixes[group] / path for name, (group, path) in pinned.items()}
     return {name: str(path) for name, path in found.items()}
 
 
 async def kubernetes_version(program: str, flags: Sequence[str] = ()) -> str:
     """Asks a program for its version. It checks `flags` first, which makes this a cheap probe."""
     try:
-        process = await asyncio.create_subprocess_exec(
-            program, *flags, "--version", stdin=DEVNULL, stdout=PIPE, stderr=PIPE
-        )
-    except OSError as error:
-        raise UsageError(f"cannot run {program}: {error.strerror}") from None
-    try:
-        async with asyncio.timeout(60):
-            output, errors = (text.decode(errors="replace") for text in await process.communicate())
+        _, output = await asyncio.wait_for(run(program, *flags, "--version"), 60)
     except TimeoutError:
         raise UsageError(f"{program} --version did not answer") from None
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-    if match := re.match(r"Kubernetes v(\d+\.\d+\.\d+)", output):
+    except OSError as error:
+        raise UsageError(f"cannot run {program}: {error.strerror}") from None
+    if match := re.search(r"^Kubernetes v(\d+\.\d+\.\d+)", output, re.MULTILINE):
         return match[1]
-    complaint = re.search(r'(?:err="|Error: )(.*?)"?$', errors, re.MULTILINE)
+    complaint = re.search(r'(?:err="|Error: )(.*?)"?$', output, re.MULTILINE)
     cause = complaint[1] if complaint else "it does not report a Kubernetes version"
     raise UsageError(f"{Path(program).name}: {cause}")
 

@@ -1,4 +1,4 @@
-"""The caller's side of a cluster's process: starting it, asking it, and ending it."""
+"""The caller's side of the supervisor: starting it, asking it, and ending it."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,14 @@ import json
 import os
 import socket
 import subprocess
-from collections.abc import Mapping
 from typing import Any
 
 from kubeletkit.cluster import _cgroups
-from kubeletkit.cluster._component import Setup, python
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._folder import Folder
-from kubeletkit.cluster._process import environment, last_lines
+from kubeletkit.cluster._process import encode, environment, last_lines, python
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.linux.processes import Supervised
-
-LET_GO = b"let go\n"
 
 _STOP_TIMEOUT = 30.0
 _DYING_TIMEOUT = 5.0
@@ -29,16 +26,12 @@ class NotRunning(ClusterError):
         )
 
 
-def encode(message: Mapping[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
-
-
 async def launch(folder: Folder, lock: int) -> socket.socket:
     """Starts the cluster, and returns its lifeline once it is ready. A failure leaves nothing."""
     lifeline, theirs = socket.socketpair()
     lifeline.setblocking(False)
     with theirs:
-        daemon = _spawn_daemon(folder, theirs.fileno(), lock)
+        supervisor = _spawn_supervisor(folder, theirs.fileno(), lock)
     try:
         line = b""
         while not line.endswith(b"\n"):
@@ -49,9 +42,9 @@ async def launch(folder: Folder, lock: int) -> socket.socket:
         _decode(line)
     except BaseException:
         lifeline.close()
-        daemon.wait()  # It blocks, so that a second cancellation cannot cut the clean-up short.
+        supervisor.wait()  # It blocks, so that a second cancellation cannot cut the clean-up short.
         raise
-    daemon.returncode = 0  # It outlives this object, and `end` reaps it.
+    supervisor.returncode = 0  # It outlives this object, and `end` reaps it.
     return lifeline
 
 
@@ -81,7 +74,7 @@ def pids(folder: Folder) -> dict[str, int]:
     return {}
 
 
-async def outwait_killed(folder: Folder) -> None:
+async def wait_for_killed(folder: Folder) -> None:
     """Gives the processes of a cluster that was just killed time to end, and so to unlock it."""
     with contextlib.suppress(OSError, ClusterError):
         async with asyncio.timeout(_DYING_TIMEOUT):
@@ -100,9 +93,9 @@ async def end(setup: Setup) -> None:
     try:
         async with asyncio.timeout(2 * _STOP_TIMEOUT):
             while (lock := folder.try_lock()) is None:
-                if not is_current(setup):
+                if not setup.is_current():
                     return
-                await _stop_daemon(folder)
+                await _stop_supervisor(folder)
                 await asyncio.sleep(0.01)  # Its children are being killed, or it has yet to listen.
     except FileNotFoundError:
         return
@@ -111,31 +104,16 @@ async def end(setup: Setup) -> None:
     except OSError as error:
         raise ClusterError(f"cannot open {folder.path}: {folder.cause(error)}") from None
     try:
-        clean_up(setup)
+        setup.clean_up()
     finally:
         os.close(lock)
 
 
-def clean_up(setup: Setup) -> None:
-    """Removes the cgroups and files of a cluster that has no process left. It can be repeated."""
-    _cgroups.remove(setup.cgroups)
-    if is_current(setup):
-        setup.folder.remove(keep_empty=setup.keep_folder)
-
-
-def is_current(setup: Setup) -> bool:
-    """Whether the folder still holds this cluster, and not nothing or a later one."""
-    try:
-        return bool(setup.folder.read().get("id") == setup.id)
-    except ClusterError:
-        return False
-
-
-def _spawn_daemon(folder: Folder, lifeline: int, lock: int) -> subprocess.Popen[bytes]:
+def _spawn_supervisor(folder: Folder, lifeline: int, lock: int) -> subprocess.Popen[bytes]:
     with open(folder.log("supervisor"), "ab") as log:
         # A session of its own keeps the terminal's Ctrl-C from killing it before it can tidy up.
         return subprocess.Popen(
-            python("kubeletkit.cluster._daemon", folder.path, lifeline, lock),
+            python("kubeletkit.cluster._supervisor", folder.path, lifeline, lock),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -147,7 +125,7 @@ def _spawn_daemon(folder: Folder, lifeline: int, lock: int) -> subprocess.Popen[
         )
 
 
-async def _stop_daemon(folder: Folder) -> None:
+async def _stop_supervisor(folder: Folder) -> None:
     with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError):
         connection.setblocking(False)
         connection.connect(str(folder.control_socket))

@@ -13,8 +13,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP
-from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._components.component import SERVICE_IP
+from kubeletkit.cluster._components.nodes import nodes
+from kubeletkit.cluster.record import Setup
 
 _PEM = serialization.Encoding.PEM
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -28,30 +29,33 @@ _API_SERVER = (
 )
 
 
-def create(folder: Folder, server: str) -> None:
-    """Writes NAME.crt and NAME.key for each identity, and the two kubeconfigs.
+def create(setup: Setup) -> None:
+    """Writes NAME.crt and NAME.key for each identity, and the kubeconfigs.
 
     The authorities' keys are never written, so nothing can be signed later.
     """
     authority = _issue("kubeletkit")
     # A separate authority: whoever holds one of its certificates may speak for any user.
     front_proxy = _issue("kubeletkit-front-proxy")
+    pki, admin = setup.folder.pki, _issue("kubeletkit-admin", authority, group="system:masters")
     identities = {
-        "admin": _issue("kubeletkit-admin", authority, group="system:masters"),
-        "apiserver": _issue("kube-apiserver", authority, hosts=_API_SERVER),
-        "front-proxy-client": _issue("front-proxy-client", front_proxy),
-        "node": _issue(f"system:node:{NODE_NAME}", authority, group="system:nodes"),
-        "node-server": _issue(NODE_NAME, authority, hosts=(*_LOOPBACK, NODE_IP, NODE_NAME)),
-        "extension": _issue("extension", authority, hosts=(*_LOOPBACK, "*.kube-system.svc")),
+        pki / "admin": admin,
+        pki / "apiserver": _issue("kube-apiserver", authority, hosts=_API_SERVER),
+        pki / "front-proxy-client": _issue("front-proxy-client", front_proxy),
+        pki / "extension": _issue("extension", authority, hosts=(*_LOOPBACK, "*.kube-system.svc")),
     }
-    _write(folder.pki / "ca.crt", authority.certificate_pem)
-    _write(folder.pki / "front-proxy-ca.crt", front_proxy.certificate_pem)
-    _write(folder.pki / "service-account.key", _issue("service-accounts").key_pem)
-    for name, identity in identities.items():
-        _write(folder.pki / f"{name}.crt", identity.certificate_pem)
-        _write(folder.pki / f"{name}.key", identity.key_pem)
-    _write(folder.kubeconfig, _kubeconfig(server, authority, identities["admin"]))
-    _write(folder.pki / "node.kubeconfig", _kubeconfig(server, authority, identities["node"]))
+    for node in nodes(setup):
+        client = _issue(f"system:node:{node.name}", authority, group="system:nodes")
+        server = _issue(node.name, authority, hosts=(*_LOOPBACK, node.address, node.name))
+        identities |= {node.folder.pki / "node": client, node.folder.pki / "node-server": server}
+        _write(node.folder.pki / "node.kubeconfig", _kubeconfig(setup.server, authority, client))
+    for path, identity in identities.items():
+        _write(path.with_suffix(".crt"), identity.certificate_pem)
+        _write(path.with_suffix(".key"), identity.key_pem)
+    _write(pki / "ca.crt", authority.certificate_pem)
+    _write(pki / "front-proxy-ca.crt", front_proxy.certificate_pem)
+    _write(pki / "service-account.key", _issue("service-accounts").key_pem)
+    _write(setup.folder.kubeconfig, _kubeconfig(setup.server, authority, admin))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import json
 
-from kubeletkit.cluster import _podgroups as podgroups
-from kubeletkit.cluster._component import (
+from kubeletkit.cluster._components import podgroups
+from kubeletkit.cluster._components.component import (
     API_READY,
     SERVICE_RANGE,
     Answers,
@@ -11,9 +11,10 @@ from kubeletkit.cluster._component import (
     Condition,
     Exists,
     Listens,
-    Setup,
-    python,
 )
+from kubeletkit.cluster._components.nodes import nodes
+from kubeletkit.cluster._process import python
+from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.releases import gates_flag
 
 # etcd opens no port. It wants a host and a port even in a unix URL, and takes the two for the
@@ -78,9 +79,8 @@ def api_server(setup: Setup) -> Component:
     egress = setup.folder.config("egress.json")
     admission = podgroups.admission_files(setup)
     gates = setup.kubernetes_gates
-    if setup.options.node == "builtin":
-        # Exec then reaches the node as the client's WebSocket, and not as SPDY.
-        gates["TranslateStreamCloseWebsocketRequests"] = False
+    for node in nodes(setup):
+        gates |= node.api_server_gates
     return Component(
         name="apiserver",
         command=(
@@ -176,14 +176,14 @@ def controller_manager(setup: Setup) -> Component:
             "--secure-port=0",
             *gates_flag(setup.kubernetes_gates),
         ),
-        after=(*podgroups.settled(setup), API_READY),
+        after=(*podgroups.before_controllers(setup), API_READY),
         grace=1.0,
     )
 
 
 def has_our_claim_controller(setup: Setup) -> bool:
     """Beside the real kubelet upstream's runs, so that parity judges ours."""
-    return setup.options.node == "builtin" and setup.release >= (1, 34)
+    return any(node.our_controllers for node in nodes(setup)) and setup.release >= (1, 34)
 
 
 def claim_controller(setup: Setup) -> Component:

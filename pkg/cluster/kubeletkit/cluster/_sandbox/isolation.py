@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
-from kubeletkit.cluster._component import NODE_IP, NODE_NAME, SERVICE_IP, Setup
+from kubeletkit.cluster._components.component import SERVICE_IP
+from kubeletkit.cluster._components.node import Node
+from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux import Mount, Namespace, bring_up_loopback, mount
 from kubeletkit.internal.linux.namespaces import bind, cover, detach, hide_kubelet, unshare
@@ -24,34 +26,35 @@ _TUNABLES = {
 }
 
 
-def enter(setup: Setup) -> None:
-    """Enters the node's cgroups and namespaces. The next child is pid 1, and calls `furnish`."""
+def enter(node: Node) -> None:
+    """Enters the node's cgroups and namespaces. The next child is pid 1, and calls `set_up`."""
     namespaces = Namespace.PID
-    if setup.cgroups:
-        _cgroups.join(_cgroups.as_cgroup(setup.cgroups))
+    if node.cgroups:
+        _cgroups.join(_cgroups.as_cgroup(node.cgroups))
         namespaces |= Namespace.CGROUP
-    if setup.options.node == "kubelet":
+    if node.own_network:
         namespaces |= Namespace.NETWORK | Namespace.UTS | Namespace.IPC
     unshare(namespaces)
 
 
-def furnish(setup: Setup) -> None:
-    folder, real = setup.folder, setup.options.node == "kubelet"
+def set_up(setup: Setup, node: Node) -> None:
+    """Gives the new namespaces the node's folders, cgroups and addresses."""
+    folder = node.folder
     mount("/proc", "proc", "proc", _INERT)
-    needed = [folder.path, *map(Path, (sys.prefix, sys.base_prefix, *sys.path))]
+    needed = [setup.folder.path, *map(Path, (sys.prefix, sys.base_prefix, *sys.path))]
     needed += [Path(program).parent.parent for program in setup.programs.values()]
     hide_kubelet(folder.paths.root, folder.paths.cdi, needed)
     (logs := folder.path / "node/log").mkdir(exist_ok=True)
     if not folder.path.is_relative_to("/var/log"):
         bind(logs, Path("/var/log"))  # Pods' logs outlive a reboot, and take no memory.
-    if setup.cgroups:
-        _show_cgroups(_cgroups.as_cgroup(setup.cgroups), fresh_sysfs=real)
+    if node.cgroups:
+        _show_cgroups(_cgroups.as_cgroup(node.cgroups), fresh_sysfs=node.own_network)
     elif (unified := _cgroups.ROOT / "unified").is_dir():
         cover(unified)  # crun refuses a hybrid machine, even with cgroups switched off.
-    if real:
-        socket.sethostname(NODE_NAME)
+    if node.own_network:
+        socket.sethostname(node.name)
         # With the Service's address on loopback, pods reach the API without kube-proxy.
-        bring_up_loopback(NODE_IP, SERVICE_IP)
+        bring_up_loopback(node.address, SERVICE_IP)
         _protect_sysctls()
     mount("/", flags=Mount.SHARED | Mount.RECURSIVE)  # For volumes with mountPropagation.
 
@@ -73,7 +76,7 @@ def _show_cgroups(cgroup: Cgroup, *, fresh_sysfs: bool) -> None:
     mount(root, stage, flags=Mount.MOVE)
     stage.rmdir()
     if cgroup.version == 2:
-        _cgroups.step_aside()
+        _cgroups.enter_leaf()
 
 
 def _protect_sysctls() -> None:

@@ -5,48 +5,38 @@ import os
 import random
 import socket
 import sys
+from collections.abc import Mapping
 
-from kubeletkit.cluster import _cgroups, _control, _programs
-from kubeletkit.cluster._component import PORTS, Setup
+from kubeletkit.cluster import _cgroups, programs
+from kubeletkit.cluster._components.nodes import back_ends
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._folder import Folder
 from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import PORTS, Setup
 from kubeletkit.core import UsageError
 from kubeletkit.internal import releases
 from kubeletkit.internal.linux import is_overlay
 
 _OLDEST = (1, 30)
 
-CGROUP_REMEDY = (
-    "run as root, or on cgroup v2 start the command with "
-    "`systemd-run --user --scope -p Delegate=yes`"
-)
 
-
-async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) -> Setup:
+async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: bool) -> Setup:
     """Gathers the facts for a new cluster, and refuses one that could not run."""
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
     folder.check_path()
     cgroups = _cgroups.choose() if options.node else {}
-    if options.node == "kubelet" and os.geteuid() != 0:
-        raise ClusterError("the real kubelet needs root; use sudo, or the built-in node")
-    if options.node == "kubelet" and not cgroups:
-        raise ClusterError(
-            "the real kubelet needs cgroups, and this process cannot make any with the cpu and "
-            "memory controllers; in a container, start it with --privileged"
-        )
-    check_node(options)
-    programs = await _programs.find_programs(options)
-    version = _programs.KUBERNETES
+    check_nodes(options, cgroups)
+    found = await programs.find_programs(options)
+    version = programs.KUBERNETES
     if options.kubernetes_bin:
-        version = await _programs.kubernetes_version(programs["kube-apiserver"])
+        version = await programs.kubernetes_version(found["kube-apiserver"])
     setup = Setup(
         id=os.urandom(8).hex(),
         folder=folder,
         options=options,
         kubernetes_version=version,
-        programs=programs,
+        programs=found,
         ports=dict(zip(PORTS, _free_ports(len(PORTS)), strict=True)),
         cgroups=cgroups,
         on_overlay=is_overlay(folder.path),
@@ -58,19 +48,9 @@ async def survey(folder: Folder, options: ClusterOptions, *, keep_folder: bool) 
     return setup
 
 
-def check_node(options: ClusterOptions) -> None:
-    """Refuses settings that the built-in node would refuse, before it is started or stopped."""
-    if options.node != "builtin":
-        return
-    # The node's code is loaded only if there is something to check: a plain start is quicker.
-    if options.config or options.feature_gates:
-        from kubeletkit.node.config import parse_config
-
-        parse_config(dict(options.config), releases.for_ours(options.feature_gates, "node"))
-    if options.machine is not None:
-        from kubeletkit.machine import simulate
-
-        simulate(options.machine)
+def check_nodes(options: ClusterOptions, cgroups: Mapping[str, str]) -> None:
+    for back_end in back_ends(options):
+        back_end.check(options, cgroups)
 
 
 async def check_gates(setup: Setup) -> None:
@@ -78,10 +58,10 @@ async def check_gates(setup: Setup) -> None:
     chosen = setup.options.feature_gates
     releases.check_known(chosen, setup.release, setup.options.node)
     if flag := releases.gates_flag(releases.for_kubernetes(chosen, setup.release)):
-        await _programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
+        await programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
 
 
-def occupy(setup: Setup) -> int:
+def take_folder(setup: Setup) -> int:
     """Takes the folder, in place of a cluster that was killed if need be. Returns its lock."""
     folder = setup.folder
     try:
@@ -96,7 +76,7 @@ def occupy(setup: Setup) -> int:
         )
     try:
         if os.path.lexists(folder.record):
-            killed = read_setup(folder)
+            killed = Setup.read(folder)
             _cgroups.thaw(killed.cgroups)
             _cgroups.remove(killed.cgroups)
         folder.claim(setup.to_json())
@@ -104,18 +84,11 @@ def occupy(setup: Setup) -> int:
             (folder.path / "bin/kubectl").symlink_to(kubectl)
     except BaseException as error:
         os.close(lock)
-        _control.clean_up(setup)
+        setup.clean_up()
         if isinstance(error, OSError):
             raise ClusterError(f"cannot write to {folder.path}: {error.strerror}") from None
         raise
     return lock
-
-
-def read_setup(folder: Folder) -> Setup:
-    try:
-        return Setup.from_json(folder.read())
-    except (AttributeError, KeyError, TypeError, UsageError) as error:
-        raise ClusterError(f"{folder.record} is damaged ({error}), so it is left alone") from None
 
 
 def _free_ports(count: int) -> list[int]:

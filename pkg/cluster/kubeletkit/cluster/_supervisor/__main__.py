@@ -1,10 +1,10 @@
-"""A cluster's own process: `python -m kubeletkit.cluster._daemon FOLDER LIFELINE_FD LOCK_FD`.
+"""The supervisor: `python -m kubeletkit.cluster._supervisor FOLDER LIFELINE_FD LOCK_FD`.
 
-It starts the cluster and reports the outcome on the lifeline. It takes the cluster down again
-when the lifeline closes, unless its starter has said that it lets go; and when it is asked to, is
-signalled, or finds its folder deleted.
+It starts the cluster and reports the outcome on the lifeline, a socket that its starter holds. It
+takes the cluster down when that closes without a `LET_GO`, on a signal, or if its folder is gone.
 
-Requests arrive on the control socket, one line of JSON a connection, and get one line back.
+Requests arrive on the control socket, one line of JSON a connection, and get one line back. A
+supervisor may outlive an upgrade, so a request can gain keys but never change its meaning.
 """
 
 import asyncio
@@ -17,12 +17,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubeletkit.cluster import _pki
-from kubeletkit.cluster._component import Setup
-from kubeletkit.cluster._control import LET_GO, clean_up, encode
-from kubeletkit.cluster._folder import Folder
+from kubeletkit.cluster._components.node import FIRST_NODE
 from kubeletkit.cluster._options import ClusterOptions
-from kubeletkit.cluster._supervisor import Supervisor
+from kubeletkit.cluster._process import LET_GO, encode
+from kubeletkit.cluster._supervisor import pki
+from kubeletkit.cluster._supervisor.supervisor import Supervisor
+from kubeletkit.cluster.folder import Folder
+from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import relay
 from kubeletkit.internal.linux import adopt_orphans
@@ -47,7 +48,7 @@ class _Daemon:
         listener = relay.unix_listener(self._setup.folder.control_socket)
         async with (
             self._supervisor.running(),
-            relay.serve(listener, self._converse),
+            relay.serve(listener, self._serve),
             Tasks() as tasks,
         ):
             tasks.spawn(self._start(writer))
@@ -77,7 +78,7 @@ class _Daemon:
                 await asyncio.sleep(_FOLDER_CHECK_INTERVAL)
         self._ending.set()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(ValueError):
             writer.write(encode(await self._answer(json.loads(await reader.readline()))))
 
@@ -105,7 +106,7 @@ class _Daemon:
             case {"do": "stop", "component": name, "kill": kill}:
                 await self._supervisor.stop([name], kill=kill)
             case {"do": "power-off"}:
-                await self._supervisor.power_off()
+                await self._supervisor.power_off(request.get("node", FIRST_NODE))
             case _:
                 raise KubeletKitError("the cluster was started by another release of kubeletkit")
 
@@ -113,16 +114,16 @@ class _Daemon:
 def main(folder: Folder, lifeline: socket.socket, lock: int) -> None:
     log_to_stderr()
     adopt_orphans()
-    setup = Setup.from_json(folder.read())
+    setup = Setup.read(folder)
     try:
-        _pki.create(folder, setup.server)
+        pki.create(setup)
         asyncio.run(_Daemon(setup, lock).run(lifeline.dup()))
     except Exception as error:
         with contextlib.suppress(OSError):
             lifeline.send(encode({"error": f"the cluster's supervisor failed: {error!r}"}))
         raise
     finally:
-        clean_up(setup)
+        setup.clean_up()
 
 
 if __name__ == "__main__":

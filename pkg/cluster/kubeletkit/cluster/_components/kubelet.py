@@ -1,0 +1,127 @@
+"""The real kubelet as a back end, with containerd and the CRI proxy between the two."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from kubeletkit.cluster._components.component import Answers, Component, Listens
+from kubeletkit.cluster._components.node import Node
+from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._process import python
+from kubeletkit.cluster.record import Setup
+
+PAUSE_IMAGE = "kubeletkit.invalid/pause:latest"
+
+_POD_RANGE = "10.244.0.0/16"
+
+
+class KubeletNode(Node):
+    own_network = True
+    kubernetes_programs = ("kubelet",)
+    system_programs = ("containerd", "ctr")
+    pinned_programs: ClassVar = {"runc": ("kubelet", "bin/runc"), "cni": ("kubelet", "lib/cni")}
+
+    @property
+    def containerd_socket(self) -> Path:
+        return self.folder.path / "run/containerd.sock"
+
+    @property
+    def proxy_socket(self) -> Path:
+        return self.folder.path / "run/cri.sock"
+
+    @staticmethod
+    def check(options: ClusterOptions, cgroups: Mapping[str, str]) -> None:
+        if os.geteuid() != 0:
+            raise ClusterError("the real kubelet needs root; use sudo, or the built-in node")
+        if not cgroups:
+            raise ClusterError(
+                "the real kubelet needs cgroups, and this process cannot make any with the cpu and "
+                "memory controllers; in a container, start it with --privileged"
+            )
+
+    def components(self, setup: Setup) -> list[Component]:
+        proxy = Component(
+            name=self.named("cri-proxy"),
+            command=python("kubeletkit.cluster._cri_proxy", setup.folder.path, self.name),
+            after=(Listens(self.containerd_socket),),
+            ready=(Listens(self.proxy_socket),),
+            on_node=self.name,
+        )
+        defaults = {
+            "containerRuntimeEndpoint": f"unix://{self.proxy_socket}",
+            "cgroupDriver": "cgroupfs",
+            "failCgroupV1": False,
+            "failSwapOn": False,
+            "makeIPTablesUtilChains": False,
+            "oomScoreAdj": 0,
+            "resolvConf": "",
+            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+            # A full disk on the host must not evict pods, or delete images that cannot be pulled.
+            "evictionHard": {"memory.available": "100Mi"},
+            "imageGCHighThresholdPercent": 100,
+        }
+        command, after = (setup.programs["kubelet"],), (*proxy.ready, Answers("/version"))
+        kubelet = self._kubelet(setup, command, defaults, setup.kubernetes_gates, after)
+        return [self._containerd(setup), proxy, kubelet]
+
+    async def load(self, setup: Setup, archive: Path, name: str | None) -> list[str]:
+        from kubeletkit.cluster import _containerd
+
+        return await _containerd.load(self.import_command(setup), self.folder.images, archive, name)
+
+    def import_command(self, setup: Setup) -> list[str]:
+        """The command that puts the archive named after it into containerd."""
+        ctr = [setup.programs["ctr"], f"--address={self.containerd_socket}", "--namespace=k8s.io"]
+        return [*ctr, "images", "import", f"--snapshotter={_snapshotter(setup)}"]
+
+    def _containerd(self, setup: Setup) -> Component:
+        folder = self.folder
+        path, network = folder.config("containerd.toml"), folder.config("cni/bridge.conflist")
+        cri = 'plugins."io.containerd.grpc.v1.cri"'
+        runc = f"{cri}.containerd.runtimes.runc"
+        settings = {
+            "version": 2,
+            "root": str(folder.path / "node/containerd"),
+            # The first writes under /opt, and the rest probe for file systems that are not used.
+            "disabled_plugins": [
+                "io.containerd.internal.v1.opt",
+                *(f"io.containerd.snapshotter.v1.{name}" for name in ("aufs", "btrfs", "zfs")),
+            ],
+            "grpc.address": str(self.containerd_socket),
+            f"{cri}.sandbox_image": PAUSE_IMAGE,
+            # Lowering a score takes a capability that root lacks in many containers and VMs.
+            f"{cri}.restrict_oom_score_adj": True,
+            # It would load a profile into the host's kernel.
+            f"{cri}.disable_apparmor": True,
+            f"{cri}.containerd.snapshotter": _snapshotter(setup),
+            f"{runc}.runtime_type": "io.containerd.runc.v2",
+            f"{runc}.options.BinaryName": setup.programs["runc"],
+            f"{cri}.cni.bin_dir": setup.programs["cni"],
+            f"{cri}.cni.conf_dir": str(network.parent),
+        }
+        bridge = {
+            "type": "bridge",
+            "bridge": "pods",
+            "isDefaultGateway": True,
+            "ipam": {"type": "host-local", "subnet": _POD_RANGE},
+        }
+        # JSON's strings, lists and booleans are TOML's too.
+        toml = functools.partial(json.dumps, ensure_ascii=False)
+        return Component(
+            name=self.named("containerd"),
+            command=(setup.programs["containerd"], f"--config={path}"),
+            files={
+                path: "".join(f"{key} = {toml(value)}\n" for key, value in settings.items()),
+                network: json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}),
+            },
+            ready=(Listens(self.containerd_socket),),
+            on_node=self.name,
+        )
+
+
+def _snapshotter(setup: Setup) -> str:
+    return "native" if setup.on_overlay else "overlayfs"

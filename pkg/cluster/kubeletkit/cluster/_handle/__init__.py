@@ -1,0 +1,1 @@
+"""Runs in the caller's process: checks a request, and starts, asks and ends the supervisor."""
