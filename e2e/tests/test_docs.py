@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from kubeletkit import resize
-from kubeletkit.cli._main import _parser
+from kubeletkit.cli.parser import make_parser
 from kubeletkit.testing import Kubelet
 
 from .manual import BLOCKS, PAGES, PATIENCE, ROOT, block, commands, new_shell, prose
@@ -46,11 +46,11 @@ def test_every_block_is_run_or_says_why_not():
 def test_every_command_parses(page, capsys):
     whole = [b.text for b in BLOCKS if b.page == page.name and b.language != "python"]
     for arguments in commands("\n".join(whole)):
-        _parser(arguments[0]).parse_args(arguments)
+        make_parser(arguments[0]).parse_args(arguments)
     # In a sentence, a command may stop short.
     for arguments in commands("\n".join(re.findall(r"`(kubeletkit [^`]*)`", prose(page)))):
         try:
-            _parser(arguments[0]).parse_args(arguments)
+            make_parser(arguments[0]).parse_args(arguments)
         except SystemExit as end:
             assert not end.code or " required" in capsys.readouterr().err, arguments  # noqa: PT017
 
@@ -130,7 +130,7 @@ def test_a_part_of_a_driver_runs(example):
 def test_a_workflow_checks_a_plugin_and_keeps_the_report(example):
     (job,) = yaml.safe_load(example.text)["jobs"].values()
     (arguments,) = commands("\n".join(step.get("run", "") for step in job["steps"]))
-    assert str(_parser("check").parse_args(arguments).junit) == job["steps"][-1]["with"]["path"]
+    assert str(make_parser("check").parse_args(arguments).junit) == job["steps"][-1]["with"]["path"]
 
 
 # With a cluster of their own, if any

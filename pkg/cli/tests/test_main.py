@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from kubeletkit.cli import main
-from kubeletkit.cli._main import _parser
 from kubeletkit.cli._output import table
+from kubeletkit.cli.parser import make_parser
 from kubeletkit.internal.text import printable
 
 
@@ -48,7 +48,7 @@ def test_the_version_is_printed(capsys):
 )
 def test_every_time_is_a_go_duration_or_seconds(call, text, seconds):
     words = call.split()
-    args = _parser(words[0]).parse_args([*words, text])
+    args = make_parser(words[0]).parse_args([*words, text])
     assert getattr(args, words[-1].removeprefix("--")) == seconds
 
 

@@ -12,8 +12,6 @@ from kubeletkit.internal.cgroups import (
     milli_to_shares,
     pod_cgroup_path,
     pod_limits,
-    quota_to_milli,
-    shares_to_milli,
 )
 
 
@@ -35,10 +33,10 @@ def test_cpu_amounts_convert_as_on_a_kubelet(milli, shares, linear, curved, quot
     assert milli_to_quota(milli) == quota
 
 
-def test_amounts_above_the_minimum_convert_back_exactly():
+def test_amounts_above_the_minimum_lose_no_millicore():
     for milli in range(10, 5000):
-        assert shares_to_milli(milli_to_shares(milli)) == milli
-        assert quota_to_milli(milli_to_quota(milli)) == milli
+        assert milli - 1 < milli_to_shares(milli) / 1.024 < milli + 1e-9
+        assert milli_to_quota(milli) == milli * 100
 
 
 def sized(**amounts):

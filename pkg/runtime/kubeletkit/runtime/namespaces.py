@@ -9,7 +9,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from kubeletkit.internal.linux import Namespace
 from kubeletkit.internal.linux.processes import Process
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint
+from kubeletkit.internal.tasks.executor import in_daemon_thread
 
 T = TypeVar("T")
 
@@ -111,16 +111,7 @@ class Namespaces:
 
 def _in_own_thread(work: Callable[[], T]) -> T:
     """Run `work` in a thread that then ends, so that the namespaces it enters reach no other."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="namespaces").start()
-    return future.result()
+    return in_daemon_thread(work, concurrent.futures.Future[T]()).result()
 
 
 def _start_reaper() -> Process:

@@ -12,8 +12,6 @@ from kubeletkit.internal.cgroups.limits import (
     milli_to_shares,
     pod_cgroup_path,
     pod_limits,
-    quota_to_milli,
-    shares_to_milli,
 )
 
 __all__ = [
@@ -30,6 +28,4 @@ __all__ = [
     "milli_to_shares",
     "pod_cgroup_path",
     "pod_limits",
-    "quota_to_milli",
-    "shares_to_milli",
 ]

@@ -28,16 +28,8 @@ def milli_to_shares(milli: int) -> int:
     return min(max(milli * 1024 // 1000, MIN_SHARES), _MAX_SHARES)
 
 
-def shares_to_milli(shares: int) -> int:
-    return -(-shares * 1000 // 1024)
-
-
 def milli_to_quota(milli: int) -> int:
     return max(milli * CPU_PERIOD // 1000, _MIN_QUOTA)
-
-
-def quota_to_milli(quota: int, period: int = CPU_PERIOD) -> int:
-    return quota * 1000 // period
 
 
 def linear_weight(shares: int) -> int:

@@ -6,7 +6,7 @@ from kubeletkit.internal.kube.errors import ApiError, Unreachable
 from kubeletkit.internal.kube.events import Events
 from kubeletkit.internal.kube.informer import Informer
 from kubeletkit.internal.kube.json import as_json, parse_timestamp, timestamp
-from kubeletkit.internal.kube.shape import expected_shape
+from kubeletkit.internal.kube.replies import expected_shape
 
 __all__ = [
     "ApiError",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from kubeletkit.internal.kube.client import Client
 from kubeletkit.internal.kube.errors import ApiError
-from kubeletkit.internal.kube.shape import expected_shape
+from kubeletkit.internal.kube.replies import expected_shape
 from kubeletkit.internal.kube.transport import Query
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.tasks import Backoff

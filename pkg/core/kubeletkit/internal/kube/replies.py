@@ -4,9 +4,11 @@ A proxy or a load balancer can answer 200 with anything. Such a reply is a 502 h
 retry, and not a `KeyError` somewhere later.
 """
 
+import contextlib
 import json
 import re
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 from kubeletkit.internal.kube.errors import ApiError
@@ -71,6 +73,15 @@ def change(line: bytes | bytearray) -> tuple[str, Json]:
     whole = kind == "BOOKMARK" or (kind in _CHANGES and _has(obj, "uid"))
     _expect(whole and _has(obj, "resourceVersion"), "a watch event", event)
     return kind, obj
+
+
+@contextlib.contextmanager
+def expected_shape() -> Iterator[None]:
+    """Around code that reads replies: a missing or mistyped field is an `ApiError` to retry."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ApiError(502, f"the API server's reply has the wrong shape: {error!r}") from error
 
 
 def _is_object(value: object) -> bool:
