@@ -155,7 +155,7 @@ async def test_a_cdi_device_opens_only_with_permission(cluster, short_tmp, permi
     # Not one of the devices that every container may open. Merely opening it does nothing.
     os.mknod(source := short_tmp / "kmsg", stat.S_IFCHR | 0o666, os.makedev(1, 11))
     holder = Holder(cluster, short_tmp, permissions)
-    node = _cdi.DeviceNode("/dev/probe", source, permissions=permissions)
+    node = _cdi.DeviceNode("/dev/probe", host_path=source, permissions=permissions)
     spec = _cdi.Spec(holder.resource, {"a": _cdi.ContainerEdits(device_nodes=[node])})
     _cdi.write_spec(cluster.paths.cdi, spec)
     (cluster.paths.cdi / f"{permissions}-loop.json").symlink_to(f"{permissions}-loop.json")

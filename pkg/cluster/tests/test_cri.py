@@ -40,7 +40,7 @@ def test_cdi_devices_become_variables_devices_mounts_and_groups():
     edits = {
         "a.com/gpu=0": ContainerEdits(
             env={"GPU": "0"},
-            device_nodes=[DeviceNode("/dev/gpu0", "/dev/null", permissions="rw")],
+            device_nodes=[DeviceNode("/dev/gpu0", host_path="/dev/null", permissions="rw")],
             mounts=[Mount("/opt/lib", "/lib/gpu")],
             additional_gids=[44],
         ),

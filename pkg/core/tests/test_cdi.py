@@ -23,7 +23,19 @@ from kubeletkit.internal.cdi import (
 KIND = "example.com/widget"
 EVERYTHING = ContainerEdits(
     env={"A": "x=y", "EMPTY": ""},
-    device_nodes=[DeviceNode("/dev/a", "/dev/null", "c", 1, 0, "rw", 0o600, 0, 0)],
+    device_nodes=[
+        DeviceNode(
+            "/dev/a",
+            host_path="/dev/null",
+            type="c",
+            major=1,
+            minor=0,
+            permissions="rw",
+            file_mode=0o600,
+            uid=0,
+            gid=0,
+        )
+    ],
     mounts=[Mount("/host", "/ctr"), Mount("tmpfs", "/tmp", [], "tmpfs")],
     hooks=[Hook("createContainer", "/bin/hook", ["hook", "-v"], {"K": "v"}, 5)],
     additional_gids=[44],
@@ -46,7 +58,7 @@ def test_a_written_file_resolves_to_the_same_edits(tmp_path):
         (KIND, "a", env(A="1"), "0.3.0"),
         (KIND, "a", ContainerEdits(mounts=[Mount("/a", "/b", type="bind")]), "0.4.0"),
         (KIND, "0", env(A="1"), "0.5.0"),
-        (KIND, "a", ContainerEdits(device_nodes=[DeviceNode("/a", "/b")]), "0.5.0"),
+        (KIND, "a", ContainerEdits(device_nodes=[DeviceNode("/a", host_path="/b")]), "0.5.0"),
         ("example.com/a.b", "a", env(A="1"), "0.6.0"),
         (KIND, "a", EVERYTHING, "0.7.0"),
     ],

@@ -217,7 +217,7 @@ def test_plugin_and_cdi_edits_reach_the_specification(assemble, tmp_path):
     write_spec(tmp_path / "cdi", Spec("example.com/widget", {"w0": cdi}))
     plugin = ContainerEdits(
         env=dict.fromkeys(("A", "B", "C", "WHO"), "plugin"),
-        device_nodes=[DeviceNode("/dev/widget", "/dev/null")],
+        device_nodes=[DeviceNode("/dev/widget", host_path="/dev/null")],
         mounts=[Mount(str(tmp_path / "new"), "/lib/widget")],
     )
     extras = Extras(plugin, ["example.com/widget=w0"], {"kept": "1", "run.oci.handler": "x"})
@@ -238,7 +238,10 @@ def test_plugin_and_cdi_edits_reach_the_specification(assemble, tmp_path):
     [
         (Extras(cdi_devices=["example.com/widget=x"]), "unresolvable CDI devices"),
         (Extras(ContainerEdits(device_nodes=[DeviceNode("/dev/absent0")])), "no such file"),
-        (Extras(ContainerEdits(device_nodes=[DeviceNode("/dev/x", __file__)])), "not a device"),
+        (
+            Extras(ContainerEdits(device_nodes=[DeviceNode("/dev/x", host_path=__file__)])),
+            "not a device",
+        ),
     ],
 )
 def test_a_device_that_is_not_there_fails_the_container(assemble, extras, cause):

@@ -28,7 +28,9 @@ class Things(DevicePlugin):
         self._controls.hang_if_told("allocate")
         return Allocation(
             env={self._variable: ",".join(device.id for device in devices)},
-            device_nodes=[DeviceNode("/dev/null", f"/dev/{device.id}") for device in devices],
+            device_nodes=[
+                DeviceNode("/dev/null", container_path=f"/dev/{device.id}") for device in devices
+            ],
         )
 
     def pre_start(self, devices: Sequence[Device]) -> None:

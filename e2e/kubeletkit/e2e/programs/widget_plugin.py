@@ -26,7 +26,9 @@ class Widgets(DevicePlugin):
     async def allocate(self, devices: Sequence[Device]) -> Allocation:
         return Allocation(
             env={"SERVED_BY": os.environ["POD_NAME"], "WIDGETS": ",".join(d.id for d in devices)},
-            device_nodes=[DeviceNode("/dev/null", f"/dev/widget-{d.id}") for d in devices],
+            device_nodes=[
+                DeviceNode("/dev/null", container_path=f"/dev/widget-{d.id}") for d in devices
+            ],
         )
 
 

@@ -1,14 +1,16 @@
 """What a plugin offers, and what it puts into a container. Mistakes are refused when made."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kubeletkit.core import UsageError
+from kubeletkit.internal.plugin_edits import DeviceNode, Mount
+
+if TYPE_CHECKING:
+    from kubeletkit.internal import cdi
 
 T = TypeVar("T")
-StrPath = str | os.PathLike[str]
 
 _set = object.__setattr__
 
@@ -39,43 +41,15 @@ class Device:
             )
 
 
-@dataclass(frozen=True, slots=True)
-class Mount:
-    """A host file or directory in the container, by default at the same path."""
-
-    host_path: StrPath
-    container_path: StrPath = ""
-    _: KW_ONLY
-    read_only: bool = False
-
-    def __post_init__(self) -> None:
-        _settle_paths(self)
-
-
-@dataclass(frozen=True, slots=True)
-class DeviceNode:
-    """A host device file in the container, by default at the same path.
-
-    `permissions` is made of r (read), w (write) and m (mknod).
-    """
-
-    host_path: StrPath
-    container_path: StrPath = ""
-    _: KW_ONLY
-    permissions: str = "rw"
-
-    def __post_init__(self) -> None:
-        _settle_paths(self)
-        if not self.permissions or self.permissions.strip("rwm"):
-            raise UsageError(f"permissions must be made of r, w and m, got {self.permissions!r}")
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Allocation:
     """What one container gets along with its devices.
 
     `annotations` are for the container runtime. `cdi_devices` are names such as
     "example.com/widget=w0", which the runtime looks up in the node's CDI files.
+
+    `mounts` and `device_nodes` also take the classes of `kubeletkit.dra`, and convert them. One
+    that says more than the device plugin API can, such as a tmpfs mount, raises `UsageError`.
     """
 
     env: Mapping[str, str] = field(default_factory=dict)
@@ -83,6 +57,18 @@ class Allocation:
     device_nodes: Sequence[DeviceNode] = ()
     annotations: Mapping[str, str] = field(default_factory=dict)
     cdi_devices: Sequence[str] = ()
+
+    if TYPE_CHECKING:  # It takes more types than its fields hold.
+
+        def __init__(
+            self,
+            *,
+            env: Mapping[str, str] = ...,
+            mounts: Sequence[Mount | cdi.Mount] = (),
+            device_nodes: Sequence[DeviceNode | cdi.DeviceNode] = (),
+            annotations: Mapping[str, str] = ...,
+            cdi_devices: Sequence[str] = (),
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         for key, value in (*self.env.items(), *self.annotations.items()):
@@ -92,9 +78,9 @@ class Allocation:
             if not key or "=" in key or "\0" in key or "\0" in value:
                 raise UsageError(f"no process can have the variable {key!r} set to {value!r}")
         if self.mounts:
-            _set(self, "mounts", _each("mounts", self.mounts, Mount))
+            _set(self, "mounts", _convert("mounts", self.mounts, Mount))
         if self.device_nodes:
-            _set(self, "device_nodes", _each("device_nodes", self.device_nodes, DeviceNode))
+            _set(self, "device_nodes", _convert("device_nodes", self.device_nodes, DeviceNode))
         if self.cdi_devices:
             from kubeletkit.internal.cdi import parse_name
 
@@ -111,13 +97,10 @@ def _each(what: str, items: Iterable[object], kind: type[T]) -> tuple[Any, ...]:
     raise UsageError(f"{what} must be a list of {kind.__name__}, got {items!r}")
 
 
-def _settle_paths(entry: Mount | DeviceNode) -> None:
-    _set(entry, "host_path", _absolute(entry.host_path))
-    _set(entry, "container_path", _absolute(entry.container_path or entry.host_path))
+def _convert(what: str, items: Iterable[object], kind: type[T]) -> tuple[T, ...]:
+    if isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items):
+        return tuple(items)
+    # Imported late, since most plugins never need it.
+    from kubeletkit.internal.cdi import for_plugin
 
-
-def _absolute(path: StrPath) -> str:
-    text = os.fspath(path)
-    if not text.startswith("/") or "\0" in text:
-        raise UsageError(f"expected an absolute path, got {text!r}")
-    return text
+    return for_plugin(what, items, kind)

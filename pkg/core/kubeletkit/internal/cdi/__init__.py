@@ -6,6 +6,7 @@ from kubeletkit.internal.cdi.edits import (
     DeviceNode,
     Hook,
     Mount,
+    for_plugin,
 )
 from kubeletkit.internal.cdi.files import load_spec, resolve, spec_path, write_spec
 from kubeletkit.internal.cdi.names import QualifiedName, parse_name
@@ -19,6 +20,7 @@ __all__ = [
     "Mount",
     "QualifiedName",
     "Spec",
+    "for_plugin",
     "load_spec",
     "parse_name",
     "resolve",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kubeletkit.core import UsageError
+from kubeletkit.internal import plugin_edits as plugin
 
 T = TypeVar("T")
 
@@ -28,11 +29,15 @@ class CdiError(UsageError):
     """A CDI name, edit or file is invalid, or a name belongs to no known device."""
 
 
+@plugin.warn_of_two_paths("path", "host_path")
 @dataclass(frozen=True)
 class DeviceNode:
     """A device file at `path` in the container.
 
-    The runtime takes whatever is left unset from `host_path`, which defaults to `path`.
+    The runtime takes whatever is left unset from `host_path`, which defaults to `path`. Give it
+    by name: a `kubeletkit.deviceplugin.DeviceNode` takes its paths in the other order, so two
+    positional ones draw a warning.
+
     `permissions` is made of r (read), w (write) and m (mknod), or is "none" for a file that the
     container can see but not open. Only runtimes with a recent CDI library read "none".
     """
@@ -50,11 +55,7 @@ class DeviceNode:
     def __post_init__(self) -> None:
         _set(self, "path", _absolute("a device node's path", self.path))
         if self.host_path is not None:
-            _set(
-                self,
-                "host_path",
-                _absolute("a device node's host path", self.host_path),
-            )
+            _set(self, "host_path", _absolute("a device node's host path", self.host_path))
         if self.type not in (None, "b", "c", "u", "p"):
             raise CdiError(f"a device node's type must be b, c, u or p, not {self.type!r}")
         # Empty permissions are refused because a runtime reads them as "rwm".
@@ -75,7 +76,10 @@ class DeviceNode:
 
 @dataclass(frozen=True)
 class Mount:
-    """`host_path` mounted at `container_path`: a read-only bind mount, unless `options` differ."""
+    """`host_path` mounted at `container_path`: a read-only bind mount, unless `options` differ.
+
+    A `kubeletkit.deviceplugin.Mount`, by contrast, is writable by default.
+    """
 
     host_path: str
     container_path: str
@@ -89,11 +93,7 @@ class Mount:
             # The source of a file system such as tmpfs is a word, not a path.
             _text("a mount's type", self.type)
             _set(self, "host_path", _text("a mount's host path", _unwrap(self.host_path)))
-        _set(
-            self,
-            "container_path",
-            _absolute("a mount's container path", self.container_path),
-        )
+        _set(self, "container_path", _absolute("a mount's container path", self.container_path))
         _set(self, "options", _texts("a mount's options", self.options))
 
 
@@ -123,6 +123,7 @@ class Hook:
 class ContainerEdits:
     """Variables, device files, mounts, hooks and groups to add to a container.
 
+    `device_nodes` and `mounts` also take, and convert, those of `kubeletkit.deviceplugin`.
     In `a + b`, `b` wins where both set one variable or one path. Empty edits are false.
     """
 
@@ -132,10 +133,23 @@ class ContainerEdits:
     hooks: Sequence[Hook] = ()
     additional_gids: Sequence[int] = ()
 
+    if TYPE_CHECKING:  # It takes more types than its fields hold.
+
+        def __init__(
+            self,
+            env: Mapping[str, str] = ...,
+            device_nodes: Sequence[DeviceNode | plugin.DeviceNode] = (),
+            mounts: Sequence[Mount | plugin.Mount] = (),
+            hooks: Sequence[Hook] = (),
+            additional_gids: Sequence[int] = (),
+        ) -> None: ...
+
     def __post_init__(self) -> None:
         _set(self, "env", _environment(self.env))
-        _set(self, "device_nodes", _each("device_nodes", self.device_nodes, DeviceNode))
-        _set(self, "mounts", _each("mounts", self.mounts, Mount))
+        _set(
+            self, "device_nodes", _each("device_nodes", self.device_nodes, DeviceNode, _from_plugin)
+        )
+        _set(self, "mounts", _each("mounts", self.mounts, Mount, _from_plugin))
         _set(self, "hooks", _each("hooks", self.hooks, Hook))
         _set(self, "additional_gids", _each("additional_gids", self.additional_gids, int))
         for gid in self.additional_gids:
@@ -158,6 +172,40 @@ class ContainerEdits:
             hooks=[hook for part in parts for hook in part.hooks],
             additional_gids=list(dict.fromkeys(g for part in parts for g in part.additional_gids)),
         )
+
+
+def for_plugin(what: str, values: object, kind: type[T]) -> tuple[T, ...]:
+    """A plugin's mounts or device nodes, from a list that may hold a driver's too."""
+    return _each(what, values, kind, _to_plugin)
+
+
+def _to_plugin(edit: object) -> object:
+    if isinstance(edit, DeviceNode):
+        if {edit.type, edit.major, edit.minor, edit.file_mode, edit.uid, edit.gid} == {None}:
+            host = edit.host_path or edit.path
+            return plugin.DeviceNode(host, container_path=edit.path, permissions=edit.permissions)
+    elif isinstance(edit, Mount):
+        options = set(edit.options) - {"rprivate"}
+        if edit.type in (None, "bind") and options in ({"rbind"}, {"rbind", "rw"}, {"rbind", "ro"}):
+            return plugin.Mount(edit.host_path, edit.container_path, read_only="ro" in options)
+    else:
+        return edit
+    raise CdiError(
+        f"a device plugin cannot send kubeletkit.dra.{edit!r}: its API has only paths, permissions "
+        "and rbind mounts that are ro or rw. Put it in a CDI file, and name that in cdi_devices"
+    )
+
+
+def _from_plugin(edit: object) -> object:
+    if isinstance(edit, plugin.DeviceNode):
+        path, host = str(edit.container_path), str(edit.host_path)
+        # Naming the host's path raises the file's cdiVersion, so it is left out where possible.
+        source = None if host == path else host
+        return DeviceNode(path, host_path=source, permissions=edit.permissions)
+    if isinstance(edit, plugin.Mount):
+        options = "rbind", "ro" if edit.read_only else "rw"
+        return Mount(str(edit.host_path), str(edit.container_path), options)
+    return edit
 
 
 def _set(frozen: object, name: str, value: object) -> None:
@@ -192,13 +240,17 @@ def _number(what: str, value: object) -> None:
         raise CdiError(f"{what} must be a whole number from 0 to {_UINT32}")
 
 
-def _each(what: str, values: object, kind: type[T]) -> tuple[T, ...]:
+def _each(
+    what: str, values: object, kind: type[T], convert: Callable[[object], object] | None = None
+) -> tuple[T, ...]:
+    name = kind.__name__ + (" (of kubeletkit.deviceplugin or kubeletkit.dra)" if convert else "")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise CdiError(f"{what} must be a list of {kind.__name__}, not {type(values).__name__}")
-    items = tuple(values)
+        raise CdiError(f"{what} must be a list of {name}, not {type(values).__name__}")
+    items = tuple(map(convert, values) if convert else values)
     for item in items:
         if not isinstance(item, kind):
-            raise CdiError(f"{what} must hold only {kind.__name__}, not {type(item).__name__}")
+            problem = f"must hold only {kind.__name__}, not {type(item).__name__}"
+            raise CdiError(f"{what} {problem}: give a list of {name}")
     return items
 
 

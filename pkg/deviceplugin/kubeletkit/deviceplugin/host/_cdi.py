@@ -66,7 +66,7 @@ class CdiFile:
         return cdi.ContainerEdits(
             # Runtimes do not follow a link in a device's host path.
             device_nodes=[
-                cdi.DeviceNode(path, file.real_path, permissions=permissions)
+                cdi.DeviceNode(path, host_path=file.real_path, permissions=permissions)
                 for file, path in names
                 if file.is_device
             ],
