@@ -178,8 +178,8 @@ def test_a_change_stops_the_start_and_leaves_the_checkpoint(start, tmp_path, con
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        ([], "does not hold CPU assignments"),
-        ({"policyName": "static", "defaultCpuSet": 7}, "does not hold CPU assignments"),
+        ([], "malformed .expected an object"),
+        ({"policyName": "static", "defaultCpuSet": 7}, "defaultCpuSet: expected a string"),
         (
             {"policyName": "static", "defaultCpuSet": "0-7", "entries": {"a": {"c": "2"}}},
             'pod: a, container: c cpuset: "2" overlaps with default cpuset "0-7"',

@@ -66,6 +66,12 @@ def convert(
     return _at(path, read, value, source)
 
 
+def member(holder: object, key: str, kind: type[T]) -> T:
+    """One field of an object that Go wrote, where absent or null stands for an empty `kind`."""
+    value = _expect(holder, (dict,), f"an object with {key}").get(key)
+    return kind() if value is None else convert(kind, value, path=(key,))
+
+
 @functools.lru_cache(maxsize=256)
 def reader(kind: Any, style: Style = STRICT) -> _Reader:
     """The compiled form of `kind`. Raises `UsageError` if JSON cannot fill it."""

@@ -118,9 +118,8 @@ class Journal:
     def load(self, uid: str) -> Entry | None:
         checkpoint = self._checkpoint(uid)
         try:
-            if (data := checkpoint.load()) is None:
+            if (entry := checkpoint.load_as(Entry)) is None:
                 return None
-            entry = Entry(**data)
             entry = replace(entry, devices=entry.claim.pop(_DEVICES, {}))
             list(entry.holds(self._driver))  # Whatever is malformed shows here, and not later.
             return (

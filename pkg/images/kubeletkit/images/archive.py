@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kubeletkit.images.tar import ArchiveError, Budget, Tar
+from kubeletkit.internal.convert import InvalidValue, member
 from kubeletkit.internal.model import Json
 
 T = TypeVar("T")
@@ -72,26 +73,26 @@ class Archive:
         self._files: dict[str, Path] = {}
         self._links: dict[str, str] = {}
         self._descriptors = 0
-        for number, (member, content) in enumerate(tar.members()):
-            name = posixpath.normpath(member.name)
+        for number, (entry, content) in enumerate(tar.members()):
+            name = posixpath.normpath(entry.name)
             if content is not None:
                 self._files[name] = scratch / str(number)
                 with self._files[name].open("wb") as file:
                     shutil.copyfileobj(content, file, 1 << 16)
-            elif member.issym() or member.islnk():  # How older Docker stores a repeated layer.
-                base = posixpath.dirname(name) if member.issym() else ""
-                self._links[name] = posixpath.normpath(posixpath.join(base, member.linkname))
+            elif entry.issym() or entry.islnk():  # How older Docker stores a repeated layer.
+                base = posixpath.dirname(name) if entry.issym() else ""
+                self._links[name] = posixpath.normpath(posixpath.join(base, entry.linkname))
 
     def images(self) -> list[Packed]:
-        if "manifest.json" in self._files:
-            found = self._docker_images()
-        elif "index.json" in self._files:
-            found = self._oci_images()
-        else:
+        if not self._files.keys() & {"manifest.json", "index.json"}:
             raise ArchiveError(
                 "it has neither index.json nor manifest.json; make it with `docker save` or "
                 "`podman save`, not `export`"
             )
+        try:
+            found = self._docker_images() if "manifest.json" in self._files else self._oci_images()
+        except InvalidValue as error:
+            raise ArchiveError(str(error)) from error
         if not found:
             raise ArchiveError(f"it holds no image for {_PLATFORM}")
         return found
@@ -99,12 +100,12 @@ class Archive:
     def _docker_images(self) -> list[Packed]:
         """Docker may list a tag once for each platform that it saved."""
         entries = _few(self._json("manifest.json"))
-        ours = [entry for entry in entries if _fits(self._json(_field(entry, "Config", str)))]
+        ours = [entry for entry in entries if _fits(self._json(member(entry, "Config", str)))]
         kept = {tag for entry in ours for tag in _texts(entry, "RepoTags")}
         # One that has a tag of its own is refused, since it would otherwise be lost unnoticed.
         lost = [entry for entry in entries if not kept.issuperset(_texts(entry, "RepoTags"))]
         return [
-            self._image(_field(e, "Config", str), _texts(e, "Layers"), _texts(e, "RepoTags"))
+            self._image(member(e, "Config", str), _texts(e, "Layers"), _texts(e, "RepoTags"))
             for e in lost or ours or entries
         ]
 
@@ -112,9 +113,9 @@ class Archive:
         """One image for each tag: the first for this machine, preferring the base CPU variant."""
         found: dict[str | int, list[tuple[str, Packed]]] = {}
         absent: dict[str | int, _Absent] = {}
-        for number, top in enumerate(_field(self._json("index.json"), "manifests", list)):
+        for number, top in enumerate(member(self._json("index.json"), "manifests", list)):
             # Entries with a platform and no tag are one image's alternatives.
-            untagged = "" if _field(top, "platform", dict) else number
+            untagged = "" if member(top, "platform", dict) else number
             for tag, descriptor in self._manifests(top, "", 0):
                 try:
                     if image := self._oci_image(descriptor, tag):
@@ -136,22 +137,22 @@ class Archive:
         self._descriptors += 1
         if self._descriptors > _MAX_DESCRIPTORS:
             raise ArchiveError(f"its indexes have more than {_MAX_DESCRIPTORS} entries")
-        notes = _field(descriptor, "annotations", dict)
+        notes = member(descriptor, "annotations", dict)
         if (
-            _field(descriptor, "mediaType", str) not in ("", *_INDEXES, *_MANIFESTS)
+            member(descriptor, "mediaType", str) not in ("", *_INDEXES, *_MANIFESTS)
             or _is_artifact(descriptor)
             or notes.get("vnd.docker.reference.type") == "attestation-manifest"
-            or not _fits(_field(descriptor, "platform", dict))
+            or not _fits(member(descriptor, "platform", dict))
         ):
             return
-        if name := _field(notes, "io.containerd.image.name", str):
+        if name := member(notes, "io.containerd.image.name", str):
             name += "" if _is_name(name) else ":latest"
-        tag = tag or name or _field(notes, "org.opencontainers.image.ref.name", str)
+        tag = tag or name or member(notes, "org.opencontainers.image.ref.name", str)
         try:
             document = self._json(_blob(descriptor))
         except _Absent:  # Reading it as a manifest will say so.
             document = {}
-        if not (entries := _field(document, "manifests", list)) and "manifests" not in document:
+        if not (entries := member(document, "manifests", list)) and "manifests" not in document:
             yield tag, descriptor
         elif depth + 1 >= _MAX_NESTING:
             raise ArchiveError(f"its indexes are nested more than {_MAX_NESTING} deep")
@@ -162,20 +163,20 @@ class Archive:
     def _oci_image(self, descriptor: Json, tag: str) -> tuple[str, Packed] | None:
         """The CPU variant and the image. None for an artifact, such as a signature or an SBOM."""
         manifest = self._json(_blob(descriptor))
-        config, listed = _field(manifest, "config", dict), _field(manifest, "layers", list)
+        config, listed = member(manifest, "config", dict), member(manifest, "layers", list)
         layers = [layer for layer in listed if _is_layer(layer)]
         if (
             _is_artifact(manifest)
-            or _field(config, "mediaType", str) not in ("", *_CONFIGS)
+            or member(config, "mediaType", str) not in ("", *_CONFIGS)
             or (listed and not layers)
         ):
             return None
         settings = self._json(_blob(config))
         # A layer of an unknown type is ignored, unless the root file system is made of it too.
-        if len(_texts(_field(settings, "rootfs", dict), "diff_ids")) == len(listed):
+        if len(_texts(member(settings, "rootfs", dict), "diff_ids")) == len(listed):
             layers = listed
         names = (tag,) if _is_name(tag) else ()
-        variant = _field(_field(descriptor, "platform", dict) or settings, "variant", str)
+        variant = member(member(descriptor, "platform", dict) or settings, "variant", str)
         return variant, self._image(_blob(config), tuple(map(_blob, layers)), names)
 
     def _image(self, config_name: str, layers: tuple[str, ...], names: tuple[str, ...]) -> Packed:
@@ -183,8 +184,8 @@ class Archive:
         if not _fits(config):
             built_for = f"{config.get('os')}/{config.get('architecture')}"
             raise _Absent(f"it is for {built_for[:40]!r}, and this is {_PLATFORM}")
-        rootfs = _field(config, "rootfs", dict)
-        if (kind := _field(rootfs, "type", str)) not in ("", "layers"):
+        rootfs = member(config, "rootfs", dict)
+        if (kind := member(rootfs, "type", str)) not in ("", "layers"):
             raise ArchiveError(f"its root file system is of the unknown type {kind[:40]!r}")
         digests = _texts(rootfs, "diff_ids")
         if not all(digest.startswith("sha256:") for digest in digests):
@@ -193,7 +194,7 @@ class Archive:
             raise ArchiveError(f"it has more than {MAX_LAYERS} layers")
         if len(layers) != len(digests):
             raise ArchiveError(f"it has {len(layers)} layers, but lists {len(digests)} digests")
-        settings = _field(config, "config", dict)
+        settings = member(config, "config", dict)
         return Packed(
             id=f"sha256:{hashlib.sha256(self._file(config_name).read_bytes()).hexdigest()}",
             names=names,
@@ -203,9 +204,9 @@ class Archive:
                 "entrypoint": _texts(settings, "Entrypoint"),
                 "cmd": _texts(settings, "Cmd"),
                 "env": dict(pair.partition("=")[::2] for pair in _texts(settings, "Env")),
-                "user": _field(settings, "User", str),
-                "working_dir": _field(settings, "WorkingDir", str),
-                "stop_signal": _field(settings, "StopSignal", str),
+                "user": member(settings, "User", str),
+                "working_dir": member(settings, "WorkingDir", str),
+                "stop_signal": member(settings, "StopSignal", str),
             },
         )
 
@@ -229,17 +230,17 @@ class Archive:
 
 
 def _fits(target: Json) -> bool:
-    system, architecture = _field(target, "os", str), _field(target, "architecture", str)
+    system, architecture = member(target, "os", str), member(target, "architecture", str)
     return system in ("", "linux") and architecture in ("", _ARCHITECTURE)
 
 
 def _is_artifact(holder: Json) -> bool:
     """A descriptor of a plain image may repeat its configuration's media type here."""
-    return _field(holder, "artifactType", str) not in ("", *_CONFIGS)
+    return member(holder, "artifactType", str) not in ("", *_CONFIGS)
 
 
 def _is_layer(descriptor: Json) -> bool:
-    kind = _field(descriptor, "mediaType", str)
+    kind = member(descriptor, "mediaType", str)
     return not kind or kind.startswith(_LAYER_PREFIXES) or "tar" in kind
 
 
@@ -249,7 +250,7 @@ def _is_name(tag: str) -> bool:
 
 
 def _blob(descriptor: Json) -> str:
-    return "blobs/" + _field(descriptor, "digest", str).replace(":", "/")
+    return "blobs/" + member(descriptor, "digest", str).replace(":", "/")
 
 
 def _few(entries: list[T]) -> list[T]:
@@ -258,18 +259,5 @@ def _few(entries: list[T]) -> list[T]:
     return entries
 
 
-def _field(holder: object, key: str, kind: type[T]) -> T:
-    """A missing or null field is an empty one."""
-    if not isinstance(holder, dict):
-        raise ArchiveError(f"expected an object with {key}, found {type(holder).__name__}")
-    value = kind() if holder.get(key) is None else holder[key]
-    if not isinstance(value, kind):
-        raise ArchiveError(f"{key} must be of type {kind.__name__}, not {type(value).__name__}")
-    return value
-
-
 def _texts(holder: Json, key: str) -> tuple[str, ...]:
-    values = tuple(_field(holder, key, list))
-    if not all(isinstance(value, str) for value in values):
-        raise ArchiveError(f"{key} must be a list of strings")
-    return values
+    return member(holder, key, tuple[str, ...])

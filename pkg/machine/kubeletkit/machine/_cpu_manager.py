@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from kubeletkit.core import KubeletKitError, Rejection
+from kubeletkit.internal.convert import Via
 from kubeletkit.internal.model import Json, format_cpus, parse_cpus, uid
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.machine._config import ResourceConfig
@@ -102,24 +105,25 @@ class CpuManager(HintProvider):
         )
 
     def _restore(self) -> Assignments:
-        saved = self._checkpoint.load()
+        saved = self._checkpoint.load_as(_Saved)
         if saved is None:
             self._save({})
             return {}
-        try:
-            policy = saved["policyName"]
-            shared = parse_cpus(saved["defaultCpuSet"])
-            assignments = {
-                pod: {container: parse_cpus(cpus) for container, cpus in own.items()}
-                for pod, own in saved["entries"].items()
-            }
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise self._checkpoint.corrupt("it does not hold CPU assignments") from error
-        if policy != self._policy.name:
+        if saved.policy_name != self._policy.name:
             raise CorruptCheckpoint(
                 f'configured policy "{self._policy.name}" differs from '
-                f'state checkpoint policy "{policy}"'
+                f'state checkpoint policy "{saved.policy_name}"'
             )
-        if conflict := self._policy.conflict(shared, assignments):
+        if conflict := self._policy.conflict(saved.default_cpu_set, saved.entries):
             raise CorruptCheckpoint(conflict)
-        return assignments
+        return saved.entries
+
+
+_Cpus = Annotated[frozenset[int], Via(str, parse_cpus)]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    policy_name: str
+    default_cpu_set: _Cpus
+    entries: dict[str, dict[str, _Cpus]]

@@ -53,16 +53,7 @@ class Files:
 
     def load(self) -> Record | None:
         """None if the run never got as far as starting. Raises `CorruptCheckpoint`."""
-        data = self.checkpoint.load()
-        if data is None:
-            return None
-        try:
-            fields = data.pop("container")
-            for key in ("started_at", "finished_at"):
-                fields[key] = fields[key] and datetime.fromisoformat(fields[key])
-            return Record(Container(**fields), **data)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise self.checkpoint.corrupt("it does not describe a container") from error
+        return self.checkpoint.load_as(Record)
 
     def outcome(self, record: Record, *, oom_killed: bool) -> Record:
         """The record of a run that has ended. conmon leaves the exit code, unless it was killed."""

@@ -6,12 +6,13 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from kubeletkit.deviceplugin.host._grants import Grant, split_id
-from kubeletkit.deviceplugin.host._scan import File, Unit
+from kubeletkit.deviceplugin.host._scan import Unit
+from kubeletkit.internal.convert import Via
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 
 _log = logging.getLogger(__package__)
@@ -47,11 +48,11 @@ class Allocations:
     def load(self, units: Sequence[Unit]) -> None:
         """With no file yet, pods that hold devices already are taken to hold these `units`."""
         try:
-            if (data := self._checkpoint.load()) is None:
+            if (data := self._checkpoint.load_as(_Saved)) is None:
                 self._save({}, {unit.name: Grant(unit.files) for unit in units})
             else:
-                self.grants, self._first_seen = _decode(data["grants"]), _decode(data["firstSeen"])
-        except (CorruptCheckpoint, LookupError, TypeError) as error:
+                self.grants, self._first_seen = data.grants, data.first_seen
+        except CorruptCheckpoint as error:
             if isinstance(error.__cause__, OSError):
                 raise  # The content may be sound.
             kept = self._checkpoint.set_aside()
@@ -81,11 +82,18 @@ def _encode(grants: Mapping[str, Grant]) -> dict[str, Any]:
     return {"ids": ids, "values": [asdict(grant) for grant in numbers]}
 
 
-def _decode(data: Any) -> dict[str, Grant]:
-    def file(data: Any) -> File:
-        return File(
-            tuple(data["paths"]), data["is_device"], tuple(data["marks"]), tuple(data["key"])
-        )
+@dataclass(frozen=True)
+class _Numbered:
+    ids: dict[str, int]
+    values: list[Grant]
 
-    values = [Grant(tuple(map(file, each["files"])), each["cdi"]) for each in data["values"]]
-    return {id_: values[number] for id_, number in dict(data["ids"]).items()}
+    def grants(self) -> dict[str, Grant]:
+        if not set(self.ids.values()) <= set(range(len(self.values))):
+            raise ValueError("an ID has no grant")
+        return {id_: self.values[number] for id_, number in self.ids.items()}
+
+
+@dataclass(frozen=True)
+class _Saved:
+    grants: Annotated[dict[str, Grant], Via(_Numbered, _Numbered.grants)]
+    first_seen: Annotated[dict[str, Grant], Via(_Numbered, _Numbered.grants)]

@@ -5,14 +5,22 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from google.protobuf.message import DecodeError
 
 from kubeletkit.deviceplugin.kubelet._inventory import Place
+from kubeletkit.internal.convert import Via
 from kubeletkit.internal.model import Json, init_containers, is_sidecar, uid
 from kubeletkit.internal.store import Checkpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
+
+
+def _reply(text: str) -> api_pb2.ContainerAllocateResponse:
+    try:
+        return api_pb2.ContainerAllocateResponse.FromString(base64.b64decode(text, validate=True))
+    except DecodeError as error:
+        raise ValueError(error) from error
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,13 @@ class Grant:
     container: str
     resource: str
     devices: Mapping[str, Place]
-    reply: api_pb2.ContainerAllocateResponse
+    reply: Annotated[api_pb2.ContainerAllocateResponse, Via(str, _reply)]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    resources: list[str]
+    pods: dict[str, list[Grant]]
 
 
 class PodDevices:
@@ -79,21 +93,12 @@ class PodDevices:
 
         Raises CorruptCheckpoint, having restored nothing.
         """
-        data = self.checkpoint.load()
-        if data is None:
+        if (saved := self.checkpoint.load_as(_Saved)) is None:
             return None
-        try:
-            resources = [_expect(str, name) for name in _expect(list, data["resources"])]
-            grants = [
-                (pod_uid, _decode(entry))
-                for pod_uid, entries in _expect(dict, data["pods"]).items()
-                for entry in _expect(list, entries)
-            ]
-        except (KeyError, TypeError, ValueError, DecodeError) as error:
-            raise self.checkpoint.corrupt(f"its content is malformed ({error!r})") from error
-        for pod_uid, grant in grants:
-            self.add(pod_uid, grant)
-        return resources
+        for pod_uid, grants in saved.pods.items():
+            for grant in grants:
+                self.add(pod_uid, grant)
+        return saved.resources
 
 
 def _json(value: object) -> str:
@@ -107,23 +112,3 @@ def _encode(grant: Grant) -> Json:
         "devices": grant.devices,
         "reply": base64.b64encode(grant.reply.SerializeToString()).decode(),
     }
-
-
-def _decode(entry: Json) -> Grant:
-    devices = {
-        id_: None if place is None else tuple(_expect(int, node) for node in place)
-        for id_, place in _expect(dict, entry["devices"]).items()
-    }
-    reply = base64.b64decode(entry["reply"], validate=True)
-    return Grant(
-        _expect(str, entry["container"]),
-        _expect(str, entry["resource"]),
-        devices,
-        api_pb2.ContainerAllocateResponse.FromString(reply),
-    )
-
-
-def _expect(kind: type, value: object) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
 
 from kubeletkit.dra.rules import ClaimError
+from kubeletkit.internal.convert import convert, member
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import MAX_CHECKPOINT_BYTES, CorruptCheckpoint, write_atomic
 
-T = TypeVar("T")
 Key = tuple[str, str]
 """A claim's namespace and name."""
 
@@ -69,22 +68,6 @@ class ClaimRecord:
             }
         )
 
-    @classmethod
-    def decode(cls, entry: Json) -> Self:
-        drivers = _typed(entry["DriverState"], dict)
-        return cls(
-            namespace=_typed(entry["Namespace"], str),
-            name=_typed(entry["ClaimName"], str),
-            uid=_typed(entry["ClaimUID"], str),
-            drivers=tuple(drivers),
-            pods=frozenset(_typed(entry["PodUIDs"], dict)),
-            devices=tuple(
-                _decode(driver, _typed(device, dict))
-                for driver, state in drivers.items()
-                for device in state["Devices"] or ()
-            ),
-        )
-
 
 class ClaimInfoCache:
     """The records, by key. A change takes effect only once it is on disk."""
@@ -98,7 +81,7 @@ class ClaimInfoCache:
                 self.records = {r.key: r for r in _parse(file.read(MAX_CHECKPOINT_BYTES + 1))}
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, RecursionError) as error:
             raise CorruptCheckpoint(
                 f"checkpoint {path} cannot be read: {error}. Removing it lets the node start, "
                 "but the claims that it lists are then never unprepared"
@@ -130,12 +113,13 @@ def _parse(content: bytes) -> list[ClaimRecord]:
     if len(content) > MAX_CHECKPOINT_BYTES:
         raise ValueError(f"it is larger than {MAX_CHECKPOINT_BYTES >> 20} MiB")
     envelope = json.loads(content)
-    if zlib.crc32(_typed(envelope["Data"], str).encode()) != envelope["Checksum"]:
+    text = member(envelope, "Data", str)
+    if zlib.crc32(text.encode()) != member(envelope, "Checksum", int):
         raise ValueError("its checksum does not match")
-    data = json.loads(envelope["Data"])
-    if (data["kind"], data["apiVersion"]) != (_KIND, _VERSION):
+    data = json.loads(text)
+    if (member(data, "kind", str), member(data, "apiVersion", str)) != (_KIND, _VERSION):
         raise ValueError(f"it is not a {_KIND} of version {_VERSION}")
-    return [ClaimRecord.decode(entry) for entry in data["ClaimInfoStateList"] or ()]
+    return [_decode(entry) for entry in member(data, "ClaimInfoStateList", list[Json])]
 
 
 def _encode(device: PreparedDevice) -> Json:
@@ -148,18 +132,20 @@ def _encode(device: PreparedDevice) -> Json:
     }
 
 
-def _decode(driver: str, entry: Json) -> PreparedDevice:
-    return PreparedDevice(
-        driver,
-        pool=_typed(entry["PoolName"], str),
-        device=_typed(entry["DeviceName"], str),
-        share_id=_typed(entry.get("ShareID") or "", str) or None,
-        requests=tuple(_typed(name, str) for name in entry["RequestNames"] or ()),
-        cdi_devices=tuple(_typed(name, str) for name in entry["CDIDeviceIDs"] or ()),
+def _decode(entry: Json) -> ClaimRecord:
+    drivers = convert(Json, entry["DriverState"])
+    devices = tuple(
+        PreparedDevice(
+            driver,
+            pool=convert(str, device["PoolName"]),
+            device=convert(str, device["DeviceName"]),
+            share_id=member(device, "ShareID", str) or None,
+            requests=member(device, "RequestNames", tuple[str, ...]),
+            cdi_devices=member(device, "CDIDeviceIDs", tuple[str, ...]),
+        )
+        for driver, state in drivers.items()
+        for device in member(state, "Devices", list[Json])
     )
-
-
-def _typed(value: Any, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value
+    namespace, name, uid = (convert(str, entry[k]) for k in ("Namespace", "ClaimName", "ClaimUID"))
+    pods = frozenset(convert(Json, entry["PodUIDs"]))
+    return ClaimRecord(namespace, name, uid, tuple(drivers), pods, devices)

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.convert import convert
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.resize._sizes import SIDES, Sizes, amounts
 
@@ -39,7 +40,7 @@ class AllocationState:
             uid = unquote(path.stem)
             try:
                 self._records[uid] = _decode(self._checkpoint(uid).load())
-            except (CorruptCheckpoint, AttributeError, KeyError, TypeError, ValueError) as error:
+            except (CorruptCheckpoint, AttributeError, TypeError, ValueError) as error:
                 logger.warning("Pod %s will be admitted afresh: %s", uid, error)
                 self._checkpoint(uid).set_aside()
 
@@ -66,7 +67,7 @@ class AllocationState:
 
 
 def _decode(data: Any) -> Record:
-    record = Record(**data | {"pod_cgroup": Limits(**data["pod_cgroup"])})
+    record = convert(Record, data)
     for block in (*record.allocated.values(), *record.actuated.values()):
         for side in SIDES:
             amounts(block, side)  # A bad amount must fail here, not in the middle of a resize.
