@@ -14,7 +14,7 @@ import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import Watched, eventually, together
-from kubeletkit.internal.kube import ApiError, connect, url
+from kubeletkit.e2e.harness.api import ApiError, connect, url
 from kubeletkit.internal.tasks import Tasks
 
 from .clusters import kubectl

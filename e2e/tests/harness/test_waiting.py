@@ -15,7 +15,7 @@ class Counter(Watched):
 
     def set(self, *values):
         for value in values:
-            self._changed(None, {"metadata": {"name": "it"}, "value": value})
+            self._changed("MODIFIED", {"metadata": {"name": "it"}, "value": value})
 
     async def pass_through(self, *values):
         self.set(*values)

@@ -8,8 +8,8 @@ from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.core import Quantity
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.e2e.harness import Watched, pod
+from kubeletkit.e2e.harness.api import Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
-from kubeletkit.internal.kube import Client, connect, url
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.runtime import HOST_IMAGE

@@ -22,7 +22,8 @@ from tools.qa.guest.image import SCRATCH, Image, fetch_parts
 from tools.qa.guest.verdict import shortfalls
 
 _SUITES = ("device_plugin_multiple", "pod_resize")
-_CASES = "DP-1,RS-G03,RS-M2,RS-B18,RS-U1"
+_CASES = "DP-1,RS-G03,RS-G19,RS-M2,RS-B18,RS-U1"
+_OWN_SCENARIOS = Path(__file__).with_name("scenarios.py")
 _INTERRUPTED = 130
 
 
@@ -51,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     only = args.only if args.suites or args.only is not None else _CASES
     flags = [
         *(str(file.absolute()) for file in catalog.locate(args.suites or _SUITES)),
-        *([] if only is None else [f"--only={only}"]),
+        str(_OWN_SCENARIOS.absolute()),
+        *([] if only is None else [f"--only={only},V2-*"]),
         f"--node={args.node}",
         f"--patience={args.patience}",
     ]

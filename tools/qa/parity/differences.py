@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from kubeletkit.e2e.harness.scenario import Version, parse_version
+from kubeletkit.e2e.harness.versions import Version, parse_version
 from tools.qa.parity.subject import Observation
 
 

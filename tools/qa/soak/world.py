@@ -13,10 +13,10 @@ from pathlib import Path
 from kubeletkit import podresources
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import Watched, eventually, pod
+from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.programs import soak_driver, soak_plugin
 from kubeletkit.e2e.programs.soak_controls import Controls
-from kubeletkit.internal.kube import ApiError, Client, connect, url
 from kubeletkit.internal.linux import mount, namespaces
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks

@@ -10,7 +10,8 @@ node it is on: it declares `needs`, and is skipped with the reason where one is 
 """
 
 from kubeletkit.e2e.harness import needs
-from kubeletkit.e2e.harness.case import Case, ExecResult
+from kubeletkit.e2e.harness.api import ExecResult
+from kubeletkit.e2e.harness.case import Case
 from kubeletkit.e2e.harness.node import Node
 from kubeletkit.e2e.harness.pods import (
     condition,
@@ -23,7 +24,8 @@ from kubeletkit.e2e.harness.pods import (
     restarts,
     sidecar,
 )
-from kubeletkit.e2e.harness.scenario import KnownFault, Skip, scenario, scenarios
+from kubeletkit.e2e.harness.scenario import Skip, scenario, scenarios
+from kubeletkit.e2e.harness.versions import KnownFault
 from kubeletkit.e2e.harness.waiting import Watched, eventually, together
 
 __all__ = [

@@ -6,12 +6,12 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from kubeletkit.e2e.harness import cgroups, pods
-from kubeletkit.e2e.harness.execution import ExecResult, execute
+from kubeletkit.e2e.harness.api import ExecResult, ignoring, url
 from kubeletkit.e2e.harness.node import Node
-from kubeletkit.e2e.harness.scenario import KnownFault, KnownFaultSeen, Security
+from kubeletkit.e2e.harness.versions import KnownFault, KnownFaultSeen
 from kubeletkit.e2e.harness.waiting import (
     PATIENCE,
     Hopeless,
@@ -21,13 +21,11 @@ from kubeletkit.e2e.harness.waiting import (
     together,
 )
 from kubeletkit.internal.cgroups import Cgroup
-from kubeletkit.internal.kube import ApiError, url
 from kubeletkit.internal.model import Json, name, uid
 from kubeletkit.internal.tasks import Tasks
 
-__all__ = ["Case", "ExecResult"]
-
 T = TypeVar("T")
+Security = Literal["privileged", "baseline", "restricted"]
 PodRef = Json | str
 """A pod of this case, or its name."""
 
@@ -93,7 +91,8 @@ class Case:
 
     def note(self, text: str) -> None:
         """Add a remark, such as a measurement, to the case's line."""
-        self.notes.append(text)
+        if text not in self.notes:
+            self.notes.append(text)
 
     # Pods
 
@@ -166,7 +165,7 @@ class Case:
     async def run(self, pod: PodRef, *command: str, container: str | None = None) -> ExecResult:
         """Run a command in a container, the first by default."""
         container = container or self.pods.objects[_name(pod)]["spec"]["containers"][0]["name"]
-        return await execute(self.client, self.url("pods", _name(pod), "exec"), container, command)
+        return await self.client.exec(self.url("pods", _name(pod), "exec"), container, command)
 
     async def exec(self, pod: PodRef, *command: str, container: str | None = None) -> str:
         """The output of a command that must succeed."""
@@ -182,7 +181,7 @@ class Case:
         self, pod: PodRef, container: str | None = None, *, previous: bool = False
     ) -> str:
         path = self.url("pods", _name(pod), "log")
-        return await self.client.text(path, container=container, previous=str(previous).lower())
+        return await self.client.text(path, container=container, previous=previous)
 
     async def logged(
         self, pod: PodRef, text: str, container: str | None = None, *, times: int = 1
@@ -304,12 +303,9 @@ class Case:
             url("namespaces"), {"metadata": {"name": self.namespace, "labels": labels}}
         )
         self._tasks.spawn(self.pods.run())
-        try:
+        with ignoring(409):
             # Pods are refused until it exists, and its controller may be slow or absent.
             await self.client.create(self.url("serviceaccounts"), {"metadata": {"name": "default"}})
-        except ApiError as error:
-            if error.status != 409:
-                raise
         await self.pods.synced.wait()
 
     async def close(self, *, tidy: bool = True) -> list[str]:

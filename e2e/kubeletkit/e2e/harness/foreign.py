@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.e2e.harness.api import connect, url
 from kubeletkit.e2e.harness.target import Restart, Target, merged
 from kubeletkit.e2e.settings import Foreign
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.documents import load_document
-from kubeletkit.internal.kube import connect, url
 from kubeletkit.internal.model import name
 
 _RESTART_SECONDS = 300

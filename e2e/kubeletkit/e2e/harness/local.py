@@ -35,6 +35,9 @@ class LocalTarget(Target):
     async def set_feature_gates(self, changes: Mapping[str, bool]) -> None:
         await self.cluster.set_feature_gates({**self.original.feature_gates, **changes})
 
+    def runtime_pid(self) -> int | None:
+        return self.cluster.pid("node" if self.original.node == "builtin" else "containerd")
+
     async def feature_gates(self) -> Mapping[str, bool] | None:
         if self.original.node != "builtin":
             return None

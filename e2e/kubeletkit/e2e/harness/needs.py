@@ -1,17 +1,11 @@
 """What a scenario can require of the node. A need answers with what is missing, or with None."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
-from kubeletkit.e2e.harness.scenario import parse_version
-from kubeletkit.internal.kube import ApiError
+from kubeletkit.e2e.harness.node import Node
+from kubeletkit.e2e.harness.versions import parse_version
 
-if TYPE_CHECKING:
-    from kubeletkit.e2e.harness.node import Node
-
-Need = Callable[["Node"], Awaitable[str | None]]
+Need = Callable[[Node], Awaitable[str | None]]
 
 
 def _ability(name: str) -> Need:
@@ -86,13 +80,9 @@ def api(group_version: str) -> Need:
     """The API server serves, for example, `resource.k8s.io/v1`."""
 
     async def need(node: Node) -> str | None:
-        try:
-            await node.client.get(f"/apis/{group_version}")
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return f"needs the API {group_version}, which this cluster does not serve"
-        return None
+        if await node.client.find(f"/apis/{group_version}"):
+            return None
+        return f"needs the API {group_version}, which this cluster does not serve"
 
     return need
 

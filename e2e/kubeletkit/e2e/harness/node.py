@@ -6,16 +6,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from decimal import Decimal
 from typing import Any, TypeVar
 
-from kubeletkit.core import KubeletKitError, Quantity
+from kubeletkit.core import KubeletKitError
+from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.foreign import foreign_target
-from kubeletkit.e2e.harness.pods import is_ready
-from kubeletkit.e2e.harness.scenario import parse_version
+from kubeletkit.e2e.harness.pods import amounts, is_ready
 from kubeletkit.e2e.harness.target import Restart, Target
+from kubeletkit.e2e.harness.versions import parse_version
 from kubeletkit.e2e.harness.waiting import PATIENCE, Watched, eventually
 from kubeletkit.e2e.settings import Foreign, Settings
-from kubeletkit.internal.kube import ApiError, Client, connect, url
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.internal.text import parse_duration
@@ -56,10 +57,10 @@ class Node:
 
     def capacity(self, resource: str) -> int:
         """In whole units, and 0 if the node does not list it."""
-        return Quantity(self.object["status"].get("capacity", {}).get(resource, 0)).value
+        return int(amounts(self.object["status"].get("capacity")).get(resource, 0))
 
-    def allocatable(self, resource: str) -> Quantity:
-        return Quantity(self.object["status"].get("allocatable", {}).get(resource, 0))
+    def allocatable(self, resource: str) -> Decimal:
+        return amounts(self.object["status"].get("allocatable")).get(resource, Decimal())
 
     async def until(
         self, check: Callable[[Json], T | None], what: str, *, within: float = PATIENCE
@@ -100,7 +101,7 @@ class Node:
         wanted = capacity, capacity if allocatable is None else allocatable
 
         def check(node: Json) -> bool:
-            seen = self.capacity(resource), self.allocatable(resource).value
+            seen = self.capacity(resource), int(self.allocatable(resource))
             assert is_ready(node), "the node is not Ready"
             assert seen == wanted, "capacity is {} and allocatable is {}".format(*seen)
             return True

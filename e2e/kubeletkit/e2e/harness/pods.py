@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
+
+from kubernetes.utils import parse_quantity
 
 from kubeletkit.internal.model import Json
 
@@ -45,8 +48,8 @@ def container(
     # The kubelet would expand `$(NAME)` and halve `$$`.
     text = re.sub(r"\$(?=[$(])", "$$", "\n".join(filter(None, lines)))
     built: Json = {"name": name, "command": ["sh", "-c", text]}
-    if amounts := _requirements({"cpu": cpu, "memory": memory, **(resources or {})}):
-        built["resources"] = amounts
+    if wanted := _requirements({"cpu": cpu, "memory": memory, **(resources or {})}):
+        built["resources"] = wanted
     if env:
         built["env"] = [{"name": key, "value": value} for key, value in env.items()]
     return built | fields
@@ -57,9 +60,9 @@ def sidecar(name: str, script: str = "", **options: Any) -> Json:
     return container(name, script, restartPolicy="Always", **options)
 
 
-def _requirements(amounts: Mapping[str, str | int]) -> Json:
+def _requirements(given: Mapping[str, str | int]) -> Json:
     requirements: Json = {}
-    for resource, amount in amounts.items():
+    for resource, amount in given.items():
         request, slash, limit = str(amount).partition("/")
         for side, value in (("requests", request), ("limits", limit if slash else request)):
             if value not in ("", "-"):
@@ -155,6 +158,11 @@ def placed(manifest: Json, *, node: str, image: str, restricted: bool = False) -
         }
         spec.setdefault("securityContext", unprivileged)
     return manifest | {"spec": spec}
+
+
+def amounts(listed: Json | None) -> dict[str, Decimal]:
+    """A resource list, in cores, bytes and units."""
+    return {key: parse_quantity(amount) for key, amount in (listed or {}).items()}  # type: ignore[no-untyped-call]
 
 
 def phase(pod: Json) -> str:

@@ -1,56 +1,15 @@
-"""Declaring scenarios, and the ways in which one can end other than by passing or failing."""
+"""Declaring scenarios, one at a time or as a table."""
 
-from __future__ import annotations
-
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from kubeletkit.core import UsageError
-
-if TYPE_CHECKING:
-    from kubeletkit.e2e.harness.case import Case
-    from kubeletkit.e2e.harness.needs import Need
-
-Security = Literal["privileged", "baseline", "restricted"]
-Version = tuple[int, int]
-
-
-def parse_version(text: str) -> Version:
-    """The major and minor number of a version such as `v1.34.3+k3s1`."""
-    match = re.match(r"v?([0-9]{1,4})\.([0-9]{1,4})", text)
-    if not match:
-        raise UsageError(f"{text!r} is not a Kubernetes version such as v1.34.3")
-    return int(match[1]), int(match[2])
+from kubeletkit.e2e.harness.case import Case, Security
+from kubeletkit.e2e.harness.needs import Need
 
 
 class Skip(Exception):
     """Raise it to skip the case. The message says what is missing."""
-
-
-@dataclass(frozen=True)
-class KnownFault:
-    """A fault of the kubelets from version `since` up to, but not including, `fixed_in`.
-
-    `symptom` is a regular expression that the failure must match, so that an unrelated failure
-    of the same step is not excused.
-    """
-
-    what: str
-    fixed_in: str
-    since: str = "1.0"
-    symptom: str = ""
-
-    def affects(self, version: Version) -> bool:
-        return parse_version(self.since) <= version < parse_version(self.fixed_in)
-
-    def explains(self, failure: AssertionError) -> bool:
-        return re.search(self.symptom, str(failure)) is not None
-
-
-class KnownFaultSeen(Exception):
-    """Ends a case whose step failed just as this kubelet's version is known to."""
 
 
 @dataclass(frozen=True, eq=False)

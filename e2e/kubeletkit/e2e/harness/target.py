@@ -48,6 +48,10 @@ class Target(abc.ABC):
         """The kubelet's gates, if it does not publish them among its metrics."""
         return None
 
+    def runtime_pid(self) -> int | None:
+        """The process that starts the node's containers, where we know it."""
+        return None
+
     def drop_cpu_checkpoint(self) -> None:
         """A kubelet refuses to start on the checkpoint of another CPU policy."""
         (self.paths.root / "cpu_manager_state").unlink(missing_ok=True)

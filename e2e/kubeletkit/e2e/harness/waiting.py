@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TypeVar
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.kube import Client, Informer
+from kubeletkit.e2e.harness.api import ApiError, Client
 from kubeletkit.internal.model import Json, name
 from kubeletkit.internal.tasks import Backoff
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Objects = Mapping[str, Json]
@@ -34,9 +37,35 @@ class Watched:
     def __init__(self, client: Client, path: str, **query: str) -> None:
         self.objects: dict[str, Json] = {}
         self._observers: set[Callable[[], None]] = set()
-        self._informer = Informer(client, path, self._changed, max_delay=2.0, **query)
-        self.run = self._informer.run
-        self.synced = self._informer.synced
+        self.synced = asyncio.Event()
+        self._client, self._path, self._query = client, path, query
+
+    async def run(self) -> None:
+        """List, then watch. A broken watch resumes where it was, so that a hold misses nothing."""
+        version = None
+        while True:
+            try:
+                version = version or await self._list()
+                async with self._client.watch(
+                    self._path, resourceVersion=version, allowWatchBookmarks=True, **self._query
+                ) as changes:
+                    async for kind, obj in changes:
+                        version = obj["metadata"]["resourceVersion"]
+                        if kind != "BOOKMARK":
+                            self._changed(kind, obj)
+            except ApiError as error:
+                log.warning("watching %s: %s", self._path, error)
+                if error.status in (410, 504):  # The version is too old for the server, or too new.
+                    version = None
+            await asyncio.sleep(0.2)
+
+    async def _list(self) -> str:
+        listing = await self._client.get(self._path, **self._query)
+        self.objects.clear()
+        self.objects.update((name(obj), obj) for obj in listing["items"] or ())
+        self.synced.set()
+        self._notify()
+        return str(listing["metadata"]["resourceVersion"])
 
     async def until(
         self, check: Callable[[Objects], T | None], what: str, *, within: float = PATIENCE
@@ -108,11 +137,14 @@ class Watched:
         finally:
             self._observers.discard(observer)
 
-    def _changed(self, old: Json | None, new: Json | None) -> None:
-        if new is not None:
-            self.objects[name(new)] = new
-        elif old is not None:
-            self.objects.pop(name(old), None)
+    def _changed(self, kind: str, obj: Json) -> None:
+        if kind == "DELETED":
+            self.objects.pop(name(obj), None)
+        else:
+            self.objects[name(obj)] = obj
+        self._notify()
+
+    def _notify(self) -> None:
         for observer in list(self._observers):
             observer()
 

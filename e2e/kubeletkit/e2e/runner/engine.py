@@ -15,7 +15,8 @@ from dataclasses import replace
 from kubeletkit.e2e.harness import evidence
 from kubeletkit.e2e.harness.case import Case
 from kubeletkit.e2e.harness.node import Node, open_node
-from kubeletkit.e2e.harness.scenario import KnownFaultSeen, Scenario, Skip
+from kubeletkit.e2e.harness.scenario import Scenario, Skip
+from kubeletkit.e2e.harness.versions import KnownFaultSeen
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.runner.results import Outcome, Result
 from kubeletkit.e2e.settings import Settings
@@ -157,7 +158,7 @@ def _where(error: BaseException) -> str:
     """The traceback; for an expectation that was not met, only the scenario's own lines."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AssertionError | asyncio.CancelledError):
-        plumbing = ("/e2e/_harness/", "/e2e/_runner/", "/asyncio/", "/contextlib.py")
+        plumbing = ("/e2e/harness/", "/e2e/runner/", "/asyncio/", "/contextlib.py")
         own = [frame for frame in frames if not any(part in frame.filename for part in plumbing)]
         return "".join(traceback.format_list(own)).rstrip()
     return "".join(traceback.format_exception(error)).rstrip()

@@ -1,9 +1,9 @@
 """What the device plugin suites share."""
 
 from kubeletkit.e2e.harness import Case, Skip, eventually
-from kubeletkit.internal.kube import url
+from kubeletkit.e2e.harness.api import url
+from kubeletkit.e2e.suites._pod_resources import Api
 from kubeletkit.internal.model import name, namespace
-from kubeletkit.podresources import AsyncClient
 
 SAMPLE = "kubeletkit.e2e.programs.sample_plugin"
 
@@ -24,16 +24,18 @@ def borrow(case: Case, resource: str) -> None:
 
 
 async def no_stale_pods_are_listed(case: Case) -> None:
-    """Both versions of `List` show no pod but those the node really has: on an idle node, none."""
+    """Both versions of `List` are empty. On somebody else's cluster they may show its pods."""
     if missing := case.node.target.lacks.get("sockets"):
         case.skip_check("the pod resources API", missing)
         return
 
+    api = await Api.open(case)
+
     async def look() -> None:
         pods = await case.client.list(url("pods"), fieldSelector=f"spec.nodeName={case.node.name}")
-        known = {(namespace(pod), name(pod)) for pod in pods}
-        async with AsyncClient(case.node.paths) as kubelet:
-            listed = [*await kubelet.list(api="v1"), *await kubelet.list(api="v1alpha1")]
-        assert {(pod.namespace, pod.name) for pod in listed} <= known
+        allowed = set() if case.node.target.temporary else {(namespace(p), name(p)) for p in pods}
+        for reply in (await api.list(), await api.list_v1alpha1()):
+            stale = {(pod.namespace, pod.name) for pod in reply.pod_resources} - allowed
+            assert not stale, f"it shows {sorted(stale)}"
 
     await eventually(look, "List to show no stale pod", within=60)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
-from kubeletkit.e2e.harness import Case, container, eventually, needs, pod, python_pod
+from kubeletkit.e2e.harness import Case, container, needs, pod, python_pod
+from kubeletkit.e2e.harness.api import url
 from kubeletkit.e2e.harness.waiting import Objects, Watched
-from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json
 
 API = "resource.k8s.io/v1"
@@ -48,7 +48,7 @@ class SampleDriver:
             "selectors": [{"cel": {"expression": f'device.driver == "{name}"'}}],
             "config": [driver.opaque(class_config)] if class_config else [],
         }
-        await case.apply(_manifest("DeviceClass", name, spec))
+        await case.apply(manifest("DeviceClass", name, spec))
         # The kubelet would do it too, but only half a minute later.
         everything = url("resourceslices", api=API)
         case.defer(lambda: case.client.delete(everything, fieldSelector=selector))
@@ -79,12 +79,7 @@ class SampleDriver:
 
     async def registered(self, instance: str = "driver", times: int = 1) -> None:
         """Wait until a kubelet has accepted the instance for that many times."""
-
-        async def look() -> None:
-            log = await self.case.logs(instance)
-            assert log.count("is registered with the kubelet") >= times, f"it logs {log[-300:]!r}"
-
-        await eventually(look, f"{instance} to register")
+        await self.case.logged(instance, "is registered with the kubelet", times=times)
 
     async def published(
         self, count: int | None = None, *, unlike: Objects | None = None
@@ -113,11 +108,11 @@ class SampleDriver:
     def claim(self, name: str, *config: Json, requests: Sequence[str] = ("device",)) -> Json:
         """A ResourceClaim for one device a request, to pass to `case.apply`."""
         wanted = [{"name": each, "exactly": {"deviceClassName": self.name}} for each in requests]
-        return _manifest("ResourceClaim", name, {"devices": {"requests": wanted, "config": config}})
+        return manifest("ResourceClaim", name, {"devices": {"requests": wanted, "config": config}})
 
     def template(self, name: str, *config: Json) -> Json:
         """A ResourceClaimTemplate for one device."""
-        return _manifest("ResourceClaimTemplate", name, {"spec": self.claim(name, *config)["spec"]})
+        return manifest("ResourceClaimTemplate", name, {"spec": self.claim(name, *config)["spec"]})
 
 
 def using(*uses: str, name: str = "main") -> Json:
@@ -134,5 +129,5 @@ def pod_with(
     return pod(name, using(entry), resourceClaims=[{"name": entry, **source}], **options)
 
 
-def _manifest(kind: str, name: str, spec: Json) -> Json:
-    return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, "spec": spec}
+def manifest(kind: str, name: str, spec: Json, api: str = API) -> Json:
+    return {"apiVersion": api, "kind": kind, "metadata": {"name": name}, "spec": spec}

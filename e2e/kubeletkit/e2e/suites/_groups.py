@@ -2,15 +2,15 @@
 
 from typing import Any, Self
 
-from kubeletkit.dra.rules import GROUP_LABEL, reservations
 from kubeletkit.e2e.harness import Case, eventually, pod
 from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.suites._drivers import API as CLAIMS_API
-from kubeletkit.e2e.suites._drivers import using
+from kubeletkit.e2e.suites._drivers import manifest, using
 from kubeletkit.internal.model import Json, name, uid
 
 API = "scheduling.k8s.io/v1beta1"
 GATE = "DRAWorkloadResourceClaims"
+GROUP_LABEL = "kubeletkit.dev/pod-group"
 ENTRY = {"name": "my-inline-claim", "resourceClaimTemplateName": "template"}
 
 
@@ -42,9 +42,9 @@ class Group:
         template = {"schedulingPolicy": {"basic": {}}, "resourceClaims": [entry]}
         workload = {"podGroupTemplates": [{"name": "group", **template}]}
         reference = {"workloadName": "workload", "templateName": "group"}
-        await case.apply(_manifest("Workload", "workload", workload))
+        await case.apply(manifest("Workload", "workload", workload, API))
         created = await case.apply(
-            _manifest("PodGroup", "group", {**template, "workloadRef": reference})
+            manifest("PodGroup", "group", {**template, "workloadRef": reference}, API)
         )
         group = cls(case, created, await _has_field(case))
         case.defer(group._clean_up)
@@ -80,7 +80,10 @@ class Group:
         await self.delete()
         claims = await self._case.watch("resourceclaims", CLAIMS_API)
         await claims.until(
-            lambda now: all(self.reservation not in reservations(each) for each in now.values()),
+            lambda now: all(
+                self.reservation not in claim["status"].get("reservedFor", ())
+                for claim in now.values()
+            ),
             "the group's reservation to end",
         )
 
@@ -91,7 +94,3 @@ async def _has_field(case: Case) -> bool:
     body = placed(probe, node=case.node.name, image=case.node.target.image)
     answer = await case.client.create(case.url("pods"), body, dryRun="All")
     return "schedulingGroup" in answer["spec"]
-
-
-def _manifest(kind: str, name: str, spec: Json) -> Json:
-    return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -7,11 +7,11 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.e2e.harness import Case, container, eventually, pod, python_pod, together
+from kubeletkit.e2e.harness import Case, container, eventually, phase, pod, python_pod, together
+from kubeletkit.e2e.harness.api import url
 from kubeletkit.e2e.programs import topology_plugin
 from kubeletkit.e2e.programs.topology_plugin import Offer
-from kubeletkit.internal.kube import url
-from kubeletkit.internal.model import Json, is_finished, name, namespace
+from kubeletkit.internal.model import Json, name, namespace
 from kubeletkit.internal.rpc import channel, describe
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1 import api_pb2_grpc as v1_grpc
@@ -94,7 +94,7 @@ async def refused(call: Awaitable[object], text: str) -> None:
     assert outcome == f"rpc error: code = Unknown desc = {text}"
 
 
-class Bench:
+class Checker:
     """A configured node, perhaps with a plugin, and the checks on what it reports."""
 
     def __init__(self, case: Case, api: Api, offer: Offer | None) -> None:
@@ -136,7 +136,8 @@ class Bench:
             selector = f"spec.nodeName={self.case.node.name}"
             bound = await self.case.client.list(url("pods"), fieldSelector=selector)
             listed = sorted((p.namespace, p.name) for p in (await self.api.list()).pod_resources)
-            assert listed == sorted((namespace(p), name(p)) for p in bound if not is_finished(p))
+            active = (p for p in bound if phase(p) not in ("Succeeded", "Failed"))
+            assert listed == sorted((namespace(p), name(p)) for p in active)
 
         await eventually(look, "the list to have the node's pods")
 

@@ -1,25 +1,18 @@
-"""A pod under resize, and what must hold of its spec, status and cgroups.
+"""A pod under resize, and what must hold of its spec, status and cgroups."""
 
-Expected values are worked out here from the tables, not by the code that a node runs.
-"""
-
-import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
 from kubeletkit.e2e.harness import Case, condition, container, container_status, pod, restarts
-from kubeletkit.e2e.harness.pods import is_ready, placed
+from kubeletkit.e2e.harness.pods import amounts, is_ready, placed
+from kubeletkit.e2e.suites import _resize_expected as expected
 from kubeletkit.e2e.suites._resize_cases import Layout, Size
-from kubeletkit.internal.cgroups import Cgroup, curved_weight, linear_weight
-from kubeletkit.internal.model import Json, Resources, all_containers, quantities, total
-from kubeletkit.resize.changes import strategic_patch
+from kubeletkit.internal.model import Json
 
 NAME = "resized"
 PENDING, IN_PROGRESS = "PodResizePending", "PodResizeInProgress"
-_CAP_SYS_RESOURCE = 24
 
 
 def manifest(layout: Layout, script: str = "") -> Json:
@@ -45,13 +38,17 @@ def _container(name: str, size: Size, script: str = "") -> Json:
     return built
 
 
-def _amounts(holder: Json) -> tuple[Resources, Resources]:
+def _amounts(holder: Json) -> expected.Requirements:
     block = holder.get("resources") or {}
-    return quantities(block.get("requests")), quantities(block.get("limits"))
+    return amounts(block.get("requests")), amounts(block.get("limits"))
 
 
-def _expected(size: Size) -> tuple[Resources, Resources]:
+def _expected(size: Size) -> expected.Requirements:
     return _amounts(_container("", size))
+
+
+def _qos_class(layout: Layout) -> str:
+    return expected.qos_class([_expected(size) for size in layout.values()])
 
 
 def is_complete(now: Json) -> bool:
@@ -64,8 +61,9 @@ def is_complete(now: Json) -> bool:
 
 
 def check_spec(now: Json, layout: Layout) -> None:
-    assert [c["name"] for c in all_containers(now)] == list(layout)
-    for found, (name, size) in zip(all_containers(now), layout.items(), strict=True):
+    containers = [*now["spec"].get("initContainers", ()), *now["spec"]["containers"]]
+    assert [c["name"] for c in containers] == list(layout)
+    for found, (name, size) in zip(containers, layout.items(), strict=True):
         assert _amounts(found) == _expected(size), f"the spec of {name} is {_amounts(found)}"
         policy = found.get("resizePolicy")
         assert policy == _container(name, size).get("resizePolicy"), f"{name} has {policy}"
@@ -74,7 +72,7 @@ def check_spec(now: Json, layout: Layout) -> None:
 def check_status(now: Json, *, allocated: Layout, actual: Layout) -> None:
     for name in actual:
         status = container_status(now, name)
-        held = quantities(status.get("allocatedResources"))
+        held = amounts(status.get("allocatedResources"))
         assert held == _expected(allocated[name])[0], f"{name} is allocated {held}"
         assert _amounts(status) == _expected(actual[name]), f"{name} reports {_amounts(status)}"
 
@@ -109,7 +107,10 @@ class Subject:
         self._restarts.update(restarted)
         now = await self.verify(reply["metadata"]["generation"])
         for name in restarted:
-            await self._check_oom_score(now, name)
+            capacity = self.case.node.capacity("memory")
+            requests, _ = _expected(self.layout[name])
+            wanted = expected.oom_score(_qos_class(self.layout), requests, capacity)
+            await check_oom_score(self.case, name, wanted)
         return now
 
     async def verify(self, generation: int = 0) -> Json:
@@ -125,6 +126,7 @@ class Subject:
 
         now = await self.case.until(NAME, at_rest, "at its size")
         check_spec(now, self.layout)
+        assert now["status"]["qosClass"] == _qos_class(self.layout)
         self.check_restarts(now)
         self.check_cgroups(now, self.layout)
         return now
@@ -137,68 +139,37 @@ class Subject:
 
     def check_cgroups(self, now: Json, layout: Layout) -> None:
         each = {name: _expected(size) for name, size in layout.items()}
-        for name, (requests, limits) in each.items():
-            _check_cgroup(self.case.cgroup(now, name), name, requests, limits)
-        requests, limits = (total(side) for side in zip(*each.values(), strict=True))
-        capped = {r: q for r, q in limits.items() if all(r in own for _, own in each.values())}
-        _check_cgroup(self.case.cgroup(now), "the pod", requests, capped)
-
-    async def _check_oom_score(self, now: Json, name: str) -> None:
-        score = int(await self.case.exec(now, "cat", "/proc/1/oom_score_adj", container=name))
-        wanted = -997
-        if now["status"]["qosClass"] == "Burstable":
-            request = _expected(self.layout[name])[0]["memory"].value
-            wanted = min(max(1000 - 1000 * request // self.case.node.capacity("memory"), 3), 999)
-        if score != wanted and wanted < (lowest := _lowest_oom_score()):
-            wanted, remark = lowest, f"this machine allows no oom_score_adj below {lowest}"
-            if remark not in self.case.notes:
-                self.case.note(remark)
-        assert score == wanted, f"oom_score_adj of {name} is {score}, not {wanted}"
+        for name, wanted in [*each.items(), (None, expected.pod_requirements(each.values()))]:
+            if cgroup := self.case.cgroup(now, name):
+                for file, right in expected.cgroup_files(cgroup.version, *wanted).items():
+                    found = (cgroup.directory(file.partition(".")[0]) / file).read_text().strip()
+                    assert found in right, f"{file} of {name or 'the pod'} is {found}, not {right}"
 
 
-def _lowest_oom_score() -> int:
-    """Going below one's own takes CAP_SYS_RESOURCE, which a sandbox may withhold even from root."""
-    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    if int(capabilities, 16) >> _CAP_SYS_RESOURCE & 1:
-        return -1000
-    return int(Path("/proc/self/oom_score_adj").read_text())
+async def check_oom_score(case: Case, name: str, wanted: int) -> None:
+    """A node that may not go as low as `wanted` must go exactly as low as it may."""
+    score = int(await case.exec(NAME, "cat", "/proc/1/oom_score_adj", container=name))
+    if score > wanted:
+        pid = case.node.target.runtime_pid()
+        if pid is None:
+            why = f"it is {score}, and the node cannot be asked whether it may set {wanted}"
+            case.skip_check("oom_score_adj", why)
+            return
+        if (lowest := expected.lowest_oom_score(Path(f"/proc/{pid}"))) > wanted:
+            wanted = lowest
+            case.note(f"the node may set no oom_score_adj below {lowest}")
+    assert score == wanted, f"oom_score_adj of {name} is {score}, not {wanted}"
 
 
 async def send_patch(case: Case, before: Layout, after: Layout) -> Json:
     """Sends the two-way strategic merge patch between two layouts to `/resize`."""
-    old, new = manifest(before), manifest(after)
-    if list(before) == list(after):
-        patch = strategic_patch(old, new)
-    else:
-        whole = placed(new, node=case.node.name, image=case.node.target.image, restricted=True)
-        added = [c for c in whole["spec"]["containers"] if c["name"] not in before]
-        removed = [{"name": name, "$patch": "delete"} for name in before if name not in after]
-        spec: Json = {"$setElementOrder/containers": [{"name": name} for name in after]}
-        patch = {"spec": spec | ({"containers": added + removed} if added else {})}
+    old, new = (
+        placed(manifest(layout), node=case.node.name, image=case.node.target.image, restricted=True)
+        for layout in (before, after)
+    )
+    patch = expected.two_way_patch(old, new)
     return await case.client.patch(case.url("pods", NAME, "resize"), patch, "strategic")
 
 
 def _container_ids(now: Json, names: Iterable[str]) -> dict[str, str]:
     return {name: container_status(now, name)["containerID"] for name in names}
-
-
-def _check_cgroup(cgroup: Cgroup | None, who: str, requests: Resources, limits: Resources) -> None:
-    if cgroup is None:
-        return
-    found = cgroup.read()
-    shares = max(requests["cpu"].milli * 1024 // 1000, 2) if "cpu" in requests else 2
-    if found.cpu_weight is None:
-        assert found.cpu_shares == shares, f"{who} has {found}, not {shares} shares"
-    else:
-        weights = linear_weight(shares), curved_weight(shares)
-        assert found.cpu_weight in weights, f"{who} has {found}, not a weight in {weights}"
-
-    quotas: list[int | None] = [None]
-    if "cpu" in limits:
-        exact = max(limits["cpu"].milli * 100, 1000)
-        quotas = [exact, math.ceil(exact / 1000) * 1000]
-    assert found.cpu_quota in quotas, f"{who} has {found}, not a quota in {quotas}"
-
-    page = os.sysconf("SC_PAGE_SIZE")
-    memory = limits["memory"].value // page * page if "memory" in limits else None
-    assert found.memory == memory, f"{who} has {found}, not a memory limit of {memory}"

@@ -4,7 +4,6 @@ import json
 
 from kubeletkit.e2e.harness import Case, condition, container, needs, pod, scenario
 from kubeletkit.internal.model import Json, name, namespace, uid
-from kubeletkit.resize import resized
 
 ENDPOINT = needs.gate("KubeletAllocatedPodsEndpoint")
 
@@ -44,9 +43,11 @@ async def test_deferred_resize(case: Case) -> None:
         _check(await allocated(), started)
 
     with case.step("ask for all of the node's CPU"):
-        desired = resized(started, cpu=case.node.allocatable("cpu"))
-        del desired["metadata"]["resourceVersion"]  # A status write since would be a conflict.
-        await case.client.replace(case.url("pods", "grower", "resize"), desired)
+        size = container(cpu=str(case.node.allocatable("cpu")), memory="100Mi")["resources"]
+        await case.client.update(
+            case.url("pods", "grower", "resize"),
+            lambda now: now["spec"]["containers"][0].update(resources=size),
+        )
         await case.until(
             started,
             lambda now: (condition(now, "PodResizePending") or {})["reason"] == "Deferred",

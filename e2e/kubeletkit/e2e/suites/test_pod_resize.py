@@ -10,6 +10,7 @@ from kubeletkit.e2e.harness import (
     scenario,
     scenarios,
 )
+from kubeletkit.e2e.harness.api import ApiError
 from kubeletkit.e2e.harness.waiting import Hopeless
 from kubeletkit.e2e.suites._resize_cases import DUMMY, REFUSALS, RESIZES, Refusal, Resize, Size
 from kubeletkit.e2e.suites._resize_checks import (
@@ -23,7 +24,6 @@ from kubeletkit.e2e.suites._resize_checks import (
     manifest,
     send_patch,
 )
-from kubeletkit.internal.kube import ApiError
 from kubeletkit.internal.model import Json
 
 
@@ -75,18 +75,15 @@ async def test_read_and_replace(case: Case) -> None:
     subject.layout = {"c1": Size("25m/-", "25Mi/-")}
     path = case.url("pods", NAME, "resize")
 
-    async def replace() -> Json:
-        current = await case.client.get(path)
+    def grow(current: Json) -> None:
         assert current["metadata"]["generation"] == 1
         current["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "25m", "memory": "25Mi"}
-        return await case.client.replace(path, current)
 
     async def same_as_the_pod() -> None:
         assert await case.client.get(path) == await case.get(NAME)
 
     with case.step("replace"):
-        # A status write between the two calls is a conflict.
-        reply = await eventually(replace, "the replacement to be accepted")
+        reply = await case.client.update(path, grow)
         assert reply["metadata"]["generation"] == 2
         check_spec(reply, subject.layout)
         await subject.completes(reply)

@@ -26,10 +26,10 @@ from kubeletkit.e2e.suites._pod_resources import (
     STATIC,
     Api,
     Ask,
-    Bench,
+    Checker,
     refused,
 )
-from kubeletkit.internal.model import Json, parse_cpus
+from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.podresources import AsyncClient, Event
 
@@ -41,63 +41,63 @@ async def two_real_cpus(node: Node) -> str | None:
     return None if node.capacity("cpu") >= 2 else "needs 2 CPUs that are not simulated"
 
 
-async def list_steps(case: Case, bench: Bench) -> None:
+async def list_steps(case: Case, checker: Checker) -> None:
     with case.step("L1: no workloads"):
-        await bench.lists_the_nodes_pods()
-        await bench.lists()
+        await checker.lists_the_nodes_pods()
+        await checker.lists()
 
     with case.step("L2: pods that ask for nothing"):
         idle = Ask("pod-00"), Ask("pod-01")
-        await bench.start(*idle)
-        await bench.lists(*idle)
-        await bench.delete(*idle)
+        await checker.start(*idle)
+        await checker.lists(*idle)
+        await checker.delete(*idle)
 
     mixed = Ask("pod-00"), Ask("pod-01", 2, 1), Ask("pod-02", 2), Ask("pod-03", 1, 1)
     with case.step("L3: a mix of pods"):
-        await bench.start(*mixed)
-        await bench.lists(*mixed)
-        await bench.delete(*mixed)
+        await checker.start(*mixed)
+        await checker.lists(*mixed)
+        await checker.delete(*mixed)
 
     with case.step("L4: a pod is added"):
-        await bench.start(*mixed[:3])
-        before = await bench.lists(*mixed[:3])
-        await bench.start(mixed[3])
-        assert before.items() <= (await bench.lists(*mixed)).items()
-        await bench.delete(*mixed)
+        await checker.start(*mixed[:3])
+        before = await checker.lists(*mixed[:3])
+        await checker.start(mixed[3])
+        assert before.items() <= (await checker.lists(*mixed)).items()
+        await checker.delete(*mixed)
 
     with case.step("L5: a pod is deleted"):
         doomed = Ask("pod-01", 2, 1)
         others = Ask("pod-00", 1), Ask("pod-02"), Ask("pod-03", 1, 1)
-        await bench.start(doomed, *others)
-        before = await bench.lists(doomed, *others)
-        await bench.delete(doomed)
-        assert (await bench.lists(*others)).items() <= before.items()
+        await checker.start(doomed, *others)
+        before = await checker.lists(doomed, *others)
+        await checker.delete(doomed)
+        assert (await checker.lists(*others)).items() <= before.items()
 
 
 @scenario("PR-1", "static policy, devices with topology", needs=[*CONFIGURABLE, needs.cpus(6)])
 async def test_static_policy_with_devices(case: Case) -> None:
-    bench = await Bench.set_up(case, STATIC, SRIOV)
-    await list_steps(case, bench)
-    await bench.allocatable_is(exclusive_cpus=True)
+    checker = await Checker.set_up(case, STATIC, SRIOV)
+    await list_steps(case, checker)
+    await checker.allocatable_is(exclusive_cpus=True)
 
 
 @scenario("PR-2", "policy none, devices with topology", needs=CONFIGURABLE)
 async def test_no_policy_with_devices(case: Case) -> None:
-    bench = await Bench.set_up(case, NONE, SRIOV)
-    await bench.allocatable_is(exclusive_cpus=False)
+    checker = await Checker.set_up(case, NONE, SRIOV)
+    await checker.allocatable_is(exclusive_cpus=False)
 
 
 @scenario("PR-3", "static policy, no devices", needs=[*CONFIGURABLE, needs.cpus(6)])
 async def test_static_policy_without_devices(case: Case) -> None:
-    bench = await Bench.set_up(case, STATIC)
-    await list_steps(case, bench)
-    await bench.allocatable_is(exclusive_cpus=True)
+    checker = await Checker.set_up(case, STATIC)
+    await list_steps(case, checker)
+    await checker.allocatable_is(exclusive_cpus=True)
 
 
 @scenario("PR-4", "policy none, no devices", needs=CONFIGURABLE)
 async def test_no_policy_without_devices(case: Case) -> None:
-    bench = await Bench.set_up(case, NONE)
-    await bench.allocatable_is(exclusive_cpus=False)
+    checker = await Checker.set_up(case, NONE)
+    await checker.allocatable_is(exclusive_cpus=False)
 
 
 @scenario(
@@ -106,9 +106,9 @@ async def test_no_policy_without_devices(case: Case) -> None:
     needs=[*CONFIGURABLE, needs.gate(ALLOCATABLE_GATE, on=None)],
 )
 async def test_allocatable_with_its_gate_off(case: Case) -> None:
-    bench = await Bench.set_up(case, {"featureGates": {ALLOCATABLE_GATE: False}})
-    await bench.lists_the_nodes_pods()
-    await refused(bench.api.allocatable(), "Pod Resources API GetAllocatableResources disabled")
+    checker = await Checker.set_up(case, {"featureGates": {ALLOCATABLE_GATE: False}})
+    await checker.lists_the_nodes_pods()
+    await refused(checker.api.allocatable(), "Pod Resources API GetAllocatableResources disabled")
 
 
 @scenario(
@@ -117,17 +117,17 @@ async def test_allocatable_with_its_gate_off(case: Case) -> None:
     needs=[*CONFIGURABLE, needs.restart, needs.cpus(2)],
 )
 async def test_devices_without_topology_over_a_restart(case: Case) -> None:
-    bench = await Bench.set_up(case, STATIC, KUBEVIRT)
-    await bench.allocatable_is(exclusive_cpus=True)
+    checker = await Checker.set_up(case, STATIC, KUBEVIRT)
+    await checker.allocatable_is(exclusive_cpus=True)
     holder = Ask("pod-01", 1, 1, container="cnt-01")
-    await bench.start(holder)
-    before = await bench.lists(holder)
+    await checker.start(holder)
+    before = await checker.lists(holder)
 
     with case.step("restart the kubelet"):
         await case.node.restart()
         assert not case.node.object["spec"].get("unschedulable")
-        assert await bench.lists(holder) == before
-        await bench.allocatable_is(exclusive_cpus=True)
+        assert await checker.lists(holder) == before
+        await checker.allocatable_is(exclusive_cpus=True)
 
 
 @scenario(
@@ -136,7 +136,7 @@ async def test_devices_without_topology_over_a_restart(case: Case) -> None:
     needs=[*CONFIGURABLE, needs.restart, needs.cgroups, two_real_cpus],
 )
 async def test_one_cpu_on_real_hardware(case: Case) -> None:
-    bench = await Bench.set_up(case, STATIC, machine=None)
+    checker = await Checker.set_up(case, STATIC, machine=None)
     online = await _allowed_cpus(case, await case.start(pod("shared")))
     shared, pinned = Ask("shared", container="main"), Ask("pinned", 1)
 
@@ -148,34 +148,37 @@ async def test_one_cpu_on_real_hardware(case: Case) -> None:
 
     with case.step("the CPU leaves the shared pool"):
         assert RESERVED in online
-        await bench.start(pinned)
-        before = await bench.lists(shared, pinned)
+        await checker.start(pinned)
+        before = await checker.lists(shared, pinned)
         own = before["pinned"].cpus
         assert await _allowed_cpus(case, "pinned") == own
         await runs_on("shared", online - own)
 
     with case.step("restart the kubelet"):
         await case.node.restart()
-        assert await bench.lists(shared, pinned) == before
+        assert await checker.lists(shared, pinned) == before
         assert await _allowed_cpus(case, await case.start(pod("later"))) == online - own
         assert await _allowed_cpus(case, "pinned") == own
         assert restarts(await case.get("pinned")) == 0
 
     with case.step("a pod that wants one CPU too many is rejected"):
         left = len(online) - 2
-        greedy = await case.create(bench.manifest(Ask("greedy", left + 1), nodeName=case.node.name))
+        greedy = await case.create(
+            checker.manifest(Ask("greedy", left + 1), nodeName=case.node.name)
+        )
         status = (await case.finished(greedy))["status"]
         assert status["reason"] == "UnexpectedAdmissionError"
         assert f"satisfy request: requested={left + 1}, available={left}" in status["message"]
 
     with case.step("the CPU comes back"):
-        await bench.delete(pinned)
+        await checker.delete(pinned)
         await runs_on("shared", online)
 
 
 async def _allowed_cpus(case: Case, owner: Json | str) -> frozenset[int]:
-    line = await case.exec(owner, "grep", "Cpus_allowed_list", "/proc/1/status")
-    return parse_cpus(line.partition(":")[2])
+    line = await case.exec(owner, "grep", "Cpus_allowed:", "/proc/1/status")
+    mask = int(line.partition(":")[2].replace(",", ""), 16)
+    return frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
 
 
 @scenario(
@@ -187,7 +190,7 @@ async def test_a_changed_policy(case: Case) -> None:
     checkpoint = case.node.paths.root / "cpu_manager_state"
     await case.node.reconfigure(NONE)
     of_policy_none = checkpoint.read_bytes()
-    await Bench.set_up(case, STATIC)
+    await Checker.set_up(case, STATIC)
 
     try:
         await case.node.restart(while_stopped=lambda: checkpoint.write_bytes(of_policy_none))
@@ -208,16 +211,16 @@ async def test_a_changed_policy(case: Case) -> None:
 )
 async def test_single_numa_node(case: Case) -> None:
     config = {**STATIC, "topologyManagerPolicy": "single-numa-node"}
-    bench = await Bench.set_up(case, config, SRIOV, machine="2x4x1")
+    checker = await Checker.set_up(case, config, SRIOV, machine="2x4x1")
 
     with case.step("three devices span both nodes"):
-        wide = await case.finished(await case.create(bench.manifest(Ask("wide", 1, 3))))
+        wide = await case.finished(await case.create(checker.manifest(Ask("wide", 1, 3))))
         assert wide["status"]["reason"] == "TopologyAffinityError"
 
     with case.step("two pods of two devices get a node each"):
         pair = Ask("first", 1, 2), Ask("second", 1, 2)
-        await bench.start(*pair)
-        for held in (await bench.lists(*pair)).values():
+        await checker.start(*pair)
+        for held in (await checker.lists(*pair)).values():
             assert {SRIOV.devices[id] for id in held.devices} == {cpu // 4 for cpu in held.cpus}
 
 
@@ -269,7 +272,7 @@ async def test_the_rate_limit(case: Case) -> None:
     needs=[needs.sockets, needs.restart],
 )
 async def test_a_watch_over_a_restart(case: Case) -> None:
-    bench = await Bench.set_up(case, offer=SRIOV)
+    checker = await Checker.set_up(case, offer=SRIOV)
     client = await case.enter(AsyncClient(case.node.paths))
     seen: list[Event] = []
 
@@ -288,15 +291,15 @@ async def test_a_watch_over_a_restart(case: Case) -> None:
 
     (await case.enter(Tasks())).spawn(follow())
     first, second = Ask("first", devices=2), Ask("second", devices=1)
-    await bench.start(first)
+    await checker.start(first)
     await has_seen(("assigned", "first"))
 
     await case.node.restart()
-    await bench.allocatable_is(exclusive_cpus=False)
-    await bench.start(second)
-    held = await bench.lists(first, second)
+    await checker.allocatable_is(exclusive_cpus=False)
+    await checker.start(second)
+    held = await checker.lists(first, second)
     await has_seen(("assigned", "first"), ("assigned", "second"))
 
-    await bench.delete(first)
+    await checker.delete(first)
     await has_seen(("assigned", "first"), ("assigned", "second"), ("released", "first"))
     assert set(seen[0].ids) == set(seen[2].ids) == held["first"].devices

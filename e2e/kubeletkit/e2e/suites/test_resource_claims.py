@@ -12,8 +12,8 @@ from kubeletkit.e2e.harness import (
     together,
 )
 from kubeletkit.e2e.suites._drivers import NEEDS, SampleDriver, pod_with, using
+from kubeletkit.e2e.suites._pod_resources import Api
 from kubeletkit.internal.model import uid
-from kubeletkit.podresources import AsyncClient
 
 
 async def devices_in(case, member, container=None):
@@ -171,13 +171,14 @@ async def test_pod_resources(case):
     claim = await case.apply(driver.claim("own"))
     await case.start(pod_with("p", claim="own"))
 
-    async with AsyncClient(case.node.paths) as client:
-        listed = await client.get("p", case.namespace)
-    (held,) = listed.containers[0].claims
-    assert (held.namespace, held.name) == (case.namespace, "own")
-    (device,) = held.devices
-    assert (device.driver, device.pool, device.device) == (driver.name, case.node.name, "dev-0")
-    assert list(device.cdi_devices) == [f"k8s.{driver.name}/claim={uid(claim)}-0-dev-0"]
+    listed = await (await Api.open(case)).get(case.namespace, "p")
+    (held,) = listed.containers[0].dynamic_resources
+    assert (held.claim_namespace, held.claim_name) == (case.namespace, "own")
+    (device,) = held.claim_resources
+    assert (device.driver_name, device.pool_name) == (driver.name, case.node.name)
+    assert device.device_name == "dev-0"
+    names = [each.name for each in device.cdi_devices]
+    assert names == [f"k8s.{driver.name}/claim={uid(claim)}-0-dev-0"]
 
 
 @scenario("RC-09", "a driver's successor finishes its work", needs=NEEDS, parallel=True)

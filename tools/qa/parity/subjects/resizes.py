@@ -70,7 +70,7 @@ class Resizes(Subject):
         async def run() -> object:
             before = await self.case.get(name)
             own = {c["name"]: c["resources"] for c in all_containers(before)}[member]
-            whole = self.case.node.allocatable("cpu").milli * (1 if how == "all" else 2)
+            whole = int(self.case.node.allocatable("cpu") * 1000) * (1 if how == "all" else 2)
             cpu = Quantity.from_milli(whole)
             told = await self._resize(name, member, {"cpu": f"{cpu}/{cpu}"})
             back = f"{own['requests']['cpu']}/{own['limits']['cpu']}"
