@@ -6,11 +6,14 @@ from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
 from kubeletkit.internal.releases import (
+    GATES,
     check_known,
     for_kubernetes,
     for_ours,
     gates_flag,
+    is_on,
     parse_gates,
+    parse_release,
     with_defaults,
 )
 
@@ -29,6 +32,40 @@ from kubeletkit.internal.releases import (
 )
 def test_kubernetes_is_told_only_of_gates_that_its_release_knows(gate, release, told):
     assert for_kubernetes({gate: True}, release) == ({gate: True} if told else {})
+
+
+@pytest.mark.parametrize(
+    ("gate", "minor", "on"),
+    [
+        ("ResourceHealthStatus", 30, False),
+        ("ResourceHealthStatus", 35, False),
+        ("ResourceHealthStatus", 36, True),
+        ("GenericWorkload", 37, False),
+        ("SidecarContainers", 37, True),
+    ],
+)
+def test_a_gates_default_follows_its_stage(gate, minor, on):
+    assert GATES[gate].default((1, minor)) is on
+
+
+def test_stages_are_listed_in_order():
+    assert all(list(gate.stages) == sorted(gate.stages) for gate in GATES.values())
+
+
+def test_our_components_default_to_what_they_implement():
+    assert is_on("KubeletPodResourcesGet")
+    assert not is_on("KubeletPodResourcesGet", {"KubeletPodResourcesGet": False})
+    assert not is_on("MemoryQoS")
+
+
+def test_a_gate_that_only_kubernetes_can_offer_is_left_for_it_to_refuse():
+    gates = {"InPlacePodLevelResourcesVerticalScaling": True}
+    assert for_kubernetes(gates, (1, 34)) == gates
+
+
+@pytest.mark.parametrize("version", ["1.34", "v1.34.3+k3s1", "1.34+"])
+def test_a_version_gives_its_release(version):
+    assert parse_release(version) == (1, 34)
 
 
 def test_our_components_are_told_only_of_gates_that_they_act_on():

@@ -1,9 +1,11 @@
-"""Which component is told about which feature gate.
+"""What differs between Kubernetes releases: the feature gates, and the facts that no gate tells.
 
 Kubernetes programs refuse to start on a gate that they do not know, and our own components
-implement features of releases newer than those programs. So a gate cannot go everywhere.
+implement features of releases newer than those programs. So a gate cannot go everywhere, and its
+row also says which of our components act on it.
 """
 
+import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,45 +16,108 @@ from kubeletkit.core import UsageError
 Release = tuple[int, int]
 Ours = Literal["node", "claim-controller", "podgroups"]
 
+OLDEST = (1, 30)
+OURS = (1, 37)  # The release that our components behave as.
+
+# The first release in which each of these holds.
+DRA_V1 = (1, 34)
+LOWERS_MEMORY_IN_PLACE = (1, 34)
+COUNTERS_IN_OWN_SLICES = (1, 35)
+RESIZE_CHECKS_NODE_SIZE = (1, 36)
+RESIZE_TOLERATES_CLAIMS = (1, 37)
+NATIVE_POD_GROUPS = (1, 37)
+
+Stage = enum.Enum("Stage", "ALPHA BETA_OFF BETA STABLE DEPRECATED LOCKED REMOVED")
+ALPHA, BETA_OFF, BETA, STABLE, DEPRECATED, LOCKED, REMOVED = Stage
+
 
 @dataclass(frozen=True)
 class Gate:
-    since: Release
-    """The first release whose programs know it."""
+    stages: Mapping[int, Stage]
+    """By the minor release in which each begins, in order."""
 
     ours: tuple[Ours, ...] = ("node",)
     """Our components that act on it."""
 
-    removed: Release | None = None
-    """The first release whose programs no longer know it."""
+    backported: bool = False
+    """Ours offer it on any release, so it is kept from Kubernetes programs that lack it."""
+
+    fixed: bool | None = None
+    """The only value that the built-in node implements."""
 
     builtin_default: bool = False
     """Whether it is switched on beside the built-in node, unless the user says otherwise."""
 
-    def known_to(self, release: Release) -> bool:
-        return self.since <= release and (self.removed is None or release < self.removed)
+    def stage(self, release: Release) -> Stage | None:
+        begun = [stage for minor, stage in self.stages.items() if (1, minor) <= release]
+        return begun[-1] if begun else None
+
+    def default(self, release: Release) -> bool:
+        """A feature that has yet to come is off, and one whose gate has gone is on."""
+        return self.stage(release) not in (None, ALPHA, BETA_OFF)
+
+    def withheld_from(self, release: Release) -> bool:
+        return self.backported and self.stage(release) in (None, REMOVED)
 
 
-_GROUP_CLAIMS: tuple[Ours, ...] = ("node", "claim-controller", "podgroups")
+_ALL: tuple[Ours, ...] = ("node", "claim-controller", "podgroups")
 
 GATES: Mapping[str, Gate] = {
-    "DRAAdminAccess": Gate((1, 32), ("claim-controller",)),
-    "DRAWorkloadResourceClaims": Gate((1, 36), _GROUP_CLAIMS),
-    "DisableCPUQuotaWithExclusiveCPUs": Gate((1, 33)),
-    "GenericWorkload": Gate((1, 35), _GROUP_CLAIMS),
-    "InPlacePodVerticalScalingInitContainers": Gate((1, 36)),
-    "KubeletAllocatedPodsEndpoint": Gate((1, 37), builtin_default=True),
-    "KubeletPodResourcesGetAllocatable": Gate((1, 21), removed=(1, 30)),
-    "KubeletPodResourcesListUseActivePods": Gate((1, 34)),
+    "AllAlpha": Gate({0: ALPHA}, fixed=False),
+    "DRAAdminAccess": Gate(
+        {32: ALPHA, 34: BETA, 36: LOCKED}, ("claim-controller",), backported=True
+    ),
+    "DRAWorkloadResourceClaims": Gate({36: ALPHA, 37: BETA_OFF}, _ALL, backported=True),
+    "DisableCPUQuotaWithExclusiveCPUs": Gate(
+        {33: BETA, 36: DEPRECATED, 37: LOCKED}, backported=True
+    ),
+    "DynamicResourceAllocation": Gate(
+        {26: ALPHA, 32: BETA_OFF, 34: STABLE, 35: LOCKED}, fixed=True
+    ),
+    "GenericWorkload": Gate({35: ALPHA, 37: BETA_OFF}, _ALL, backported=True),
+    "InPlacePodLevelResourcesVerticalScaling": Gate({35: ALPHA, 36: BETA}),
+    "InPlacePodVerticalScaling": Gate({27: ALPHA, 33: BETA, 35: LOCKED}, fixed=True),
+    "InPlacePodVerticalScalingExclusiveCPUs": Gate({32: ALPHA}, fixed=False),
+    "InPlacePodVerticalScalingExclusiveMemory": Gate({34: ALPHA}, fixed=False),
+    "InPlacePodVerticalScalingInitContainers": Gate(
+        {36: BETA, 37: LOCKED}, backported=True, fixed=True
+    ),
+    "KubeletAllocatedPodsEndpoint": Gate({37: ALPHA}, backported=True, builtin_default=True),
+    "KubeletPodResourcesDynamicResources": Gate({27: ALPHA, 34: BETA, 36: LOCKED}),
+    "KubeletPodResourcesGet": Gate({27: ALPHA, 34: BETA, 36: LOCKED}),
+    # The node keeps it so that a client can be tested against an old kubelet's answer.
+    "KubeletPodResourcesGetAllocatable": Gate(
+        {21: ALPHA, 23: BETA, 28: LOCKED, 30: REMOVED}, backported=True
+    ),
+    "KubeletPodResourcesListUseActivePods": Gate({34: DEPRECATED}, backported=True),
+    "MemoryQoS": Gate({22: ALPHA, 37: BETA}, fixed=False),
+    "PodLevelResourceManagers": Gate({36: ALPHA, 37: BETA_OFF}, fixed=False),
+    "PodLevelResources": Gate({32: ALPHA, 34: BETA}),
     # The API server drops a container's device health without it.
-    "ResourceHealthStatus": Gate((1, 31), builtin_default=True),
-    "ResourceHealthStatusMessage": Gate((1, 36)),
+    "ResourceHealthStatus": Gate({31: ALPHA, 36: BETA}, backported=True, builtin_default=True),
+    "ResourceHealthStatusMessage": Gate({36: BETA}, backported=True),
+    "SidecarContainers": Gate({28: ALPHA, 29: BETA, 33: LOCKED, 37: REMOVED}, fixed=True),
 }
 
-# Any other gate goes to the Kubernetes programs and the node, and they judge it.
-_UNLISTED = Gate((1, 0))
-
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]{0,127}")
+
+
+def _gate(name: str) -> Gate:
+    """An unlisted gate goes to the Kubernetes programs and the node, and they judge it."""
+    return GATES.get(name, Gate({}))
+
+
+def parse_release(version: str) -> Release:
+    """The release of a version such as `v1.34.3+k3s1`."""
+    if not (match := re.match(r"v?1\.([0-9]{1,4})\b", version)):
+        raise UsageError(f"{version!r} is not a Kubernetes version such as '1.34' or 'v1.34.3'")
+    return 1, int(match[1])
+
+
+def is_on(name: str, gates: Mapping[str, bool] | None = None) -> bool:
+    """Whether one of our components, having been given `gates`, has this gate on."""
+    gate = GATES[name]
+    return (gates or {}).get(name, gate.default(OURS) if gate.fixed is None else gate.fixed)
 
 
 def with_defaults(gates: Mapping[str, bool], node: str | None) -> dict[str, bool]:
@@ -63,20 +128,18 @@ def with_defaults(gates: Mapping[str, bool], node: str | None) -> dict[str, bool
 
 def for_kubernetes(gates: Mapping[str, bool], release: Release) -> dict[str, bool]:
     """Returns the gates for the API server, scheduler, controller manager and real kubelet."""
-    return {name: on for name, on in gates.items() if GATES.get(name, _UNLISTED).known_to(release)}
+    return {name: on for name, on in gates.items() if not _gate(name).withheld_from(release)}
 
 
 def for_ours(gates: Mapping[str, bool], component: Ours) -> dict[str, bool]:
     """Returns the gates for one of our own components."""
-    return {name: on for name, on in gates.items() if component in GATES.get(name, _UNLISTED).ours}
+    return {name: on for name, on in gates.items() if component in _gate(name).ours}
 
 
 def check_known(gates: Mapping[str, bool], release: Release, node: str | None) -> None:
     """Refuses a gate that no component of the cluster would act on."""
     for name, on in gates.items() if node != "builtin" else ():
-        gate = GATES.get(name, _UNLISTED)
-        # A feature that has yet to come is off, and one whose gate has gone is on.
-        if not gate.known_to(release) and on == (release < gate.since):
+        if _gate(name).withheld_from(release) and on != _gate(name).default(release):
             raise UsageError(
                 f"Kubernetes {release[0]}.{release[1]} has no feature gate {name}; "
                 "the built-in node has it"

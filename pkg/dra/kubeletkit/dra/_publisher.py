@@ -13,6 +13,7 @@ from kubeletkit.dra._device import Device
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._partitions import Partitions
 from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal import releases
 from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, url
 from kubeletkit.internal.model import Json, name, uid
 from kubeletkit.internal.tasks import Backoff, Signal, Tasks
@@ -184,5 +185,6 @@ class Publisher:
         if self._inline_counters is None or (self._error and not self._error.transient):
             version = await self._client.get("/version")
             minor = version.get("emulationMinor") or version["minor"]
-            self._inline_counters = bool(re.match(r"34\b", minor))
+            release = 1, int(re.sub(r"\D", "", minor) or 0)  # It can be "34+", or empty.
+            self._inline_counters = releases.DRA_V1 <= release < releases.COUNTERS_IN_OWN_SLICES
         return self._inline_counters

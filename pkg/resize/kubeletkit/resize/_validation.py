@@ -1,11 +1,11 @@
 """The API server's checks on `/resize`, in its order and its words."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from kubeletkit.core import Quantity, UsageError
+from kubeletkit.core import Quantity
+from kubeletkit.internal import releases
 from kubeletkit.internal.model import Json, is_sidecar, qos_class
 from kubeletkit.resize._sizes import (
     CONTAINER_LISTS,
@@ -20,8 +20,8 @@ from kubeletkit.resize._sizes import (
 
 _MIRROR = "kubernetes.io/config.mirror"
 _POD_LEVEL_REFUSALS = {
-    34: "pods with pod-level resources cannot be resized",
-    35: "resize of pods with pod-level resources is forbidden when "
+    None: "pods with pod-level resources cannot be resized",
+    releases.ALPHA: "resize of pods with pod-level resources is forbidden when "
     "InPlacePodLevelResourcesVerticalScalingEnabled feature gate is disabled",
 }
 
@@ -40,16 +40,15 @@ class Rules:
     def of(cls, version: str | None) -> Self:
         if version is None:
             return cls()
-        match = re.match(r"v?1\.([0-9]{1,4})\b", version)
-        if not match:
-            raise UsageError(f"{version!r} is not a Kubernetes version such as '1.34' or 'v1.34.3'")
-        minor = int(match[1])
+        release = releases.parse_release(version)
+        init_containers = releases.GATES["InPlacePodVerticalScalingInitContainers"]
+        pod_level = releases.GATES["InPlacePodLevelResourcesVerticalScaling"]
         return cls(
-            lowers_memory_in_place=minor >= 34,
-            resizes_init_containers=minor >= 36,
-            tolerates_claims=minor >= 37,
-            checks_node_size=minor >= 36,
-            pod_level_refusal=_POD_LEVEL_REFUSALS.get(max(minor, 34)),
+            lowers_memory_in_place=release >= releases.LOWERS_MEMORY_IN_PLACE,
+            resizes_init_containers=init_containers.default(release),
+            tolerates_claims=release >= releases.RESIZE_TOLERATES_CLAIMS,
+            checks_node_size=release >= releases.RESIZE_CHECKS_NODE_SIZE,
+            pod_level_refusal=_POD_LEVEL_REFUSALS.get(pod_level.stage(release)),
         )
 
 

@@ -16,16 +16,14 @@ from kubeletkit.dra.controller._steps import (
 )
 from kubeletkit.dra.controller._world import Kind, View, is_deleted, is_done
 from kubeletkit.internal.model import Json, name, uid
+from kubeletkit.internal.releases import is_on
 
 
 @dataclass(frozen=True)
 class Gates:
-    groups: bool = False
-    """GenericWorkload."""
-    group_claims: bool = False
-    """DRAWorkloadResourceClaims."""
-    admin_access: bool = True
-    """DRAAdminAccess."""
+    groups: bool = is_on("GenericWorkload")
+    group_claims: bool = is_on("DRAWorkloadResourceClaims")
+    admin_access: bool = is_on("DRAAdminAccess")
 
 
 def next_step(view: View, gates: Gates) -> Step | None:

@@ -17,6 +17,7 @@ from kubeletkit.dra.protocol import RESOURCE_API, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.kube import ApiError, Client, url
 from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.releases import is_on
 from kubeletkit.internal.tasks import Backoff, Tasks
 
 _log = logging.getLogger(__name__)
@@ -48,11 +49,11 @@ class ClaimManager:
         self._node_name = node_name
         self._on_health = on_health
         self._grace = grace
-        self._group_claims = gates.get(rules.GROUP_GATE, False)
-        self._health_messages = gates.get("ResourceHealthStatusMessage", True)
+        self._group_claims = is_on(rules.GROUP_GATE, gates)
+        self._health_messages = is_on("ResourceHealthStatusMessage", gates)
         self._health = (
             HealthInfoCache(paths.root / "dra_health_state", self._health_changed)
-            if gates.get("ResourceHealthStatus", True)
+            if is_on("ResourceHealthStatus", gates)
             else None
         )
         self._cache = ClaimInfoCache(paths.root / "dra_manager_state")

@@ -1,47 +1,15 @@
-"""The feature gates that bear on this node, with their defaults in Kubernetes 1.37."""
+"""The feature gates that bear on this node, and the values that it can honour."""
 
 import difflib
 import logging
 
 from kubeletkit.internal.documents import Fields
+from kubeletkit.internal.releases import GATES, is_on
 from kubeletkit.node.config._values import not_implemented
 
 _log = logging.getLogger(__name__)
 
-_SWITCHABLE = {
-    "DRAWorkloadResourceClaims": False,
-    "DisableCPUQuotaWithExclusiveCPUs": True,
-    "GenericWorkload": False,
-    "KubeletAllocatedPodsEndpoint": False,
-    "KubeletPodResourcesDynamicResources": True,
-    "KubeletPodResourcesGet": True,
-    # Long gone upstream. It stays so that a client can be tested against an old kubelet's answer.
-    "KubeletPodResourcesGetAllocatable": True,
-    "KubeletPodResourcesListUseActivePods": True,
-    "ResourceHealthStatus": True,
-    "ResourceHealthStatusMessage": True,
-}
-
-# The node implements only this value of each.
-_FIXED = {
-    "AllAlpha": False,
-    "DynamicResourceAllocation": True,
-    "InPlacePodVerticalScaling": True,
-    "InPlacePodVerticalScalingExclusiveCPUs": False,
-    "InPlacePodVerticalScalingExclusiveMemory": False,
-    "InPlacePodVerticalScalingInitContainers": True,
-    "MemoryQoS": False,
-    "PodLevelResourceManagers": False,
-    "SidecarContainers": True,
-}
-
-# The API server enforces these, and the node follows the pods that it is sent.
-_OF_THE_API_SERVER = {
-    "InPlacePodLevelResourcesVerticalScaling": True,
-    "PodLevelResources": True,
-}
-
-DEFAULTS = _SWITCHABLE | _FIXED | _OF_THE_API_SERVER
+DEFAULTS = {name: is_on(name) for name, gate in GATES.items() if "node" in gate.ours}
 
 _SAME_BUT_FOR_A_SLIP = 0.92
 
@@ -56,7 +24,7 @@ def read_gates(gates: Fields) -> dict[str, bool]:
     chosen = {}
     for gate in gates:
         value = gates.get(gate, bool)
-        if _FIXED.get(gate, value) != value:
+        if gate in DEFAULTS and GATES[gate].fixed not in (None, value):
             raise not_implemented(gates, gate, f"turning this gate {'on' if value else 'off'}")
         if gate in DEFAULTS:
             chosen[gate] = value

@@ -9,6 +9,7 @@ import grpc
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.internal.model import Json, name, namespace
+from kubeletkit.internal.releases import is_on
 from kubeletkit.internal.rpc import Context, serve
 from kubeletkit.podresources.kubelet import _replies
 from kubeletkit.podresources.kubelet._source import Source
@@ -83,7 +84,7 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         self, request: v1.ListPodResourcesRequest, context: Context
     ) -> v1.ListPodResourcesResponse:
         await self._limit.check(context)
-        only_active = self._is_on("KubeletPodResourcesListUseActivePods")
+        only_active = is_on("KubeletPodResourcesListUseActivePods", self._gates)
         pods = self._source.active_pods() if only_active else self._source.pods()
         return v1.ListPodResourcesResponse(pod_resources=map(self._describe, pods))
 
@@ -91,7 +92,7 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         self, request: v1.GetPodResourcesRequest, context: Context
     ) -> v1.GetPodResourcesResponse:
         await self._limit.check(context)
-        if not self._is_on("KubeletPodResourcesGet"):
+        if not is_on("KubeletPodResourcesGet", self._gates):
             await context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
         wanted = request.pod_name, request.pod_namespace
         pod = next((p for p in self._source.pods() if (name(p), namespace(p)) == wanted), None)
@@ -106,18 +107,15 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         self, request: v1.AllocatableResourcesRequest, context: Context
     ) -> v1.AllocatableResourcesResponse:
         await self._limit.check(context)
-        if not self._is_on("KubeletPodResourcesGetAllocatable"):
+        if not is_on("KubeletPodResourcesGetAllocatable", self._gates):
             await context.abort(
                 grpc.StatusCode.UNKNOWN, "Pod Resources API GetAllocatableResources disabled"
             )
         return _replies.allocatable(self._source)
 
     def _describe(self, pod: Json) -> v1.PodResources:
-        with_claims = self._is_on("KubeletPodResourcesDynamicResources")
+        with_claims = is_on("KubeletPodResourcesDynamicResources", self._gates)
         return _replies.pod_resources(self._source, pod, with_claims=with_claims)
-
-    def _is_on(self, gate: str) -> bool:
-        return self._gates.get(gate, True)
 
 
 class _V1alpha1(v1alpha1_grpc.PodResourcesListerServicer):
