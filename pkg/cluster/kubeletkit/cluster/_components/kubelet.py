@@ -94,6 +94,8 @@ class KubeletNode(Node):
             "grpc.address": str(self.containerd_socket),
             f"{cri}.sandbox_image": PAUSE_IMAGE,
             # Lowering a score takes a capability that root lacks in many containers and VMs.
+            # So containerd lowers its own if it can, and gives no container less than it has.
+            "oom_score": -999,
             f"{cri}.restrict_oom_score_adj": True,
             # It would load a profile into the host's kernel.
             f"{cri}.disable_apparmor": True,
