@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.cluster._components.component import Withdrawn
+from kubeletkit.cluster._components.component import Listens, Withdrawn
+from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._components.plan import plan
+from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import UsageError
 from kubeletkit.node.config import parse_config
@@ -121,3 +123,19 @@ def test_exactly_one_claim_controller_runs(node, ours):
     components = planned(node=node)
     upstreams = "resourceclaim-controller" in " ".join(components["controller-manager"].command)
     assert ("claim-controller" in components, upstreams) == (ours, not ours)
+
+
+@pytest.mark.parametrize("back_end", ["builtin", "kubelet"])
+def test_a_nodes_components_share_no_name_file_or_address_with_another_nodes(back_end):
+    setup = make_setup(FOLDER, node=back_end)
+    (first,) = nodes(setup)
+    second = type(first)("kubeletkit-2", "192.0.2.2", 13000, Folder(FOLDER / "2"), {})
+
+    def taken(node):
+        components = node.components(setup)
+        assert {each.on_node for each in components} == {node.name}
+        listeners = [c for each in components for c in each.ready if isinstance(c, Listens)]
+        return {*listeners, *(thing for each in components for thing in (each.name, *each.files))}
+
+    assert taken(first).isdisjoint(taken(second))
+    assert "--node-ip=192.0.2.2" in second.components(setup)[-1].command

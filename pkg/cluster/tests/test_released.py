@@ -1,8 +1,11 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
+import subprocess
+
 import pytest
 
 from kubeletkit.cluster import Cluster, ClusterOptions
+from kubeletkit.cluster._process import environment, python
 
 
 @pytest.fixture
@@ -29,3 +32,20 @@ async def test_a_cluster_that_was_killed_can_be_cleared(cluster):
     assert not (await cluster.status()).running
     await cluster.down()
     assert not cluster.directory.exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "complaint"),
+    [
+        ("_init", ["FOLDER", "0", "1"], "Socket operation on non-socket"),
+        ("_kubelet.proxy", ["FOLDER"], "there is no cluster in"),
+        ("_podgroups", [], "arguments are required: --kubeconfig, --pki, --port"),
+    ],
+)
+def test_its_supervisor_finds_the_programs_that_it_starts(tmp_path, module, arguments, complaint):
+    arguments = [each.replace("FOLDER", str(tmp_path)) for each in arguments]
+    command = python(f"kubeletkit.cluster.{module}", *arguments)
+    ended = subprocess.run(
+        command, env=environment(), input="", capture_output=True, text=True, check=False
+    )
+    assert complaint in ended.stderr

@@ -94,12 +94,10 @@ class Folder:
     def try_lock(self) -> int | None:
         """Returns a descriptor that holds the lock, or None while a cluster's process has it."""
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return None
-        return descriptor
+        if try_flock(descriptor):
+            return descriptor
+        os.close(descriptor)
+        return None
 
     def claim(self, record: dict[str, Any]) -> None:
         """Takes an empty folder of this user's, or a killed cluster's. The caller has the lock."""
@@ -170,6 +168,14 @@ class Folder:
         if not keep_empty:
             with contextlib.suppress(OSError):  # The user has put files of their own there.
                 self.path.rmdir()
+
+
+def try_flock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _remove(path: Path) -> None:

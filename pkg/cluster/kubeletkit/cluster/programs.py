@@ -1,7 +1,6 @@
 """The programs that a cluster runs: pinned conda-forge builds, in a cache of the user's."""
 
 import asyncio
-import fcntl
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ from kubeletkit.cluster._components.nodes import back_ends
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._process import run
+from kubeletkit.cluster.folder import try_flock
 from kubeletkit.core import UsageError
 from kubeletkit.internal.linux.trees import remove_tree
 
@@ -92,7 +92,7 @@ async def _prefix(group: str) -> Path:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with prefix.with_suffix(".lock").open("w") as lock:
             # A thread that is blocked in flock could not be cancelled.
-            while not _try_lock(lock.fileno()):  # noqa: ASYNC110
+            while not try_flock(lock.fileno()):  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
             if not _is_usable(prefix):
                 (prefix / _COMPLETE).unlink(missing_ok=True)
@@ -126,14 +126,6 @@ def _is_usable(prefix: Path) -> bool:
 
 def _packages() -> Path:
     return (cache_directory() / "conda/packages").resolve()
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 async def _install(specs: Sequence[str], prefix: Path) -> None:

@@ -87,7 +87,7 @@ class Cluster:
 
     @property
     def cgroup(self) -> Cgroup | None:
-        """The cgroup that the node takes for its root. None where limits are not enforced."""
+        """The node's root cgroup. None where limits are not enforced."""
         return _cgroups.as_cgroup(self._setup.cgroups) if self._setup.cgroups else None
 
     def log(self, component: str) -> Path:

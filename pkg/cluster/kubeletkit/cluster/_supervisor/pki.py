@@ -27,6 +27,10 @@ _API_SERVER = (
     "kubernetes.default.svc",
     "kubernetes.default.svc.cluster.local",
 )
+_UNUSED_KEY_USAGES = (
+    *("content_commitment", "key_encipherment", "data_encipherment", "key_agreement"),
+    *("crl_sign", "encipher_only", "decipher_only"),
+)
 
 
 def create(setup: Setup) -> None:
@@ -83,17 +87,8 @@ def _issue(
     parts = {NameOID.ORGANIZATION_NAME: group, NameOID.COMMON_NAME: name}
     subject = x509.Name(x509.NameAttribute(oid, text) for oid, text in parts.items() if text)
     now = datetime.datetime.now(datetime.UTC)
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_cert_sign=issuer is None,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        crl_sign=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
+    unused = dict.fromkeys(_UNUSED_KEY_USAGES, False)
+    usage = x509.KeyUsage(digital_signature=True, key_cert_sign=issuer is None, **unused)
     # Python 3.13 and later verify strictly, and insist on the key usage and both identifiers.
     builder = (
         x509.CertificateBuilder()

@@ -123,10 +123,8 @@ class Supervisor:
                 for check in [tasks.spawn(worker.ready()) for worker in workers]:
                     await asyncio.wait([check])
         except TimeoutError:
-            waiting = next(filter(None, (worker.waiting_for() for worker in workers)), "")
-            raise ClusterError(
-                f"the cluster was not ready after {timeout:g} s: {waiting}"
-            ) from None
+            cause = next(filter(None, (worker.waiting_for() for worker in workers)), "")
+            raise ClusterError(f"the cluster was not ready after {timeout:g} s: {cause}") from None
         for worker in workers:
             worker.raise_if_failed()
 

@@ -1,4 +1,8 @@
-"""Keeps one component running."""
+"""Keeps one component running.
+
+A task awaits the component's `after` conditions, starts it and waits for its exit, in a loop.
+`ready` races the readiness checks against that task, so a failed start is reported at once.
+"""
 
 import asyncio
 import contextlib
@@ -12,11 +16,9 @@ from kubeletkit.cluster._process import last_lines
 from kubeletkit.cluster._supervisor import conditions
 from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.linux.processes import Supervised
+from kubeletkit.internal.tasks import Backoff
 
 _log = logging.getLogger(__name__)
-
-_FIRST_DELAY = 0.1
-_LONGEST_DELAY = 10.0
 
 
 class Worker:
@@ -75,7 +77,7 @@ class Worker:
         self._awaited = None
 
     async def _run(self) -> None:
-        name, delay = self.component.name, _FIRST_DELAY
+        name, backoff = self.component.name, Backoff(first=0.1, most=10.0)
         while True:
             await self._await(self.component.after)
             started = time.monotonic()
@@ -97,10 +99,9 @@ class Worker:
             if not self.restart_on_exit:
                 raise ClusterError(cause)
             _log.warning("%s", cause)
-            if time.monotonic() - started > _LONGEST_DELAY:
-                delay = _FIRST_DELAY
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, _LONGEST_DELAY)
+            if time.monotonic() - started > backoff.most:
+                backoff.reset()
+            await backoff.sleep()
             self.restarts += 1
 
 
