@@ -10,9 +10,9 @@ import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import container, eventually, pod, pods
+from kubeletkit.images import HOST_IMAGE
 from kubeletkit.internal.kube import connect, url
 from kubeletkit.internal.model import name
-from kubeletkit.runtime import HOST_IMAGE
 
 IMAGE = "registry.invalid/theirs/kubeletkit:1"
 SCENARIOS = """

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kubeletkit.images import HOST_IMAGE, ImageStore, host_image
 from kubeletkit.images.archive import _ARCHITECTURE
 from kubeletkit.images.store import canonical_name, check_layers, read_archive
 from kubeletkit.images.tar import ArchiveError
-from kubeletkit.runtime import HOST_IMAGE, ImageStore, host_image
 
 DIRECTORY = (tarfile.DIRTYPE, "")
 

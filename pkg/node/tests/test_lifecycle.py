@@ -6,9 +6,9 @@ import pytest
 
 from kubeletkit.core import Rejection
 from kubeletkit.node._boot import Boot
-from kubeletkit.node._pods import _lifecycle
-from kubeletkit.node._pods._lifecycle import History
-from kubeletkit.node._pods._status import Progress, Waiting, pod_status, status_patch
+from kubeletkit.node._pods import lifecycle
+from kubeletkit.node._pods.lifecycle import History
+from kubeletkit.node._pods.status import Progress, Waiting, pod_status, status_patch
 from kubeletkit.runtime import Container
 
 BOOT = datetime(2030, 1, 1, tzinfo=UTC)
@@ -44,7 +44,7 @@ def history(booted=BOOT, replaced="", **codes):
 
 
 def due(subject, past):
-    return "".join(container["name"] for container in _lifecycle.to_start(subject, past))
+    return "".join(container["name"] for container in lifecycle.to_start(subject, past))
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_containers_start_in_order(codes, expected):
 )
 def test_the_policy_decides_between_a_restart_and_the_end(policy, code, outcome):
     subject, past = pod(policy, init="s"), history(s=RUNS, a=code)
-    assert _lifecycle.outcome(subject, past) == outcome
+    assert lifecycle.outcome(subject, past) == outcome
     assert due(subject, past) == ("" if outcome else "a")
 
 
 def test_a_failed_init_container_ends_the_pod_but_a_failed_sidecar_does_not():
-    assert _lifecycle.outcome(pod("Never", init="i"), history(i=1)) == "Failed"
+    assert lifecycle.outcome(pod("Never", init="i"), history(i=1)) == "Failed"
     assert due(pod("Never", init="s"), history(s=1, a=RUNS)) == "s"
 
 
@@ -107,17 +107,17 @@ def test_that_mark_outlives_the_node(tmp_path):
 
 
 def test_sidecars_stop_last_and_in_reverse():
-    groups = _lifecycle.stop_order(pod(init="st", apps="ab"), history(**dict.fromkeys("stab")))
+    groups = lifecycle.stop_order(pod(init="st", apps="ab"), history(**dict.fromkeys("stab")))
     assert [[each.name for each in group] for group in groups] == [["a", "b"], ["t"], ["s"]]
 
 
 def test_back_off_doubles_to_its_ceiling_and_a_long_run_is_forgiven():
     wait, waits = timedelta(), []
     for _ in range(8):
-        waits.append(_lifecycle.back_off(wait, run("a", 1)).seconds)
-        wait = _lifecycle.next_back_off(wait, run("a", 1), timedelta(minutes=5))
+        waits.append(lifecycle.back_off(wait, run("a", 1)).seconds)
+        wait = lifecycle.next_back_off(wait, run("a", 1), timedelta(minutes=5))
     assert waits == [0, 10, 20, 40, 80, 160, 300, 300]
-    assert not _lifecycle.back_off(wait, run("a", 1, lasted=timedelta(minutes=11)))
+    assert not lifecycle.back_off(wait, run("a", 1, lasted=timedelta(minutes=11)))
 
 
 def status(subject, past, **progress):

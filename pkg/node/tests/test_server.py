@@ -43,13 +43,13 @@ class Node:
         self.directory = directory
         self.ended = asyncio.Event()
 
-    def containers(self, _uid, _name):
-        return [ENDED, RUNNING]
+    def list_containers(self, _uid, _name):
+        return [replace(run, log_path=self.log_path(run)) for run in (ENDED, RUNNING)]
 
     def log_path(self, run):
         return self.directory / run.id
 
-    async def wait(self, _run):
+    async def wait_container(self, _run):
         await self.ended.wait()
 
     def say(self, run, text):

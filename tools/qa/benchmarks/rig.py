@@ -10,9 +10,9 @@ from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.e2e.harness import Watched, pod
 from kubeletkit.e2e.harness.api import Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
+from kubeletkit.images import HOST_IMAGE
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.runtime import HOST_IMAGE
 
 
 @dataclass(frozen=True)

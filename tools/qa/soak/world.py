@@ -17,10 +17,10 @@ from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.programs import soak_driver, soak_plugin
 from kubeletkit.e2e.programs.soak_controls import Controls
+from kubeletkit.images import HOST_IMAGE
 from kubeletkit.internal.linux import mount, namespaces
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.runtime import HOST_IMAGE
 
 PLUGINS = ("plugin-a", "plugin-b")
 DRA_API = "resource.k8s.io/v1"

@@ -1,4 +1,4 @@
-"""The images that the built-in node can run: the host's own, and those loaded from archives."""
+"""The image store, for both kinds of node: the host image, and those loaded from archives."""
 
 from kubeletkit.images.host import HOST_IMAGE, HostImage, host_image
 from kubeletkit.images.store import Image, ImageStore, check_layers, read_archive

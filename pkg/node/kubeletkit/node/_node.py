@@ -3,24 +3,29 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kubeletkit import machine as _hardware
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
+from kubeletkit.images import ImageStore
 from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node import _introspection, _server
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm import ContainerManager
-from kubeletkit.node._pods import Pods, Services, Wakeups
-from kubeletkit.node._presence import Identity, Presence
+from kubeletkit.node._lease import renew_lease
+from kubeletkit.node._node_status import NodeInfo, NodeStatusManager
+from kubeletkit.node._pods.dependencies import Dependencies, Wakeups
+from kubeletkit.node._pods.workers import PodWorkers
+from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.node.config import load_config
 from kubeletkit.resize.kubelet import allocated_pods_routes
-from kubeletkit.runtime import ImageStore, NodeFacts, Runtime
+from kubeletkit.runtime import CrunRuntime, Runtime
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +44,9 @@ class NodeOptions:
 
 
 @contextlib.asynccontextmanager
-async def running_node(options: NodeOptions) -> AsyncIterator[None]:
+async def running_node(
+    options: NodeOptions, make_runtime: Callable[..., Runtime] = CrunRuntime
+) -> AsyncIterator[None]:
     """Run the node. Leaving does not stop its containers: the next node adopts them."""
     paths = KubeletPaths(options.root_dir)
     paths.root.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -49,6 +56,8 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
     machine = _hardware.simulate(options.machine) if options.machine else _hardware.discover()
     storage = shutil.disk_usage(paths.root).total
     allocatable = _hardware.allocatable(machine, config, storage)
+    root, runtime_dir = paths.root.absolute(), options.runtime_dir.absolute()
+    images = ImageStore(options.image_dir.absolute())
     wakeups = Wakeups()
 
     async with contextlib.AsyncExitStack() as stack:
@@ -58,14 +67,11 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
         events = Events(client, "kubelet", options.name)
         tasks.spawn(events.run())
 
-        runtime = Runtime(
-            root=paths.root,
-            runtime_dir=options.runtime_dir,
-            image_dir=options.image_dir,
-            programs=options.programs,
+        runtime = make_runtime(
+            root=root,
+            runtime_dir=runtime_dir,
+            programs=options.programs.absolute(),
             cgroup_root=config.cgroup_root,
-            client=client,
-            node=NodeFacts(options.name, options.ip, machine.memory, allocatable),
             on_exit=wakeups.wake,
             event=events.emit,
         )
@@ -83,19 +89,19 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
             config=config,
             machine=machine,
             allocatable=allocatable,
-            advertised=lambda: presence.extended_resources(),
+            advertised=lambda: node_status.extended_resources(),
             claims=claims,
             runtime=runtime,
             events=events,
             wake=wakeups.wake,
         )
         boot = Boot(options.runtime_dir)
-        ImageStore(options.image_dir).add_host_image()
+        images.add_host_image()
         await _await_api_server(client, options.name)
         await enter(runtime)
         had_checkpoint = await enter(manager.serve_plugins())
 
-        identity = Identity(
+        node = NodeInfo(
             name=options.name,
             ip=options.ip,
             port=config.port,
@@ -104,25 +110,32 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
             allocatable=allocatable,
             enforces_limits=runtime.enforces_limits,
         )
-        presence: Presence = Presence(
+        node_status: NodeStatusManager = NodeStatusManager(
             client,
-            identity,
+            node,
             manager.device_capacity,
             manager.capacity_changed,
             reset=not had_checkpoint,
         )
-        tasks.spawn(presence.informer.run())
-        services = Services(
+        tasks.spawn(node_status.informer.run())
+        server = urlsplit(client.credentials.server)
+        deps = Dependencies(
             client=client,
             events=events,
             runtime=runtime,
             container_manager=manager,
             boot=boot,
             wakeups=wakeups,
-            host_ip=options.ip,
+            node=node,
+            images=images,
+            objects=ObjectCache(client, tasks),
+            tasks=tasks,
+            root=root,
+            runtime_dir=runtime_dir,
+            api_server=(server.hostname or "127.0.0.1", server.port or 443),
             longest_back_off=timedelta(seconds=config.max_container_restart_period),
         )
-        pods = await enter(Pods(services, options.name))
+        pods = await enter(PodWorkers(deps))
 
         # Only now, with its pods admitted again, does the node answer questions about them.
         routes = _introspection.routes(config)
@@ -130,8 +143,8 @@ async def running_node(options: NodeOptions) -> AsyncIterator[None]:
             routes += allocated_pods_routes(manager.allocated_pods)
         await enter(_server.serve(config, runtime, pods.find, routes))
         await enter(manager.serve_pod_resources(pods.all))
-        tasks.spawn(presence.report())
-        tasks.spawn(presence.renew_lease())
+        tasks.spawn(node_status.run())
+        tasks.spawn(renew_lease(client, lambda: node_status.node))
         log.info("node %s is up", options.name)
         yield
 

@@ -1,24 +1,25 @@
-"""Runs the built-in node's containers, with crun and conmon."""
+"""Runs the built-in node's containers: the `Runtime` Protocol, and `CrunRuntime` behind it."""
 
-from kubeletkit.images import HOST_IMAGE, HostImage, Image, ImageStore, host_image
+from kubeletkit.runtime.crun import CrunRuntime
 from kubeletkit.runtime.execution import Execution
+from kubeletkit.runtime.interface import (
+    Container,
+    ContainerConfig,
+    RunContainerOptions,
+    Runtime,
+    SandboxConfig,
+    StartFailure,
+)
 from kubeletkit.runtime.logs import LogReader
-from kubeletkit.runtime.runtime import Runtime
-from kubeletkit.runtime.support import unsupported
-from kubeletkit.runtime.values import Container, Extras, NodeFacts, StartFailure
 
 __all__ = [
-    "HOST_IMAGE",
     "Container",
+    "ContainerConfig",
+    "CrunRuntime",
     "Execution",
-    "Extras",
-    "HostImage",
-    "Image",
-    "ImageStore",
     "LogReader",
-    "NodeFacts",
+    "RunContainerOptions",
     "Runtime",
+    "SandboxConfig",
     "StartFailure",
-    "host_image",
-    "unsupported",
 ]

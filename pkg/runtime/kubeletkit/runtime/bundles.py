@@ -98,7 +98,7 @@ class Bundle:
             raise RuntimeRefusal(f"OCI runtime start failed: {failure}")
 
     def find(self) -> Live:
-        """The processes that an earlier life of the node created."""
+        """The processes that the node created before it restarted."""
         try:
             identities = self._processes.load()
         except CorruptCheckpoint:

@@ -5,23 +5,20 @@ import secrets
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits
-from kubeletkit.internal.model import Json
+from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.store import CorruptCheckpoint
 from kubeletkit.runtime import hierarchy
-from kubeletkit.runtime.assembly import Assembler, Request
+from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.bundles import Bundle, Live, RuntimeRefusal
-from kubeletkit.runtime.environment import hostname, hosts_file
-from kubeletkit.runtime.pods import Pod, Run, discard
+from kubeletkit.runtime.interface import Container, ContainerConfig, SandboxConfig, StartFailure
 from kubeletkit.runtime.records import Record
+from kubeletkit.runtime.sandbox import Run, Sandbox, discard
 from kubeletkit.runtime.spec import oci_spec
-from kubeletkit.runtime.values import Container, StartFailure
 
 log = logging.getLogger(__name__)
 
@@ -38,57 +35,56 @@ class Launcher:
     def bundle(self, container_id: str) -> Bundle:
         return Bundle(self.bundles / container_id, self.programs)
 
-    def open_sandbox(self, home: Pod, pod: Json, limits: Limits, api_port: int) -> None:
+    def open_sandbox(self, sandbox: Sandbox, config: SandboxConfig) -> None:
         """Make what the pod's containers share, or take over what is there."""
-        node = self.assembler.node
-        inits = [run.live.init for run in home.all_runs() if run.live and not run.ended.is_set()]
+        sandbox.hostname = config.hostname
+        inits = [run.live.init for run in sandbox.all_runs() if run.live and not run.ended.is_set()]
         member = next((init.pid for init in inits if init), None)
         try:
-            home.on_disk.mkdir(0o750, exist_ok=True)
-            home.shm.mkdir(parents=True, exist_ok=True)
-            home.shm.chmod(0o1777)
+            sandbox.on_disk.mkdir(exist_ok=True)
+            sandbox.on_disk.chmod(0o750)
+            sandbox.shm.mkdir(parents=True, exist_ok=True)
+            sandbox.shm.chmod(0o1777)
             if member is None:
-                home.hosts.write_text(hosts_file(pod, node))
-                home.hosts.chmod(0o644)
-            assert home.volumes is not None
-            home.volumes.make_directories()
+                sandbox.hosts.write_text(config.etc_hosts)
+                sandbox.hosts.chmod(0o644)
             if self.cgroups:
-                home.cgroup = self.cgroups.create_pod(pod, limits)
-            home.namespaces.open(pod, hostname(pod, node), member)
+                sandbox.cgroup = self.cgroups.create_pod(config.pod, config.limits)
+            sandbox.namespaces.open(config.pod, config.hostname, member)
         except (CgroupError, CorruptCheckpoint, OSError) as error:
             message = f"Failed to create pod sandbox: {error}"
             raise StartFailure("FailedCreatePodSandBox", message) from error
         try:
-            home.listener = home.namespaces.listen(api_port)
-        except OSError as error:  # It took the port while the node was away.
-            log.warning("pod %s cannot reach the API server: %s", home.uid, error)
+            sandbox.listener = sandbox.namespaces.listen(config.relay[1])
+        except OSError as error:  # The pod took the port while the node was down.
+            log.warning("pod %s cannot reach %s:%d: %s", sandbox.uid, *config.relay, error)
 
-    def launch(self, request: Request, home: Pod, attempt: int) -> tuple[Run, tuple[str, ...]]:
-        """Start a container, and say what it lacks. A `StartFailure` leaves nothing behind."""
-        run = Run(
-            _record(request, home.uid, attempt), home.files(request.container["name"], attempt)
-        )
-        bundle, cgroup = self.bundle(run.record.container.id), home.cgroup_of(run)
+    def launch(
+        self, config: ContainerConfig, sandbox: Sandbox, attempt: int
+    ) -> tuple[Run, tuple[str, ...]]:
+        """Also returns the privileges it lacks. A `StartFailure` leaves nothing behind."""
+        files = sandbox.files(config.container["name"], attempt)
+        run = Run(_record(config, sandbox.uid, attempt, files.log), files)
+        bundle, cgroup = self.bundle(run.record.container.id), sandbox.cgroup_of(run)
         shortfalls: tuple[str, ...] = ()
         try:
             discard(run.files)
             run.files.directory.mkdir(parents=True)
             if self.cgroups and cgroup:
-                self.cgroups.create_container(cgroup, request.extras.limits, request.extras.cpus)
-            plan = self.assembler.plan(request, home, run.files, cgroup)
+                self.cgroups.create_container(cgroup, config.options.limits, config.options.cpus)
+            plan = self.assembler.plan(config, sandbox, run.files, cgroup)
             shortfalls = plan.security.shortfalls
             try:
-                stdin = bool(request.container.get("stdin"))
+                stdin = bool(config.container.get("stdin"))
                 run.live = bundle.create(oci_spec(plan), run.files, stdin=stdin)
                 if cgroup and run.live.init:
                     cgroup.join(run.live.init.pid)
-                run.record = _with(run.record, started_at=datetime.now(UTC))
+                run.record = run.record.changed(started_at=datetime.now(UTC))
                 run.files.save(run.record)
                 bundle.start()
             except RuntimeRefusal as refusal:
                 self._abort(run, cgroup)
-                run.record = _with(
-                    run.record,
+                run.record = run.record.changed(
                     exit_code=_START_ERROR,
                     finished_at=datetime.now(UTC),
                     reason="StartError",
@@ -111,7 +107,7 @@ class Launcher:
             bundle.start()
         return bundle.find()
 
-    def discard_stray(self, container_id: str, homes: Iterable[Pod]) -> None:
+    def discard_stray(self, container_id: str, sandboxes: Iterable[Sandbox]) -> None:
         """Remove a container that has no record."""
         bundle = self.bundle(container_id)
         live = bundle.find()
@@ -120,13 +116,13 @@ class Launcher:
         live.close()
         bundle.abandon()
         bundle.remove()
-        for home in homes:
-            if home.cgroup and (cgroup := home.cgroup.child(container_id)).exists():
+        for sandbox in sandboxes:
+            if sandbox.cgroup and (cgroup := sandbox.cgroup.child(container_id)).exists():
                 with suppress(CgroupError):
                     hierarchy.destroy(cgroup)
 
-    def conclude(self, run: Run, cgroup: Cgroup | None) -> Record:
-        """Record how a run ended, and free its cgroup. It never fails: the end must be known."""
+    def record_exit(self, run: Run, cgroup: Cgroup | None) -> Record:
+        """Record how a run ended, and free its cgroup. Errors are logged, never raised."""
         oom_killed = False
         with suppress(CgroupError):
             oom_killed = cgroup is not None and cgroup.oom_kills() > 0
@@ -154,18 +150,19 @@ class Launcher:
             hierarchy.destroy(cgroup)
 
 
-def _record(request: Request, pod_uid: str, attempt: int) -> Record:
+def _record(config: ContainerConfig, pod_uid: str, attempt: int, log_path: Path) -> Record:
     container = Container(
         id=secrets.token_hex(32),
         pod_uid=pod_uid,
-        name=request.container["name"],
+        name=config.container["name"],
         attempt=attempt,
-        image=request.container["image"],
-        image_id=request.image.id,
+        image=config.container["image"],
+        image_id=config.image.id,
         started_at=datetime.now(UTC),
+        log_path=str(log_path),
     )
-    from_log = request.container.get("terminationMessagePolicy") == "FallbackToLogsOnError"
-    return Record(container, _signal(request.image.stop_signal), from_log)
+    from_log = config.container.get("terminationMessagePolicy") == "FallbackToLogsOnError"
+    return Record(container, _signal(config.image.stop_signal), from_log)
 
 
 def _signal(name: str) -> int:
@@ -174,7 +171,3 @@ def _signal(name: str) -> int:
         if name.upper() in (number.name, number.name.removeprefix("SIG"), str(number.value)):
             return number.value
     return signal.SIGTERM.value
-
-
-def _with(record: Record, **changes: Any) -> Record:
-    return replace(record, container=replace(record.container, **changes))

@@ -1,18 +1,15 @@
-"""What is mounted in a container: volumes, device files and its own cgroup. These block."""
+"""What is mounted in a container: host paths, device files and its own cgroup. These block."""
 
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kubeletkit.internal.cdi import DeviceNode, Mount
 from kubeletkit.internal.cgroups import Cgroup
-from kubeletkit.internal.model import Json
-from kubeletkit.runtime.environment import expand
+from kubeletkit.runtime.interface import StartFailure
 from kubeletkit.runtime.spec import clean
-from kubeletkit.runtime.values import StartFailure
-from kubeletkit.runtime.volumes import Volumes
 
 _ALWAYS_ALLOWED = {f"/dev/{n}" for n in ("null", "zero", "full", "random", "urandom", "tty")}
 _NOT_THE_HOSTS = {"pts", "shm", "mqueue", "console", "ptmx"}
@@ -20,32 +17,6 @@ _NOT_THE_HOSTS = {"pts", "shm", "mqueue", "console", "ptmx"}
 
 def bind(source: Path | str, target: str, *, writable: bool = True) -> Mount:
     return Mount(os.fspath(source), clean(target), ("rbind", "rw" if writable else "ro"))
-
-
-def volume_mounts(container: Json, volumes: Volumes, env: Mapping[str, str]) -> Iterator[Mount]:
-    for mount in container.get("volumeMounts") or ():
-        source = volumes.path(mount["name"])
-        if sub_path := mount.get("subPath") or expand(mount.get("subPathExpr", ""), env):
-            inner = _sub_path(source, sub_path)
-            if inner is None:
-                raise StartFailure.config(
-                    f'failed to prepare subPath for volumeMount "{mount["name"]}" of container '
-                    f'"{container["name"]}": {sub_path!r} is outside of the volume'
-                )
-            source = inner
-        writable = not (mount.get("readOnly") or volumes.read_only(mount["name"]))
-        yield bind(source, mount["mountPath"], writable=writable)
-
-
-def _sub_path(volume: Path, path: str) -> Path | None:
-    inner = Path(os.path.realpath(volume / path))
-    if ".." in Path(path).parts or not inner.is_relative_to(os.path.realpath(volume)):
-        return None
-    for directory in reversed([inner, *inner.parents]):
-        if not directory.exists():
-            directory.mkdir(exist_ok=True)
-            directory.chmod(stat.S_IMODE(directory.parent.stat().st_mode))
-    return inner
 
 
 def create_sources(mounts: Sequence[Mount]) -> None:
@@ -56,13 +27,13 @@ def create_sources(mounts: Sequence[Mount]) -> None:
 
 
 def uncovered(ours: Sequence[Mount], asked: Sequence[Mount]) -> list[Mount]:
-    """Drop ours that lie below one of `asked`: each would leave a mount point in its source."""
+    """Those of `ours` not below one of `asked`, in whose source they would leave a mount point."""
     taken = tuple(f"{clean(mount.container_path)}/" for mount in asked)
     return [mount for mount in ours if not mount.container_path.startswith(taken)]
 
 
 def without_devices(mount: Mount, granted: Sequence[DeviceNode]) -> Mount:
-    """Keep a mere mount from opening devices, as the device cgroup does on a real node."""
+    """Refuse to open devices that were mounted but not granted, as a device cgroup would."""
     source = mount.host_path
     usable = source in _ALWAYS_ALLOWED or clean(mount.container_path) == "/dev"
     if usable or any(Path(d.host_path or d.path).is_relative_to(source) for d in granted):

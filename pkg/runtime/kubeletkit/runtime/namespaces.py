@@ -1,4 +1,4 @@
-"""The namespaces that a pod's containers share, and the pod's way to the API server.
+"""The namespaces that a pod's containers share.
 
 There is no pause container. The node holds each namespace by a descriptor, and after a restart
 finds it again through a running container. Only a shared PID namespace needs a process.

@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from kubeletkit.internal.store import Checkpoint
 from kubeletkit.runtime import logs
-from kubeletkit.runtime.values import Container
+from kubeletkit.runtime.interface import Container
 
 _MAX_MESSAGE_BYTES = 4096
 _MESSAGE_FROM_LOG_LINES = 80
@@ -21,6 +22,9 @@ class Record:
     container: Container
     stop_signal: int = 15
     message_from_log: bool = False
+
+    def changed(self, **fields: Any) -> "Record":
+        return replace(self, container=replace(self.container, **fields))
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +51,15 @@ class Files:
 
     def save(self, record: Record) -> None:
         data = asdict(record)
+        del data["container"]["log_path"]
         for key in ("started_at", "finished_at"):
             data["container"][key] = (at := data["container"][key]) and at.isoformat()
         self.checkpoint.save(data)
 
     def load(self) -> Record | None:
         """None if the run never got as far as starting. Raises `CorruptCheckpoint`."""
-        return self.checkpoint.load_as(Record)
+        record = self.checkpoint.load_as(Record)
+        return record and record.changed(log_path=str(self.log))
 
     def outcome(self, record: Record, *, oom_killed: bool) -> Record:
         """The record of a run that has ended. conmon leaves the exit code, unless it was killed."""
@@ -64,15 +70,13 @@ class Files:
             reason = "Completed" if code == 0 else "Error"
         except (OSError, ValueError):
             code, finished, reason = 255, datetime.now(UTC), "Unknown"
-        ended = replace(
-            record.container,
+        return record.changed(
             exit_code=code,
             # File times come from a coarser clock.
             finished_at=max(finished, record.container.started_at),
             reason="OOMKilled" if oom_killed and code == _KILLED else reason,
             message=self._message(from_log=record.message_from_log and code != 0),
         )
-        return replace(record, container=ended)
 
     def _message(self, *, from_log: bool) -> str:
         message = b""

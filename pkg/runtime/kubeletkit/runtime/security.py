@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kubeletkit.internal import model
 from kubeletkit.internal.model import Json
-from kubeletkit.runtime.values import StartFailure
+from kubeletkit.runtime.interface import StartFailure
 
 # In the order of their bits.
 CAPABILITIES = (
@@ -95,17 +95,6 @@ def security(pod: Json, container: Json, accounts: Accounts, node: Privileges) -
         masked_proc=not privileged and context.get("procMount") != "Unmasked",
         shortfalls=tuple(shortfalls),
     )
-
-
-def oom_score_adj(pod: Json, container: Json, node_memory: int) -> int:
-    """The kubelet's score: the more of the node a container requested, the later it is killed."""
-    qos = model.qos_class(pod)
-    if qos == "Guaranteed" or pod["spec"].get("priorityClassName") == "system-node-critical":
-        return -997
-    if qos == "BestEffort":
-        return 1000
-    request = model.requests(container).get("memory")
-    return min(max(1000 - 1000 * (request.value if request else 0) // node_memory, 3), 999)
 
 
 def _root_objection(context: Json, image_user: str) -> str | None:

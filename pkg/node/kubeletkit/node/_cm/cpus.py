@@ -10,7 +10,7 @@ from kubeletkit.internal.model import Json, all_containers, uid
 from kubeletkit.machine import CpuManager, Machine, ResourceConfig
 from kubeletkit.node._cm.resource_manager import ResourceManager
 from kubeletkit.podresources.numa import note_simulated_cpus
-from kubeletkit.runtime import Extras, Runtime
+from kubeletkit.runtime import RunContainerOptions, Runtime
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +23,11 @@ class Cpus(CpuManager, ResourceManager):
         simulated_nodes = machine.numa_nodes if machine.simulated else ()
         note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
 
-    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+    async def add_run_options(
+        self, pod: Json, container: Json, options: RunContainerOptions
+    ) -> RunContainerOptions:
         cpus = self.cpuset(uid(pod), container["name"])
-        return replace(extras, cpus=cpus) if self._pins else extras
+        return replace(options, cpus=cpus) if self._pins else options
 
     def reconcile(
         self, runtime: Runtime, pods: Iterable[Json], started: tuple[str, str] | None = None
@@ -38,7 +40,7 @@ class Cpus(CpuManager, ResourceManager):
             cpus = self.cpuset(*key)
             try:
                 if cpus and (key == started or cpus != before.get(key)):
-                    runtime.set_cpus(*key, cpus)
+                    runtime.update_cpuset(*key, cpus)
                 self._pinned[key] = cpus
             except (KubeletKitError, OSError) as error:
                 log.warning("cannot set the CPUs in pod %s of %s: %s", *key, error)

@@ -6,17 +6,19 @@ from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.node._cm.resource_manager import ResourceManager
-from kubeletkit.runtime import Extras
+from kubeletkit.runtime import RunContainerOptions
 
 
 class Devices(DeviceManager, ResourceManager):
-    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
-        options = await self.run_options(pod, container)
+    async def add_run_options(
+        self, pod: Json, container: Json, options: RunContainerOptions
+    ) -> RunContainerOptions:
+        given = await self.run_options(pod, container)
         return replace(
-            extras,
-            edits=extras.edits + options.edits,
-            cdi_devices=(*extras.cdi_devices, *options.cdi_devices),
-            annotations={**extras.annotations, **options.annotations},
+            options,
+            edits=options.edits + given.edits,
+            cdi_devices=(*options.cdi_devices, *given.cdi_devices),
+            annotations={**options.annotations, **given.annotations},
         )
 
     def resource_health(self, pod: Json, container: Json) -> list[Json]:
@@ -29,9 +31,11 @@ class Claims(ResourceManager):
 
     manager: ClaimManager
 
-    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+    async def add_run_options(
+        self, pod: Json, container: Json, options: RunContainerOptions
+    ) -> RunContainerOptions:
         names = self.manager.cdi_devices(pod, container)
-        return replace(extras, cdi_devices=(*extras.cdi_devices, *names))
+        return replace(options, cdi_devices=(*options.cdi_devices, *names))
 
     def resource_health(self, pod: Json, container: Json) -> list[Json]:
         return self.manager.health(pod, container)

@@ -2,8 +2,8 @@
 
 Each kind of resource has a `ResourceManager`. At admission the topology manager has them allocate
 on agreed NUMA nodes, the pod must fit beside the active ones, and the resizer records its size.
-Before each start they add to the container's `Extras`. Claims are prepared and unprepared apart
-from all that, because their drivers may take any time to answer.
+Before each start they add to the container's `RunContainerOptions`. Claims are prepared and
+unprepared apart from all that, because their drivers may take any time to answer.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ from kubeletkit.node._cm.resource_manager import ResourceManager
 from kubeletkit.node.config import KubeletConfig
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.resize.kubelet import Resizer
-from kubeletkit.runtime import Extras, Runtime
+from kubeletkit.runtime import RunContainerOptions, Runtime
 
 
 class ContainerManager:
@@ -162,12 +162,12 @@ class ContainerManager:
     def pod_limits(self, pod: Json) -> Limits:
         return self._enforced(pod, None, self._resizer.pod_limits(pod))
 
-    async def extras(self, pod: Json, container: Json) -> Extras:
+    async def run_options(self, pod: Json, container: Json) -> RunContainerOptions:
         """What to start `container` with. Call it right before each start: plugins are told."""
-        name, extras = container["name"], Extras()
+        name, options = container["name"], RunContainerOptions()
         for manager in self._managers:
-            extras = await manager.add_extras(pod, container, extras)
-        return replace(extras, limits=self._enforced(pod, name, self._resizer.starting(pod, name)))
+            options = await manager.add_run_options(pod, container, options)
+        return replace(options, limits=self._enforced(pod, name, self._resizer.starting(pod, name)))
 
     def started(self, pod: Json, name: str) -> None:
         """Call it after each start, during which the shared pool of CPUs may have changed."""
@@ -246,10 +246,10 @@ class _ResizeHost:
     enforced: Callable[[Json, str | None, Limits], Limits]
 
     async def set_pod_limits(self, pod: Json, limits: Limits) -> None:
-        await self.runtime.set_pod_limits(uid(pod), self.enforced(pod, None, limits))
+        await self.runtime.update_resources(uid(pod), None, self.enforced(pod, None, limits))
 
     async def set_container_limits(self, pod: Json, name: str, limits: Limits) -> None:
-        await self.runtime.set_container_limits(uid(pod), name, self.enforced(pod, name, limits))
+        await self.runtime.update_resources(uid(pod), name, self.enforced(pod, name, limits))
 
     def memory_usage(self, pod: Json, name: str | None) -> int | None:
-        return self.runtime.memory_usage(uid(pod), name) if self.runtime.enforces_limits else 0
+        return self.runtime.memory_usage(uid(pod), name)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from kubeletkit.internal.model import Json
 from kubeletkit.machine import HintProvider
-from kubeletkit.runtime import Extras
+from kubeletkit.runtime import RunContainerOptions
 
 
 class ResourceManager(HintProvider):
@@ -13,9 +13,11 @@ class ResourceManager(HintProvider):
     def retain(self, pod_uids: Collection[str], /) -> None:
         """Release every other pod. Called once, before the first admission."""
 
-    async def add_extras(self, pod: Json, container: Json, extras: Extras) -> Extras:
+    async def add_run_options(
+        self, pod: Json, container: Json, options: RunContainerOptions
+    ) -> RunContainerOptions:
         """Add what `container` gets. Called before each start, which `KubeletKitError` fails."""
-        return extras
+        return options
 
     def resource_health(self, pod: Json, container: Json) -> list[Json]:
         """The entries for an app container's `allocatedResourcesStatus`."""

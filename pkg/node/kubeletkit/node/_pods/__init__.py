@@ -1,6 +1,6 @@
-"""The life of a pod on this node, from admission to removal."""
+"""The life of a pod on this node, from admission to removal.
 
-from kubeletkit.node._pods._pods import Pods
-from kubeletkit.node._pods._services import Services, Wakeups
-
-__all__ = ["Pods", "Services", "Wakeups"]
+`workers` watches the pods, admits them in turn and gives each a `worker`. That wakes on any news
+and has its `runtime_manager` start or stop what `lifecycle` says is due, with the `configs` that
+the runtime needs. Its `status_manager` publishes the `status`.
+"""

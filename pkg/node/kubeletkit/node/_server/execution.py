@@ -40,8 +40,8 @@ async def serve_exec(
         # As the kubelet does, so that a client knows the streams are open.
         await socket.send_bytes(bytes([_STDOUT if stdout else _STDERR if stderr else _STATUS]))
         try:
-            async with runtime.execute(runs[-1], command, stdin=stdin, tty=tty) as execution:
-                code = await _converse(socket, execution, {_STDOUT: stdout, _STDERR: stderr})
+            async with runtime.exec(runs[-1], command, stdin=stdin, tty=tty) as execution:
+                code = await _stream(socket, execution, {_STDOUT: stdout, _STDERR: stderr})
             status = None if code is None else exit_status(code)
         except (KubeletKitError, OSError) as error:
             message = f"Internal error occurred: error executing command in container: {error}"
@@ -64,7 +64,7 @@ def exit_status(code: int) -> Json:
     }
 
 
-async def _converse(
+async def _stream(
     socket: web.WebSocketResponse, execution: Execution, wanted: dict[int, bool]
 ) -> int | None:
     """Returns the exit code, or None if the client left first."""

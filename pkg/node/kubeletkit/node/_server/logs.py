@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Self
 
 from aiohttp import web
@@ -77,7 +78,7 @@ async def serve_logs(
         try:
             options = Options.parse(request.query, datetime.now(UTC))
             run = choose_run(pod, request.match_info["container"], runs, options.previous)
-            path = runtime.log_path(run)
+            path = Path(run.log_path)
             reader = stack.enter_context(
                 LogReader(
                     path, tail=options.tail, since=options.since, timestamps=options.timestamps
@@ -99,7 +100,7 @@ async def serve_logs(
                 grown.set()
 
         async def watch_run() -> None:
-            await runtime.wait(run)
+            await runtime.wait_container(run)
             complete.set()
             grown.set()
 

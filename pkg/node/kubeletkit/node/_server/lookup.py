@@ -21,4 +21,4 @@ def find_runs(
         raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
     if all(each["name"] != container for each in all_containers(pod)):
         raise web.HTTPNotFound(text=f'container "{container}" not found in pod "{name}"')
-    return pod, runtime.containers(uid(pod), container)
+    return pod, runtime.list_containers(uid(pod), container)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.model import Json
-from kubeletkit.runtime.environment import ObjectKey, Objects, downward, object_data
-from kubeletkit.runtime.values import NodeFacts
+from kubeletkit.node._environment import ObjectKey, Objects, downward, object_data
+from kubeletkit.node._node_status import NodeInfo
 
 KINDS = ("configMap", "secret", "downwardAPI", "projected")
 _OBJECT_KINDS = {"configMap": "configmap", "secret": "secret"}
@@ -48,7 +48,7 @@ def needed_tokens(volume: Json) -> set[TokenKey]:
 
 
 def files(
-    pod: Json, volume: Json, node: NodeFacts, objects: Objects, tokens: Mapping[TokenKey, str]
+    pod: Json, volume: Json, node: NodeInfo, objects: Objects, tokens: Mapping[TokenKey, str]
 ) -> dict[str, File]:
     """What the volume holds, by relative path. No I/O."""
     default_mode = next(volume[kind] for kind in KINDS if kind in volume).get("defaultMode", 0o644)

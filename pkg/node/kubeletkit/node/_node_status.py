@@ -1,6 +1,5 @@
-"""The node's presence in the cluster: its Node object, pushed on change, and its Lease."""
+"""The Node object: registering it, and pushing its status whenever that changes."""
 
-import asyncio
 import logging
 import platform
 from collections.abc import Callable, Mapping
@@ -17,7 +16,6 @@ VERSION = "v1.37.0+kubeletkit"
 """The kubelet whose behaviour the node follows."""
 
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
-_LEASE_SECONDS = 40
 _PRESSURES = {
     "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),
     "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node never evicts pods"),
@@ -26,8 +24,8 @@ _PRESSURES = {
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What does not change while the node runs."""
+class NodeInfo:
+    """The facts about the node that do not change while it runs."""
 
     name: str
     ip: str
@@ -39,7 +37,7 @@ class Identity:
 
 
 def node_status(
-    identity: Identity, devices: Mapping[str, Counts], published: Json, *, reset: bool = False
+    info: NodeInfo, devices: Mapping[str, Counts], published: Json, *, reset: bool = False
 ) -> Json:
     """The status that the node should have, without times. A null removes a key.
 
@@ -52,22 +50,20 @@ def node_status(
         if "/" in resource
     }
     withdrawn = dict.fromkeys(key for key in published.get("allocatable") or () if "/" in key)
-    capacity = identity.capacity | quantities({key: n.capacity for key, n in devices.items()})
-    allocatable = identity.allocatable | quantities(
-        {key: n.allocatable for key, n in devices.items()}
-    )
+    capacity = info.capacity | quantities({key: n.capacity for key, n in devices.items()})
+    allocatable = info.allocatable | quantities({key: n.allocatable for key, n in devices.items()})
     ready = "kubeletkit's built-in test node is ready"
-    if not identity.enforces_limits:
+    if not info.enforces_limits:
         ready += "; it cannot write cgroups, so CPU and memory limits are not enforced"
     conditions = _PRESSURES | {"Ready": ("True", "KubeletReady", ready)}
     return {
         "capacity": foreign | {key: str(amount) for key, amount in capacity.items()},
         "allocatable": withdrawn | foreign | {key: str(n) for key, n in allocatable.items()},
         "addresses": [
-            {"type": "InternalIP", "address": identity.ip},
-            {"type": "Hostname", "address": identity.name},
+            {"type": "InternalIP", "address": info.ip},
+            {"type": "Hostname", "address": info.name},
         ],
-        "daemonEndpoints": {"kubeletEndpoint": {"Port": identity.port}},
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": info.port}},
         "nodeInfo": {
             "architecture": _ARCHITECTURE,
             "operatingSystem": "linux",
@@ -75,7 +71,7 @@ def node_status(
             "kernelVersion": platform.release(),
             "kubeletVersion": VERSION,
             "containerRuntimeVersion": "crun://",
-            "bootID": identity.boot_id,
+            "bootID": info.boot_id,
         },
         "conditions": [
             {"type": kind, "status": status, "reason": reason, "message": message}
@@ -97,7 +93,7 @@ def covers(published: object, wanted: object) -> bool:
     return published == wanted
 
 
-class Presence:
+class NodeStatusManager:
     """Registers the node, and repairs the Node object whenever it or the devices change.
 
     `reset` is for a node that has lost its device state: what its predecessor advertised is
@@ -107,25 +103,25 @@ class Presence:
     def __init__(
         self,
         client: Client,
-        identity: Identity,
+        info: NodeInfo,
         devices: Callable[[], Mapping[str, Counts]],
         changed: Signal,
         *,
         reset: bool,
     ) -> None:
         self._client = client
-        self._identity = identity
+        self._info = info
         self._devices = devices
         self._changed = changed
         self._reset = reset
-        self._path = url("nodes", name=identity.name)
-        self._node: Json | None = None
+        self._path = url("nodes", name=info.name)
+        self.node: Json | None = None
         self.informer = Informer(
             client,
             url("nodes"),
             self._observe,
             max_delay=2.0,
-            fieldSelector=f"metadata.name={identity.name}",
+            fieldSelector=f"metadata.name={info.name}",
         )
 
     async def extended_resources(self) -> Resources:
@@ -134,7 +130,7 @@ class Presence:
         listed = quantities(node.get("status", {}).get("capacity"))
         return {resource: amount for resource, amount in listed.items() if "/" in resource}
 
-    async def report(self) -> None:
+    async def run(self) -> None:
         """Runs until cancelled."""
         await self.informer.synced.wait()
         backoff = Backoff(most=2.0)
@@ -152,32 +148,14 @@ class Presence:
             backoff.reset()
             await self._changed.wait()
 
-    async def renew_lease(self) -> None:
-        """Runs until cancelled."""
-        path = url("leases", "kube-node-lease", self._identity.name, api="coordination.k8s.io/v1")
-        backoff = Backoff(most=_LEASE_SECONDS / 4)
-        while True:
-            if not self._node:
-                await backoff.sleep()
-                continue
-            lease = self._lease(self._node)
-            try:
-                await self._client.patch(path, lease, "apply", fieldManager="kubelet", force="true")
-            except ApiError as error:
-                log.warning("cannot renew the Lease: %s", error)
-                await backoff.sleep(at_least=error.retry_after or 0)
-            else:
-                backoff.reset()
-                await asyncio.sleep(_LEASE_SECONDS / 4)
-
     def _observe(self, _old: Json | None, new: Json | None) -> None:
-        self._node = new
+        self.node = new
         self._changed.set()
 
     async def _push(self, *, always: bool) -> None:
-        node = self._node
+        node = self.node
         published = node.get("status", {}) if node else {}
-        status = node_status(self._identity, self._devices(), published, reset=self._reset)
+        status = node_status(self._info, self._devices(), published, reset=self._reset)
         if covers(published, status) and not always:
             return
         now = timestamp()
@@ -194,27 +172,14 @@ class Presence:
             patch = {"metadata": metadata, "status": status}
             written = await self._client.patch(f"{self._path}/status", patch, "strategic")
         # If the watch has brought a version meanwhile, that may be the newer one.
-        if uid(written) and self._node is node:
-            self._node = written
+        if uid(written) and self.node is node:
+            self.node = written
         self._reset = False
 
     def _new_node(self, status: Json) -> Json:
         labels = {
-            "kubernetes.io/hostname": self._identity.name,
+            "kubernetes.io/hostname": self._info.name,
             "kubernetes.io/os": "linux",
             "kubernetes.io/arch": _ARCHITECTURE,
         }
-        return {"metadata": {"name": self._identity.name, "labels": labels}, "status": status}
-
-    def _lease(self, node: Json) -> Json:
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._identity.name, "uid": uid(node)}
-        return {
-            "apiVersion": "coordination.k8s.io/v1",
-            "kind": "Lease",
-            "metadata": {"name": self._identity.name, "ownerReferences": [owner]},
-            "spec": {
-                "holderIdentity": self._identity.name,
-                "leaseDurationSeconds": _LEASE_SECONDS,
-                "renewTime": timestamp(micro=True),
-            },
-        }
+        return {"metadata": {"name": self._info.name, "labels": labels}, "status": status}

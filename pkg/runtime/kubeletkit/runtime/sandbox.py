@@ -14,7 +14,6 @@ from kubeletkit.runtime import rootfs
 from kubeletkit.runtime.bundles import Live
 from kubeletkit.runtime.namespaces import Namespaces
 from kubeletkit.runtime.records import Files, Record
-from kubeletkit.runtime.volumes import Volumes
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class Run:
     watcher: asyncio.Task[None] | None = None
 
 
-class Pod:
+class Sandbox:
     def __init__(self, uid: str, on_disk: Path, in_memory: Path) -> None:
         self.uid = uid
         self.on_disk = on_disk
@@ -43,11 +42,10 @@ class Pod:
         self.lock = asyncio.Lock()
         self.namespaces = Namespaces(in_memory)
         self.cgroup: Cgroup | None = None
-        self.volumes: Volumes | None = None
+        self.hostname = ""
         self.listener: socket.socket | None = None
-        self.services: list[asyncio.Task[None]] = []
-        self.sandboxed = False
-        self.prepared = False
+        self.relay: asyncio.Task[None] | None = None
+        self.ready = False
 
     def files(self, name: str, attempt: int) -> Files:
         return Files(self.on_disk / "containers" / name / str(attempt))
@@ -62,7 +60,7 @@ class Pod:
         return self.cgroup.child(run.record.container.id) if self.cgroup else None
 
     def load(self) -> None:
-        """Read the records that an earlier life of the node left."""
+        """Read the records that the node left before it restarted."""
         for directory in self.on_disk.glob("containers/*/*"):
             files = Files(directory)
             try:
@@ -85,14 +83,12 @@ class Pod:
         remove_tree(self.on_disk)
 
     def release(self) -> None:
-        """Close what only this process holds, once the services have ended."""
-        if self.volumes:
-            self.volumes.close()
+        """Close what only this process holds, once the relay has ended."""
         if self.listener:
             self.listener.close()
         self.namespaces.release()
-        self.volumes = self.listener = None
-        self.sandboxed = self.prepared = False
+        self.listener = self.relay = None
+        self.ready = False
 
 
 def discard(files: Files) -> None:

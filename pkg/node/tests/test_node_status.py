@@ -2,9 +2,9 @@ from dataclasses import replace
 
 from kubeletkit.deviceplugin.kubelet import Counts
 from kubeletkit.internal.model import quantities
-from kubeletkit.node._presence import Identity, covers, node_status
+from kubeletkit.node._node_status import NodeInfo, covers, node_status
 
-NODE = Identity("n", "192.0.2.1", 1, "b", quantities({"cpu": 2}), quantities({"cpu": 1}), True)
+NODE = NodeInfo("n", "192.0.2.1", 1, "b", quantities({"cpu": 2}), quantities({"cpu": 1}), True)
 BY_HAND = {"capacity": {"a.b/hand": "5", "a.b/dev": "9"}, "allocatable": {"a.b/gone": "1"}}
 
 

@@ -9,30 +9,30 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.kube import ApiError, Informer, url
 from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
 from kubeletkit.internal.tasks import Backoff, Tasks
-from kubeletkit.node._pods._services import Services
-from kubeletkit.node._pods._worker import Worker
+from kubeletkit.node._pods.dependencies import Dependencies
+from kubeletkit.node._pods.worker import PodWorker
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 60.0
+_HOUSEKEEPING_SECONDS = 60.0
 
 
-class Pods:
+class PodWorkers:
     """Entering admits the pods that are already bound. Leaving lets their containers run on."""
 
-    def __init__(self, services: Services, node_name: str) -> None:
-        self._services = services
-        self._cm = services.container_manager
-        self._workers: dict[str, Worker] = {}
-        self._arrivals: asyncio.Queue[Worker] = asyncio.Queue()
+    def __init__(self, deps: Dependencies) -> None:
+        self._deps = deps
+        self._cm = deps.container_manager
+        self._workers: dict[str, PodWorker] = {}
+        self._arrivals: asyncio.Queue[PodWorker] = asyncio.Queue()
         self._recovered = False
         self._tasks = Tasks()
         self._informer = Informer(
-            services.client,
+            deps.client,
             url("pods"),
             self._changed,
             max_delay=2.0,
-            fieldSelector=f"spec.nodeName={node_name}",
+            fieldSelector=f"spec.nodeName={deps.node.name}",
         )
 
     async def __aenter__(self) -> Self:
@@ -45,7 +45,7 @@ class Pods:
             await self.__aexit__()
             raise
         self._tasks.spawn(self._admit_arrivals())
-        self._tasks.spawn(self._sweep())
+        self._tasks.spawn(self._housekeeping())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -60,7 +60,7 @@ class Pods:
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
         if old is None and new is not None:
-            worker = self._workers[uid(new)] = Worker(new, self._services)
+            worker = self._workers[uid(new)] = PodWorker(new, self._deps)
             self._arrivals.put_nowait(worker)
         elif old is not None and uid(old) in self._workers:
             if new is None:
@@ -71,7 +71,7 @@ class Pods:
                 self._cm.update(new)
 
     async def _recover(self) -> None:
-        """Admit what was here before any resize is weighed, so that each finds its room again."""
+        """Admit the pods that were here first, so that no pending resize can take their room."""
         workers = [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
         self._cm.retain({uid(w.pod) for w in workers if not is_finished(w.pod)})
         workers.sort(
@@ -89,7 +89,7 @@ class Pods:
             await self._admit(worker)
             self._launch(worker)
 
-    async def _admit(self, worker: Worker) -> None:
+    async def _admit(self, worker: PodWorker) -> None:
         backoff = Backoff(most=2.0)
         while True:
             try:
@@ -98,22 +98,22 @@ class Pods:
                 log.warning("cannot admit pod %s yet: %s", name(worker.pod), error)
                 await backoff.sleep(at_least=error.retry_after or 0)
 
-    def _launch(self, worker: Worker) -> None:
+    def _launch(self, worker: PodWorker) -> None:
         self._cm.update(worker.pod)
         task = self._tasks.spawn(worker.run())
         task.add_done_callback(lambda _: self._workers.pop(uid(worker.pod)))
 
-    async def _sweep(self) -> None:
+    async def _housekeeping(self) -> None:
         """Retry deferred resizes, and clear away pods deleted by force while the node was down."""
-        runtime = self._services.runtime
-        news = self._services.wakeups.signal("sweep")
+        runtime = self._deps.runtime
+        wakeup = self._deps.wakeups.signal("housekeeping")
         while True:
             try:
                 self._cm.retry_deferred_resizes()
-                for orphan in runtime.pods() - self._workers.keys():
-                    await runtime.remove_pod(orphan)
+                for orphan in runtime.list_pod_sandboxes() - self._workers.keys():
+                    await runtime.remove_pod_sandbox(orphan)
                 # A live view, so that a pod which arrives during the calls is safe from them.
                 await self._cm.retain_claims(self._workers.keys())
             except (KubeletKitError, OSError) as error:
                 log.warning("cannot clear away a deleted pod: %s", error)
-            await news.wait(_SWEEP_SECONDS)
+            await wakeup.wait(_HOUSEKEEPING_SECONDS)

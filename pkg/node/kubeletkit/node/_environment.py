@@ -1,4 +1,4 @@
-"""A container's variables and command line, and the downward API. No I/O."""
+"""A container's variables, command line, host name and OOM score; the downward API. No I/O."""
 
 import base64
 import re
@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from kubeletkit.images import Image
 from kubeletkit.internal import model
 from kubeletkit.internal.model import Json, Quantity
-from kubeletkit.runtime.values import NodeFacts, StartFailure
+from kubeletkit.node._node_status import NodeInfo
+from kubeletkit.runtime import StartFailure
 
 ObjectKey = tuple[str, str]
 """The kind, "configmap" or "secret", and the name, in the pod's namespace."""
@@ -48,8 +49,18 @@ def referenced_objects(container: Json) -> set[ObjectKey]:
     return {(kinds[key], h[key]["name"]) for h in holders for key in kinds.keys() & h.keys()}
 
 
+def service_variables(pod: Json, api_server: tuple[str, int]) -> dict[str, str]:
+    """A pod with a network of its own finds the API server relayed to its loopback."""
+    host, port = api_server
+    return {
+        "KUBERNETES_SERVICE_HOST": host if pod["spec"].get("hostNetwork") else "127.0.0.1",
+        "KUBERNETES_SERVICE_PORT": str(port),
+        "KUBERNETES_SERVICE_PORT_HTTPS": str(port),
+    }
+
+
 def environment(
-    pod: Json, container: Json, node: NodeFacts, objects: Objects, services: Mapping[str, str]
+    pod: Json, container: Json, node: NodeInfo, objects: Objects, services: Mapping[str, str]
 ) -> dict[str, str]:
     """The variables that the pod's spec sets, over those that describe `services`."""
     env = dict(services)
@@ -84,7 +95,7 @@ def command_line(container: Json, image: Image, env: Mapping[str, str]) -> list[
     return words
 
 
-def downward(pod: Json, source: Json, node: NodeFacts, container_name: str = "") -> str:
+def downward(pod: Json, source: Json, node: NodeInfo, container_name: str = "") -> str:
     """The value of the `fieldRef` or `resourceFieldRef` in `source`."""
     if "fieldRef" in source:
         return _field(pod, source["fieldRef"]["fieldPath"], node)
@@ -110,17 +121,28 @@ def object_data(kind: str, obj: Json) -> dict[str, bytes]:
     return decoded | {key: value.encode() for key, value in plain.items()}
 
 
-def hostname(pod: Json, node: NodeFacts) -> str:
+def hostname(pod: Json, node: NodeInfo) -> str:
     if pod["spec"].get("hostNetwork"):
         return node.name
     return str(pod["spec"].get("hostname") or model.name(pod))[:63].rstrip("-.")
 
 
-def hosts_file(pod: Json, node: NodeFacts) -> str:
+def hosts_file(pod: Json, node: NodeInfo) -> str:
     lines = [f"127.0.0.1\tlocalhost {hostname(pod, node)}", "::1\tlocalhost ip6-localhost"]
     for alias in pod["spec"].get("hostAliases") or ():
         lines.append("\t".join([alias["ip"], *(alias.get("hostnames") or ())]))
     return "".join(f"{line}\n" for line in lines)
+
+
+def oom_score_adj(pod: Json, container: Json, node_memory: int) -> int:
+    """The kubelet's score: the more of the node a container requested, the later it is killed."""
+    qos = model.qos_class(pod)
+    if qos == "Guaranteed" or pod["spec"].get("priorityClassName") == "system-node-critical":
+        return -997
+    if qos == "BestEffort":
+        return 1000
+    request = model.requests(container).get("memory")
+    return min(max(1000 - 1000 * (request.value if request else 0) // node_memory, 3), 999)
 
 
 def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str] | None:
@@ -133,7 +155,7 @@ def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str] | None:
     return {key: value.decode(errors="replace") for key, value in data.items()}
 
 
-def _field(pod: Json, path: str, node: NodeFacts) -> str:
+def _field(pod: Json, path: str, node: NodeInfo) -> str:
     section, _, key = path.partition(".")
     if subscript := _SUBSCRIPT.fullmatch(path):
         return str((pod["metadata"].get(subscript[1]) or {}).get(subscript[2], ""))

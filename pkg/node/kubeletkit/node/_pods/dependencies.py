@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from weakref import WeakValueDictionary
 
+from kubeletkit.images import ImageStore
 from kubeletkit.internal.kube import Client, Events
-from kubeletkit.internal.tasks import Signal
+from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm import ContainerManager
+from kubeletkit.node._node_status import NodeInfo
+from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.runtime import Runtime
 
 
@@ -31,12 +35,18 @@ class Wakeups:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Services:
+class Dependencies:
     client: Client
     events: Events
     runtime: Runtime
     container_manager: ContainerManager
     boot: Boot
     wakeups: Wakeups
-    host_ip: str
+    node: NodeInfo
+    images: ImageStore
+    objects: ObjectCache
+    tasks: Tasks
+    root: Path
+    runtime_dir: Path
+    api_server: tuple[str, int]
     longest_back_off: timedelta

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from kubeletkit.internal.model import Json, all_containers
+from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS
 
-_VOLUME_KINDS = {"hostPath", "emptyDir", "configMap", "secret", "downwardAPI", "projected"}
 _PROJECTIONS = {"configMap", "secret", "downwardAPI", "serviceAccountToken"}
 _POD_FIELDS = (
     *("activeDeadlineSeconds", "dnsConfig", "ephemeralContainers", "hostnameOverride"),
@@ -22,7 +22,7 @@ def unsupported(pod: Json) -> list[str]:
         found += (f'{field} of container "{container["name"]}"' for field in fields)
     sentences = [f"The built-in node ignores {field}" for field in found]
     for volume in pod["spec"].get("volumes") or ():
-        for kind in sorted(volume.keys() - _VOLUME_KINDS - {"name"}):
+        for kind in sorted(volume.keys() - VOLUME_PLUGINS.keys() - {"name"}):
             sentences.append(
                 f'The built-in node has no {kind} volumes: "{volume["name"]}" is an empty directory'
             )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from kubeletkit.core import Rejection
 from kubeletkit.internal.kube import timestamp
 from kubeletkit.internal.model import Json, app_containers, init_containers, is_sidecar
-from kubeletkit.node._pods import _lifecycle
-from kubeletkit.node._pods._lifecycle import History
+from kubeletkit.node._pods import lifecycle
+from kubeletkit.node._pods.lifecycle import History
 from kubeletkit.runtime import Container
 
-# These come and go. Any other condition that we do not report is somebody else's.
-_PASSING_CONDITIONS = ("PodResizePending", "PodResizeInProgress")
+# The node deletes these when they stop applying. Conditions that others wrote are left alone.
+_TRANSIENT_CONDITIONS = ("PodResizePending", "PodResizeInProgress")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def status_patch(published: Json, status: Json, now: str) -> Json:
         if any(old.get(key) != value for key, value in new.items()):
             changes.append(new)
     changes += [
-        {"type": kind, "$patch": "delete"} for kind in _PASSING_CONDITIONS if kind in before
+        {"type": kind, "$patch": "delete"} for kind in _TRANSIENT_CONDITIONS if kind in before
     ]
     return patch | ({"conditions": changes} if changes else {})
 
@@ -91,7 +91,7 @@ def _phase(pod: Json, history: History, progress: Progress) -> str:
     if progress.rejection:
         return "Failed" if progress.ended else "Running" if history.running else "Pending"
     if progress.ended:
-        return _lifecycle.final_phase(pod, history)
+        return lifecycle.final_phase(pod, history)
     begun = all(history.last(container) for container in app_containers(pod))
     return "Running" if begun else "Pending"
 
@@ -138,7 +138,7 @@ def _state(run: Container) -> Json:
 
 
 def _never_started(pod: Json, history: History, progress: Progress) -> Json:
-    if progress.ended and not _lifecycle.incomplete_init(pod, history):
+    if progress.ended and not lifecycle.incomplete_init(pod, history):
         return {
             "terminated": {
                 "exitCode": 137,
@@ -175,7 +175,7 @@ def _conditions(pod: Json, history: History, progress: Progress, phase: str) -> 
     unready = [c["name"] for c in lasting if c["name"] not in history.running]
     ready = unless(unready, "ContainersNotReady", "unready")
     initialized = unless(
-        _lifecycle.incomplete_init(pod, history), "ContainersNotInitialized", "incomplete"
+        lifecycle.incomplete_init(pod, history), "ContainersNotInitialized", "incomplete"
     )
     if phase == "Succeeded":
         ready, initialized = (False, "PodCompleted", ""), (True, "PodCompleted", "")

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from kubeletkit.internal.kube import ApiError, Client, expected_shape, timestamp, url
 from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.internal.tasks import Backoff, Signal
-from kubeletkit.node._pods._status import status_patch
+from kubeletkit.node._pods.status import status_patch
 
 log = logging.getLogger(__name__)
 
 
-class Reporter:
+class StatusManager:
     """Sends what `status()` returns whenever it is asked to and that has changed."""
 
     def __init__(self, client: Client, pod: Json, status: Callable[[], Json]) -> None:

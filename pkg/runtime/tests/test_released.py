@@ -4,20 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from kubeletkit.images import ImageStore
 from kubeletkit.runtime.bundles import Bundle, Process
 from kubeletkit.runtime.logs import LogReader
 from kubeletkit.runtime.namespaces import Namespaces
 from kubeletkit.runtime.records import Files
 
 POD = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
-
-
-def test_an_image(released):
-    image = ImageStore(released / "images").get("example.com/app:v1")
-    assert (image.entrypoint, image.cmd, image.env) == (("/app",), ("serve",), {"MODE": "fast"})
-    assert (image.user, image.working_dir, image.stop_signal) == ("1000", "/srv", "SIGINT")
-    assert (image.root / "greeting").read_text() == "hello\n"
 
 
 def test_a_running_containers_record(released):

@@ -1,4 +1,9 @@
-"""Sees one pod through: run, stop, give back, report, remove."""
+"""The kubelet's pod worker: it takes one pod from admission to removal.
+
+A pod is synced whenever there is news, until it is rejected, deleted or finished. Then it is
+terminated: its containers stop and its resources are freed, and only then is its final phase
+published. Once it is deleted, its files and its API object go. A step that fails is repeated.
+"""
 
 import asyncio
 import contextlib
@@ -10,63 +15,63 @@ from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.internal.kube import ApiError, timestamp, url
 from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
 from kubeletkit.internal.tasks import Backoff, Tasks
-from kubeletkit.node._pods import _lifecycle
-from kubeletkit.node._pods._containers import Containers
-from kubeletkit.node._pods._reporter import Reporter
-from kubeletkit.node._pods._services import Services
-from kubeletkit.node._pods._status import Progress, pod_status
-from kubeletkit.runtime import unsupported
+from kubeletkit.node._pods import lifecycle
+from kubeletkit.node._pods.dependencies import Dependencies
+from kubeletkit.node._pods.runtime_manager import RuntimeManager
+from kubeletkit.node._pods.status import Progress, pod_status
+from kubeletkit.node._pods.status_manager import StatusManager
+from kubeletkit.node._unsupported import unsupported
 
 log = logging.getLogger(__name__)
 
-# Most steps end sooner, and then a status from their middle would only cost a write.
+# A sync that takes longer than this publishes its progress; most need only one write, at the end.
 _REPORT_AFTER = 0.5
 
 
-class Worker:
+class PodWorker:
     """Call `admit` once, and then `run`. `update` and `forget` may come at any time."""
 
-    def __init__(self, pod: Json, services: Services) -> None:
+    def __init__(self, pod: Json, deps: Dependencies) -> None:
         self.pod = pod
         self.ended = False
         """Nothing runs, and the pod holds nothing."""
         self._uid = uid(pod)
-        self._services = services
-        self._cm = services.container_manager
-        self._news = services.wakeups.signal(self._uid)
-        self._containers = Containers(services)
-        self._reporter = Reporter(services.client, pod, self._status)
+        self._deps = deps
+        self._cm = deps.container_manager
+        self._wakeup = deps.wakeups.signal(self._uid)
+        self._runtime_manager = RuntimeManager(deps)
+        self._status_manager = StatusManager(deps.client, pod, self._status)
         self._start_time = pod.get("status", {}).get("startTime") or timestamp()
         self._rejection: Rejection | None = None
-        self._gone = False
+        self._removed = False
         self._stopping: asyncio.Timeout | None = None
 
     @property
     def has_running_containers(self) -> bool:
-        return bool(self._containers.history(self.pod).running)
+        return bool(self._runtime_manager.history(self.pod).running)
 
     def update(self, pod: Json) -> None:
-        hurried = _lifecycle.grace_period(pod) < _lifecycle.grace_period(self.pod)
+        shortened = lifecycle.grace_period(pod) < lifecycle.grace_period(self.pod)
         if pod["spec"] != self.pod["spec"]:  # An ephemeral container is added to a running pod.
             self._warn(set(unsupported(pod)).difference(unsupported(self.pod)))
         self.pod = pod
-        if hurried and self._stopping and not self._stopping.expired():
+        if shortened and self._stopping and not self._stopping.expired():
             self._stopping.reschedule(0)
-        self._reporter.observe(pod)
-        self._news.set()
+        self._status_manager.observe(pod)
+        self._wakeup.set()
 
     def forget(self) -> None:
         """The API server no longer has the pod. The scheduler counts its room as free already."""
-        self._gone = True
+        self._removed = True
         self._cm.release(self._uid)
         self.update(
             self.pod | {"metadata": self.pod["metadata"] | {"deletionGracePeriodSeconds": 0}}
         )
 
     async def admit(self) -> None:
-        """Raises `ApiError` if the verdict has to wait."""
-        history = self._containers.history(self.pod)
-        if self._is_over() and not history.running:
+        """Raises `ApiError` if admission has to be tried again."""
+        history = self._runtime_manager.history(self.pod)
+        if self._should_terminate() and not history.running:
             return
         try:
             # An init container that has ended keeps its devices for as long as the pod runs.
@@ -77,7 +82,7 @@ class Worker:
         except Exception as error:
             rejection = error if isinstance(error, Rejection) else Rejection.unexpected(error)
             self._rejection = rejection
-            self._services.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
+            self._deps.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
             if not history.running:
                 self._cm.release(self._uid)
             return
@@ -90,71 +95,71 @@ class Worker:
         settled = is_finished(self.pod)
         async with Tasks() as tasks:
             if not settled:
-                tasks.spawn(self._reporter.run())
-            await self._persist(self._keep_running)
-            await self._persist(self._wind_down)
-            if not (settled or self._gone):
-                await self._reporter.flush()
+                tasks.spawn(self._status_manager.run())
+            await self._retry(self._sync)
+            await self._retry(self._terminate)
+            if not (settled or self._removed):
+                await self._status_manager.flush()
         while not self._is_deleted():
-            await self._news.wait()
-        await self._persist(self._remove)
+            await self._wakeup.wait()
+        await self._retry(self._remove)
 
     def _warn(self, sentences: Iterable[str]) -> None:
         for sentence in sentences:
-            self._services.events.emit(self.pod, "Warning", "Unsupported", sentence)
+            self._deps.events.emit(self.pod, "Warning", "Unsupported", sentence)
 
     def _is_deleted(self) -> bool:
-        return self._gone or "deletionTimestamp" in self.pod["metadata"]
+        return self._removed or "deletionTimestamp" in self.pod["metadata"]
 
-    def _is_over(self) -> bool:
+    def _should_terminate(self) -> bool:
         return bool(
             self._rejection
             or self._is_deleted()
             or is_finished(self.pod)
-            or _lifecycle.outcome(self.pod, self._containers.history(self.pod))
+            or lifecycle.outcome(self.pod, self._runtime_manager.history(self.pod))
         )
 
-    async def _keep_running(self) -> None:
-        while not self._is_over():
-            slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._reporter.soon)
+    async def _sync(self) -> None:
+        while not self._should_terminate():
+            slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._status_manager.soon)
             try:
-                delay = await self._containers.sync(self.pod, self._is_deleted)
+                delay = await self._runtime_manager.sync(self.pod, self._is_deleted)
             finally:
                 slow.cancel()
-            self._reporter.soon()
-            await self._news.wait(delay)
+            self._status_manager.soon()
+            await self._wakeup.wait(delay)
 
-    async def _wind_down(self) -> None:
+    async def _terminate(self) -> None:
         began = asyncio.get_running_loop().time()
         while self.has_running_containers:
             # `update` cuts this short when a later deletion allows less time.
             with contextlib.suppress(TimeoutError):
                 try:
                     async with asyncio.timeout(None) as self._stopping:
-                        await self._containers.stop(self.pod, began)
+                        await self._runtime_manager.stop(self.pod, began)
                 finally:
                     self._stopping = None
-        await self._services.runtime.stop_pod(self._uid)
+        await self._runtime_manager.stop_sandbox(self.pod)
         await self._cm.unprepare_claims(self._uid)
         self._cm.release(self._uid)
         self.ended = True
 
     async def _remove(self) -> None:
-        for runs in self._containers.history(self.pod).runs.values():
+        for runs in self._runtime_manager.history(self.pod).runs.values():
             for run in runs:
-                self._services.boot.unmark(run.id)
-        await self._services.runtime.remove_pod(self._uid)
-        if self._gone:
+                self._deps.boot.unmark(run.id)
+        await self._deps.runtime.remove_pod_sandbox(self._uid)
+        if self._removed:
             return
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._uid}}
         try:
             path = url("pods", namespace(self.pod), name(self.pod))
-            await self._services.client.delete(path, options)
+            await self._deps.client.delete(path, options)
         except ApiError as error:
             if error.status != 409:  # the name has passed to a new pod
                 raise
 
-    async def _persist(self, step: Callable[[], Awaitable[None]]) -> None:
+    async def _retry(self, step: Callable[[], Awaitable[None]]) -> None:
         """Repeat `step` until it works. One pod's trouble must not end the node."""
         backoff = Backoff(first=0.2, most=10.0)
         while True:
@@ -163,21 +168,21 @@ class Worker:
             except Exception as error:
                 if not isinstance(error, KubeletKitError | OSError):
                     log.exception("unexpected error in pod %s", name(self.pod))
-                self._services.events.emit(self.pod, "Warning", "FailedSync", str(error))
-            self._reporter.soon()
-            await self._news.wait(backoff.next())
+                self._deps.events.emit(self.pod, "Warning", "FailedSync", str(error))
+            self._status_manager.soon()
+            await self._wakeup.wait(backoff.next())
 
     def _status(self) -> Json:
         # A generation counts as observed only once its resize has been reviewed.
         pod = self._cm.reviewed(self.pod)
         progress = Progress(
-            host_ip=self._services.host_ip,
+            host_ip=self._deps.node.ip,
             start_time=self._start_time,
-            prepared=self._containers.prepared,
+            prepared=self._runtime_manager.prepared,
             ended=self.ended,
             rejection=self._rejection,
-            waiting=self._containers.waiting,
+            waiting=self._runtime_manager.waiting,
             conditions=self._cm.resize_conditions(self._uid),
             resources=functools.partial(self._cm.container_status, pod),
         )
-        return pod_status(pod, self._containers.history(pod), progress)
+        return pod_status(pod, self._runtime_manager.history(pod), progress)

@@ -1,0 +1,62 @@
+"""Resolves a pod's spec into what the runtime takes: image, variables, command and mounts."""
+
+from collections.abc import Callable
+
+from kubeletkit.internal.kube import url
+from kubeletkit.internal.model import Json, all_containers, namespace, uid
+from kubeletkit.node import _environment
+from kubeletkit.node._pods.dependencies import Dependencies
+from kubeletkit.node._volumes.manager import VolumeManager
+from kubeletkit.node._volumes.plugins import VolumeHost
+from kubeletkit.runtime import ContainerConfig, SandboxConfig, StartFailure
+
+
+def volume_host(deps: Dependencies, pod: Json, wake: Callable[[], None]) -> VolumeHost:
+    fs_group = (pod["spec"].get("securityContext") or {}).get("fsGroup")
+    return VolumeHost(
+        pod=pod,
+        on_disk=deps.root / "pods" / uid(pod),
+        in_memory=deps.runtime_dir / "pods" / uid(pod),
+        fs_group=None if deps.runtime.rootless else fs_group,
+        node=deps.node,
+        client=deps.client,
+        objects=deps.objects,
+        wake=wake,
+    )
+
+
+def sandbox_config(deps: Dependencies, pod: Json) -> SandboxConfig:
+    hostname, hosts = _environment.hostname(pod, deps.node), _environment.hosts_file(pod, deps.node)
+    limits = deps.container_manager.pod_limits(pod)
+    return SandboxConfig(pod, hostname, hosts, limits, deps.api_server)
+
+
+async def container_config(
+    deps: Dependencies, pod: Json, name: str, volumes: VolumeManager
+) -> ContainerConfig:
+    """Call it right before each start, since device plugins are told. Raises `StartFailure`."""
+    options = await deps.container_manager.run_options(pod, find_container(pod, name))
+    pod = deps.container_manager.allocated(pod)
+    container = find_container(pod, name)
+    image = deps.images.get(container["image"])
+    if image is None:
+        raise StartFailure(
+            "ErrImageNeverPull",
+            f'Container image "{container["image"]}" is not present, and the built-in node '
+            "pulls no images: add it with `kubeletkit cluster load`",
+        )
+    objects = {
+        (kind, key): await deps.client.find(url(f"{kind}s", namespace(pod), key))
+        for kind, key in _environment.referenced_objects(container)
+    }
+    services = _environment.service_variables(pod, deps.api_server)
+    own = _environment.environment(pod, container, deps.node, objects, services)
+    env = {**options.edits.env, **own}
+    args = _environment.command_line(container, image, env)
+    mounts = await volumes.mounts(container, env)
+    score = _environment.oom_score_adj(pod, container, deps.node.capacity["memory"].value)
+    return ContainerConfig(pod, container, image, args, env, mounts, score, options)
+
+
+def find_container(pod: Json, name: str) -> Json:
+    return next(each for each in all_containers(pod) if each["name"] == name)
