@@ -234,17 +234,17 @@ class Node:
     connections: int = 0
 
     @contextlib.asynccontextmanager
-    async def kubelet(self, gates=None, **options):
+    async def kubelet(self, gates=None, client=None, **options):
         def connected():
             self.connections += 1
 
         self.connections = 0
         wipes = self.api.writes.count("DELETE")
         async with (
-            connect(self.kubeconfig) as client,
+            connect(self.kubeconfig) as ours,
             ClaimManager(
                 self.paths,
-                client,
+                client or ours,
                 NODE,
                 gates=gates or {},
                 on_health=self.health_changes.append,

@@ -9,6 +9,7 @@ import zlib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kubernetes import config
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache
@@ -43,6 +44,20 @@ def refused(text):
 def templated(status, **spec):
     built = pod(resourceClaims=[{"name": "c", "resourceClaimTemplateName": "t"}], **spec)
     return built | {"status": {"resourceClaimStatuses": status}}
+
+
+@pytest.mark.parametrize("make", [str, config.new_client_from_config])
+async def test_the_client_may_be_a_kubeconfig_or_the_official_one(node, make):
+    node.api.claim()
+    async with running(node, client=make(str(node.kubeconfig))) as (kubelet, _):
+        await kubelet.prepare(pod())
+        assert [claim.name for claim in kubelet.claims(pod(), container("c"))] == ["c"]
+
+
+async def test_a_client_of_another_kind_is_refused(node):
+    with refused("client must be a kubeconfig's path or an ApiClient, not 6443"):
+        async with node.kubelet(client=6443):
+            pass
 
 
 @pytest.mark.parametrize("version", ["v1.DRAPlugin", "v1beta1.DRAPlugin"])

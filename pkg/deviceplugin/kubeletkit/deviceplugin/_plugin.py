@@ -102,10 +102,10 @@ async def serve(*plugins: DevicePlugin, **options: Unpack[Options]) -> AsyncIter
     """Serve the plugins for the length of an `async with` block.
 
     The block starts once each plugin's `devices` has yielded or raised. Registration goes on in
-    the background, so the kubelet need not be there yet. Raises UsageError for a bad resource
-    name, first list or socket path.
+    the background, so the kubelet need not be there yet. Raises `UsageError` for a bad resource
+    name, first list or socket path, and `HookError` if a `lifespan` fails to set up.
 
-    Options:
+    Args:
         paths: the kubelet's directories; by default below `$KUBELET_ROOT` or /var/lib/kubelet.
         registration: "direct" (the default) calls the kubelet's socket in `device-plugins`;
             "watcher" waits in `plugins_registry` for the kubelet to call.

@@ -26,6 +26,8 @@ _METRICS: Mapping[str, str] = {
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `run` and `serve`. The function `serve` describes them."""
+
     paths: KubeletPaths | None
     registration: Literal["direct", "watcher"]
     heal: bool

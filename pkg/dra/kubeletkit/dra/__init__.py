@@ -2,11 +2,13 @@
 
 from kubeletkit.dra._claim import AllocatedDevice, Claim
 from kubeletkit.dra._device import CounterSet, Device, Version
-from kubeletkit.dra._driver import Driver
-from kubeletkit.internal.cdi import ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.dra._driver import Driver, Options
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.internal.hooks import HookError
 
 __all__ = [
     "AllocatedDevice",
+    "CdiError",
     "Claim",
     "ContainerEdits",
     "CounterSet",
@@ -14,6 +16,8 @@ __all__ = [
     "DeviceNode",
     "Driver",
     "Hook",
+    "HookError",
     "Mount",
+    "Options",
     "Version",
 ]

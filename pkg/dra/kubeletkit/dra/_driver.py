@@ -21,7 +21,9 @@ T = TypeVar("T")
 _Result: TypeAlias = T | Awaitable[T]
 
 
-class _Options(TypedDict, total=False):
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Driver.run`. `Driver.serve` describes them."""
+
     paths: KubeletPaths | None
     node_name: str | None
     kubeconfig: StrPath | None
@@ -111,7 +113,7 @@ class Driver(Generic[ConfigT]):
         """
         return contextlib.nullcontext()
 
-    def run(self, **options: Unpack[_Options]) -> None:
+    def run(self, **options: Unpack[Options]) -> None:
         """Serve until SIGTERM or SIGINT, logging to stderr. The options are those of `serve`.
 
         A mistake such as a bad name ends the process with one sentence.
@@ -133,6 +135,7 @@ class Driver(Generic[ConfigT]):
         Registering and publishing go on in the background, so neither the kubelet nor the API
         server need be there yet. On leaving, hooks that are running get 20 seconds to finish.
         Then an `async def` is cancelled. A plain `def` cannot be, so it is waited for.
+        Raises `UsageError` for a bad name or option, and `HookError` if `lifespan` fails to set up.
 
         Args:
             paths: the kubelet's directories; by default from `$KUBELET_ROOT` and `$CDI_ROOT`.

@@ -1,8 +1,10 @@
 """Who holds which device, CPU or claim on this node: the kubelet's pod resources API.
 
+```python
 with Client() as kubelet:
     for event in kubelet.watch():
         print(event.type, event.pod, event.resource, event.ids)
+```
 """
 
 from kubeletkit.podresources._assignments import Assignment, Event

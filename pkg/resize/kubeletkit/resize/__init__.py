@@ -7,7 +7,7 @@ official client.
 
 from kubeletkit.internal.cgroups import Limits as CgroupLimits
 from kubeletkit.internal.cgroups import Reading as CgroupReading
-from kubeletkit.internal.kube import ApiError
+from kubeletkit.internal.kube import ApiError, Unreachable
 from kubeletkit.resize._client import AsyncClient, Client
 from kubeletkit.resize._plan import Plan, plan
 from kubeletkit.resize._verdict import Outcome, Verdict, verdict
@@ -23,6 +23,7 @@ __all__ = [
     "Outcome",
     "Plan",
     "Resources",
+    "Unreachable",
     "Verdict",
     "Views",
     "plan",

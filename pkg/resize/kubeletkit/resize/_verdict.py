@@ -24,6 +24,8 @@ _SHORTAGE = re.compile(r"(cpu|memory), requested: (\d+)(?:, used: (\d+))?, capac
 
 
 class Outcome(enum.StrEnum):
+    """How a resize stands, or how it ended."""
+
     WAITING = "waiting"
     """The node has not seen it yet, or is carrying it out."""
     DONE = "done"

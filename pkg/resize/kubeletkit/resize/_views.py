@@ -23,6 +23,8 @@ _UNLIMITED = 2**62  # v1 shows no memory limit as the largest whole number of pa
 
 @dataclass(frozen=True)
 class Resources:
+    """A container's requests and limits, by resource name."""
+
     requests: Mapping[str, Quantity]
     limits: Mapping[str, Quantity] | None
     """None where the source does not tell."""

@@ -35,6 +35,7 @@ class Cluster:
     node_name = FIRST_NODE
 
     def __init__(self, setup: Setup) -> None:
+        """@private: a handle comes from `up`, `open` or `local_cluster`."""
         self._setup = setup
         self._folder = setup.folder
 
@@ -58,6 +59,7 @@ class Cluster:
 
     @property
     def directory(self) -> Path:
+        """The folder that holds all of the cluster's files."""
         return self._folder.path
 
     @property
@@ -99,6 +101,7 @@ class Cluster:
         return control.pids(self._folder).get(self._known(component))
 
     async def status(self) -> ClusterStatus:
+        """Whether the cluster runs, and each component's process and restarts."""
         try:
             answer = await self._ask(do="status")
         except control.NotRunning:

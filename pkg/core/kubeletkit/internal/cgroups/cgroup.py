@@ -59,6 +59,7 @@ class Cgroup:
 
     @property
     def version(self) -> int:
+        """1 or 2, for cgroup v1 or v2."""
         return 2 if _UNIFIED in self.directories else 1
 
     def child(self, path: str) -> Self:
@@ -86,6 +87,7 @@ class Cgroup:
         return bool(self.only(controller).directories)
 
     def exists(self) -> bool:
+        """Whether it has been made, in any hierarchy."""
         return any(directory.is_dir() for directory in self.directories.values())
 
     def writable(self) -> bool:
@@ -135,6 +137,7 @@ class Cgroup:
                 self._write("memory", file, value)
 
     def set_cpus(self, cpus: Collection[int]) -> None:
+        """Confines its processes to `cpus`."""
         self._write("cpuset", "cpuset.cpus", format_cpus(frozenset(cpus)))
 
     def cpus(self) -> frozenset[int]:
@@ -143,6 +146,7 @@ class Cgroup:
         return parse_cpus(self._read("cpuset", file))
 
     def read(self) -> Reading:
+        """The CPU and memory settings that are in force."""
         if self.version == 2:
             quota, period = self._read("cpu", "cpu.max").split()
             return Reading(

@@ -73,6 +73,7 @@ class DeviceManager:
     # The plugin watcher's handler.
 
     def validate(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        """Raises `KubeletKitError` for a bad resource name, or a plugin without our API version."""
         if VERSION not in versions:
             raise KubeletKitError(
                 f"manager version, {VERSION}, is not among plugin supported versions "
@@ -84,9 +85,11 @@ class DeviceManager:
             raise KubeletKitError(f"invalid name of device plugin socket: {error}") from None
 
     async def register(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        """Connects to the plugin of the resource `name`, and follows its list of devices."""
         await self._connections.connect(name, Path(endpoint))
 
     async def deregister(self, name: str, endpoint: str) -> None:
+        """Drops a plugin whose socket is gone."""
         await self._connections.disconnect(name, Path(endpoint))
 
     # What the node reports.
@@ -97,6 +100,7 @@ class DeviceManager:
         return dict.fromkeys(self._forgotten, Counts(0, 0)) | counts
 
     def connected(self, resource: str) -> bool:
+        """Whether a plugin serves `resource` at the moment."""
         return self._connections.endpoints.active(resource) is not None
 
     def allocatable(self) -> list[DeviceRecord]:

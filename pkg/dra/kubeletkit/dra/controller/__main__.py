@@ -1,12 +1,9 @@
 """The controller's command line."""
 
 import argparse
-import contextlib
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from kubeletkit.dra.controller import Gates, running_controller
-from kubeletkit.internal.kube import connect
 from kubeletkit.internal.tasks.service import run
 
 
@@ -23,13 +20,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.group_claims and not args.groups:
         parser.error("--group-claims needs --groups")
-    run(_serve(args.kubeconfig, Gates(args.groups, args.group_claims, not args.no_admin_access)))
-
-
-@contextlib.asynccontextmanager
-async def _serve(kubeconfig: Path, gates: Gates) -> AsyncIterator[None]:
-    async with connect(kubeconfig) as client, running_controller(client, gates):
-        yield
+    gates = Gates(args.groups, args.group_claims, not args.no_admin_access)
+    run(running_controller(args.kubeconfig, gates))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import logging
 from collections.abc import AsyncIterator
 
 from kubeletkit.dra import rules
+from kubeletkit.dra._api_client import opened
 from kubeletkit.dra.controller import _verbatim
 from kubeletkit.dra.controller._reconcile import Gates, next_step
 from kubeletkit.dra.controller._steps import (
@@ -31,12 +32,15 @@ _CONCURRENT_STEPS = 16
 
 
 @contextlib.asynccontextmanager
-async def running_controller(client: Client, gates: Gates) -> AsyncIterator[None]:
-    """Run the controller. The block is entered once it has listed everything that it watches."""
-    async with Tasks() as tasks:
-        controller = _Controller(client, gates, tasks)
+async def running_controller(client: object, gates: Gates) -> AsyncIterator[None]:
+    """Run the controller. The block is entered once it has listed everything that it watches.
+
+    `client` is the path of a kubeconfig, or an `ApiClient` of the official client.
+    """
+    async with opened(client) as api, Tasks() as tasks:
+        controller = _Controller(api, gates, tasks)
         informers = [
-            Informer(client, kind.url(), functools.partial(controller.changed, kind), max_delay=2.0)
+            Informer(api, kind.url(), functools.partial(controller.changed, kind), max_delay=2.0)
             for kind in Kind
             if gates.groups or kind is not Kind.GROUP
         ]

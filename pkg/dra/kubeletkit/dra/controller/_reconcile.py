@@ -21,6 +21,8 @@ from kubeletkit.internal.releases import is_on
 
 @dataclass(frozen=True)
 class Gates:
+    """Whether GenericWorkload, DRAWorkloadResourceClaims and DRAAdminAccess are on."""
+
     groups: bool = is_on("GenericWorkload")
     group_claims: bool = is_on("DRAWorkloadResourceClaims")
     admin_access: bool = is_on("DRAAdminAccess")

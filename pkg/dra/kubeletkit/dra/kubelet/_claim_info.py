@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.convert import convert, member
@@ -50,6 +51,7 @@ class ClaimRecord:
 
     @property
     def key(self) -> Key:
+        """The namespace and the name."""
         return self.namespace, self.name
 
     @cached_property
@@ -67,6 +69,28 @@ class ClaimRecord:
                 },
             }
         )
+
+    @classmethod
+    def decode(cls, entry: Json) -> Self:
+        """Reads one entry of the checkpoint's `ClaimInfoStateList`."""
+        drivers = convert(Json, entry["DriverState"])
+        devices = tuple(
+            PreparedDevice(
+                driver,
+                pool=convert(str, device["PoolName"]),
+                device=convert(str, device["DeviceName"]),
+                share_id=member(device, "ShareID", str) or None,
+                requests=member(device, "RequestNames", tuple[str, ...]),
+                cdi_devices=member(device, "CDIDeviceIDs", tuple[str, ...]),
+            )
+            for driver, state in drivers.items()
+            for device in member(state, "Devices", list[Json])
+        )
+        namespace, name, uid = (
+            convert(str, entry[k]) for k in ("Namespace", "ClaimName", "ClaimUID")
+        )
+        pods = frozenset(convert(Json, entry["PodUIDs"]))
+        return cls(namespace, name, uid, tuple(drivers), pods, devices)
 
 
 class ClaimInfoCache:
@@ -119,7 +143,7 @@ def _parse(content: bytes) -> list[ClaimRecord]:
     data = json.loads(text)
     if (member(data, "kind", str), member(data, "apiVersion", str)) != (_KIND, _VERSION):
         raise ValueError(f"it is not a {_KIND} of version {_VERSION}")
-    return [_decode(entry) for entry in member(data, "ClaimInfoStateList", list[Json])]
+    return [ClaimRecord.decode(entry) for entry in member(data, "ClaimInfoStateList", list[Json])]
 
 
 def _encode(device: PreparedDevice) -> Json:
@@ -130,22 +154,3 @@ def _encode(device: PreparedDevice) -> Json:
         "RequestNames": device.requests,
         "CDIDeviceIDs": device.cdi_devices,
     }
-
-
-def _decode(entry: Json) -> ClaimRecord:
-    drivers = convert(Json, entry["DriverState"])
-    devices = tuple(
-        PreparedDevice(
-            driver,
-            pool=convert(str, device["PoolName"]),
-            device=convert(str, device["DeviceName"]),
-            share_id=member(device, "ShareID", str) or None,
-            requests=member(device, "RequestNames", tuple[str, ...]),
-            cdi_devices=member(device, "CDIDeviceIDs", tuple[str, ...]),
-        )
-        for driver, state in drivers.items()
-        for device in member(state, "Devices", list[Json])
-    )
-    namespace, name, uid = (convert(str, entry[k]) for k in ("Namespace", "ClaimName", "ClaimUID"))
-    pods = frozenset(convert(Json, entry["PodUIDs"]))
-    return ClaimRecord(namespace, name, uid, tuple(drivers), pods, devices)

@@ -10,12 +10,13 @@ from weakref import WeakValueDictionary
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import rules
+from kubeletkit.dra._api_client import opened
 from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache, ClaimRecord, Key
 from kubeletkit.dra.kubelet._drivers import Drivers
 from kubeletkit.dra.kubelet._health import DeviceKey, HealthInfoCache
 from kubeletkit.dra.protocol import RESOURCE_API, choose_service
 from kubeletkit.dra.rules import ClaimError
-from kubeletkit.internal.kube import ApiError, Client, url
+from kubeletkit.internal.kube import ApiError, url
 from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.internal.releases import is_on
 from kubeletkit.internal.tasks import Backoff, Tasks
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 class ClaimManager:
     """The DRA part of a kubelet: an async context manager, and the handler of `DRAPlugin` sockets.
 
+    `client` is the path of a kubeconfig, or an `ApiClient` of the official client.
     `on_health(pod_uid)` is called when a device of that pod changes health. `on_driver()` is
     called when a driver becomes reachable, which is the moment to retry what failed. The slices
     of a driver that stays unreachable for `grace` seconds are deleted.
@@ -37,7 +39,7 @@ class ClaimManager:
     def __init__(
         self,
         paths: KubeletPaths,
-        client: Client,
+        client: object,
         node_name: str,
         *,
         gates: Mapping[str, bool],
@@ -45,7 +47,7 @@ class ClaimManager:
         on_driver: Callable[[], None],
         grace: float = 30.0,
     ) -> None:
-        self._client = client
+        self._opening = opened(client)
         self._node_name = node_name
         self._on_health = on_health
         self._grace = grace
@@ -64,6 +66,7 @@ class ClaimManager:
 
     async def __aenter__(self) -> Self:
         self._stack = contextlib.AsyncExitStack()
+        self._client = await self._stack.enter_async_context(self._opening)
         self._stack.push_async_callback(self._drivers.close)
         await self._stack.enter_async_context(self._tasks)
         self._tasks.spawn(self._delete_slices())
@@ -75,12 +78,15 @@ class ClaimManager:
         await self._stack.aclose()
 
     def validate(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        """Raises `KubeletKitError` for a driver that has no DRA service that we know."""
         choose_service(name, endpoint, versions)
 
     async def register(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        """Starts using one instance of the driver `name`."""
         self._drivers.add(name, endpoint, versions)
 
     async def deregister(self, name: str, endpoint: str) -> None:
+        """Drops an instance whose socket is gone."""
         await self._drivers.remove(name, endpoint)
 
     async def prepare(self, pod: Json) -> None:

@@ -1,6 +1,11 @@
 """The kubelet's side of the pod resources API."""
 
 from kubeletkit.podresources.kubelet._server import PodResourcesServer
-from kubeletkit.podresources.kubelet._source import Source
+from kubeletkit.podresources.kubelet._source import (
+    ClaimDeviceRecord,
+    ClaimRecord,
+    DeviceRecord,
+    Source,
+)
 
-__all__ = ["PodResourcesServer", "Source"]
+__all__ = ["ClaimDeviceRecord", "ClaimRecord", "DeviceRecord", "PodResourcesServer", "Source"]

@@ -7,6 +7,8 @@ from kubeletkit.internal.model import Json
 
 
 class DeviceRecord(Protocol):
+    """A plugin's device. `kubeletkit.deviceplugin.kubelet.DeviceRecord` is one."""
+
     @property
     def resource(self) -> str: ...
     @property
@@ -17,6 +19,8 @@ class DeviceRecord(Protocol):
 
 
 class ClaimDeviceRecord(Protocol):
+    """A prepared DRA device. `kubeletkit.dra.kubelet.PreparedDevice` is one."""
+
     @property
     def driver(self) -> str: ...
     @property
@@ -30,6 +34,8 @@ class ClaimDeviceRecord(Protocol):
 
 
 class ClaimRecord(Protocol):
+    """A ResourceClaim on the node. `kubeletkit.dra.kubelet.ClaimRecord` is one."""
+
     @property
     def name(self) -> str: ...
     @property
@@ -47,7 +53,8 @@ class Source(Protocol):
     def active_pods(self) -> Iterable[Json]:
         """The admitted pods that have not finished."""
 
-    def devices(self, pod: Json, container: Json) -> Iterable[DeviceRecord]: ...
+    def devices(self, pod: Json, container: Json) -> Iterable[DeviceRecord]:
+        """The devices that plugins have given the container."""
 
     def cpus(self, pod: Json, container: Json) -> Collection[int]:
         """The container's exclusive CPUs: none if it runs on the shared pool."""
