@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from kubeletkit.core import UsageError
 from kubeletkit.internal.releases import (
     GATES,
+    apis,
     check_known,
+    controllers,
     for_kubernetes,
     for_ours,
     gates_flag,
@@ -46,6 +48,13 @@ def test_kubernetes_is_told_only_of_gates_that_its_release_knows(gate, release, 
 )
 def test_a_gates_default_follows_its_stage(gate, minor, on):
     assert GATES[gate].default((1, minor)) is on
+
+
+def test_a_gate_brings_its_controller_and_its_releases_api():
+    gates = {"DRADeviceTaints": True, "GenericWorkload": True}
+    assert controllers(gates) == ["device-taint-eviction-controller"]
+    assert apis(gates, (1, 34)) == ["resource.k8s.io/v1alpha3"]
+    assert apis(gates | {"DRADeviceTaints": False}, (1, 37)) == ["scheduling.k8s.io/v1beta1"]
 
 
 def test_stages_are_listed_in_order():

@@ -1,10 +1,9 @@
 """Every fact about one cluster. Its processes share them through the record, cluster.json."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._errors import ClusterError
@@ -12,6 +11,7 @@ from kubeletkit.cluster._options import ClusterOptions, to_json
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.core import UsageError
 from kubeletkit.internal import releases
+from kubeletkit.internal.convert import Style, Via, convert
 
 # Each is a free port on loopback, chosen when the cluster starts.
 PORTS = ("apiserver", "node", "podgroups")
@@ -20,8 +20,8 @@ PORTS = ("apiserver", "node", "podgroups")
 @dataclass(frozen=True)
 class Setup:
     id: str
-    folder: Folder
-    options: ClusterOptions
+    folder: Annotated[Folder, Via(str, lambda path: Folder(Path(path)))]
+    options: Annotated[ClusterOptions, Via(dict, lambda given: ClusterOptions(**given))]
     kubernetes_version: str
     programs: Mapping[str, str]
     ports: Mapping[str, int]
@@ -36,8 +36,7 @@ class Setup:
 
     @property
     def release(self) -> releases.Release:
-        major, minor, _ = self.kubernetes_version.split(".")
-        return int(major), int(minor)
+        return releases.parse_release(self.kubernetes_version)
 
     @property
     def server(self) -> str:
@@ -56,17 +55,13 @@ class Setup:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        values = {name: data[name] for name in cls.__dataclass_fields__}
-        values["folder"] = Folder(Path(data["folder"]))
-        values["options"] = ClusterOptions(**data["options"])
-        values["cgroups"] = {name: os.fspath(path) for name, path in data["cgroups"].items()}
-        return cls(**values)
+        return convert(cls, data, Style(skip_unknown=True))
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
         try:
             return cls.from_json(folder.read())
-        except (AttributeError, KeyError, TypeError, UsageError) as error:
+        except (TypeError, UsageError) as error:
             raise ClusterError(
                 f"{folder.record} is damaged ({error}), so it is left alone"
             ) from None

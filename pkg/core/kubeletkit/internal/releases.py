@@ -9,10 +9,11 @@ import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from kubeletkit.core import UsageError
 
+T = TypeVar("T")
 Release = tuple[int, int]
 Ours = Literal["node", "claim-controller", "podgroups"]
 
@@ -49,8 +50,7 @@ class Gate:
     """Whether it is switched on beside the built-in node, unless the user says otherwise."""
 
     def stage(self, release: Release) -> Stage | None:
-        begun = [stage for minor, stage in self.stages.items() if (1, minor) <= release]
-        return begun[-1] if begun else None
+        return _in_force(self.stages, release)
 
     def default(self, release: Release) -> bool:
         """A feature that has yet to come is off, and one whose gate has gone is on."""
@@ -99,7 +99,19 @@ GATES: Mapping[str, Gate] = {
     "SidecarContainers": Gate({28: ALPHA, 29: BETA, 33: LOCKED, 37: REMOVED}, fixed=True),
 }
 
+# What else a gate needs: a controller, and by minor release an API that is off by default.
+_CONTROLLERS = {"DRADeviceTaints": "device-taint-eviction-controller"}
+_APIS = {
+    "DRADeviceTaints": {33: "resource.k8s.io/v1alpha3"},
+    "GenericWorkload": {37: "scheduling.k8s.io/v1beta1"},
+}
+
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]{0,127}")
+
+
+def _in_force(by_minor: Mapping[int, T], release: Release) -> T | None:
+    begun = [value for minor, value in by_minor.items() if (1, minor) <= release]
+    return begun[-1] if begun else None
 
 
 def _gate(name: str) -> Gate:
@@ -134,6 +146,17 @@ def for_kubernetes(gates: Mapping[str, bool], release: Release) -> dict[str, boo
 def for_ours(gates: Mapping[str, bool], component: Ours) -> dict[str, bool]:
     """Returns the gates for one of our own components."""
     return {name: on for name, on in gates.items() if component in _gate(name).ours}
+
+
+def controllers(gates: Mapping[str, bool]) -> list[str]:
+    """Returns what the controller manager must also run for these gates."""
+    return [controller for name, controller in _CONTROLLERS.items() if gates.get(name)]
+
+
+def apis(gates: Mapping[str, bool], release: Release) -> list[str]:
+    """Returns what the API server must also serve for these gates."""
+    needed = (_in_force(versions, release) for name, versions in _APIS.items() if gates.get(name))
+    return list(filter(None, needed))
 
 
 def check_known(gates: Mapping[str, bool], release: Release, node: str | None) -> None:

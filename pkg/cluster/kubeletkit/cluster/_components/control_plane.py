@@ -15,7 +15,7 @@ from kubeletkit.cluster._components.component import (
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
-from kubeletkit.internal.releases import gates_flag
+from kubeletkit.internal.releases import DRA_V1, apis, controllers, gates_flag, is_on
 
 # etcd opens no port. It wants a host and a port even in a unix URL, and takes the two for the
 # name of a socket in its working folder, which only this user can enter.
@@ -119,7 +119,10 @@ def api_server(setup: Setup) -> Component:
             "--disable-admission-plugins=TaintNodesByCondition",
             "--enable-priority-and-fairness=false",
             "--profiling=false",
-            *_runtime_config(setup),
+            *(
+                f"--runtime-config={api}=true"
+                for api in apis(setup.kubernetes_gates, setup.release)
+            ),
             *gates_flag(gates),
         ),
         files={egress: _egress_configuration(setup), **admission},
@@ -157,17 +160,16 @@ def scheduler(setup: Setup) -> Component:
 
 
 def controller_manager(setup: Setup) -> Component:
-    controllers = list(_CONTROLLERS)
+    names = list(_CONTROLLERS)
     if not has_our_claim_controller(setup):
-        controllers.append("resourceclaim-controller")
-    if setup.kubernetes_gates.get("DRADeviceTaints"):
-        controllers.append("device-taint-eviction-controller")
+        names.append("resourceclaim-controller")
+    names += controllers(setup.kubernetes_gates)
     return Component(
         name="controller-manager",
         command=(
             setup.programs["kube-controller-manager"],
             f"--kubeconfig={setup.folder.kubeconfig}",
-            f"--controllers={','.join(controllers)}",
+            f"--controllers={','.join(names)}",
             f"--root-ca-file={setup.folder.pki / 'ca.crt'}",
             f"--service-account-private-key-file={setup.folder.pki / 'service-account.key'}",
             "--kube-api-qps=2000",
@@ -183,15 +185,15 @@ def controller_manager(setup: Setup) -> Component:
 
 def has_our_claim_controller(setup: Setup) -> bool:
     """Beside the real kubelet upstream's runs, so that parity judges ours."""
-    return any(node.our_controllers for node in nodes(setup)) and setup.release >= (1, 34)
+    return any(node.our_controllers for node in nodes(setup)) and setup.release >= DRA_V1
 
 
 def claim_controller(setup: Setup) -> Component:
-    groups = setup.gates.get("GenericWorkload", False)
+    groups = is_on("GenericWorkload", setup.gates)
     flags = {
         "--groups": groups,
-        "--group-claims": groups and setup.gates.get("DRAWorkloadResourceClaims", False),
-        "--no-admin-access": not setup.gates.get("DRAAdminAccess", True),
+        "--group-claims": groups and is_on("DRAWorkloadResourceClaims", setup.gates),
+        "--no-admin-access": not is_on("DRAAdminAccess", setup.gates),
     }
     return Component(
         name="claim-controller",
@@ -203,16 +205,6 @@ def claim_controller(setup: Setup) -> Component:
         after=(podgroups.SERVED if groups else API_READY,),
         grace=1.0,
     )
-
-
-def _runtime_config(setup: Setup) -> list[str]:
-    """Serves the API groups that a gate needs, and that are off by default."""
-    gates, groups = setup.kubernetes_gates, []
-    if gates.get("DRADeviceTaints"):
-        groups.append("resource.k8s.io/v1alpha3")
-    if gates.get("GenericWorkload") and setup.release >= (1, 37):
-        groups.append("scheduling.k8s.io/v1beta1")
-    return [f"--runtime-config={group}=true" for group in groups]
 
 
 def _egress_configuration(setup: Setup) -> str:

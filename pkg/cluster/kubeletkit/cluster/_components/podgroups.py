@@ -13,20 +13,19 @@ from kubeletkit.cluster._components.component import (
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
+from kubeletkit.internal.releases import NATIVE_POD_GROUPS, is_on
 from kubeletkit.podgroups import names
-
-_NATIVE_SINCE = (1, 37)
 
 SERVED = Answers(f"/apis/{names.API}/podgroups?limit=1")
 
 
 def is_wanted(setup: Setup) -> bool:
-    return _is_possible(setup) and setup.gates.get("GenericWorkload", False)
+    return _is_possible(setup) and is_on("GenericWorkload", setup.gates)
 
 
 def _is_possible(setup: Setup) -> bool:
     ours = any(node.our_controllers for node in nodes(setup))
-    return ours and setup.release < _NATIVE_SINCE
+    return ours and setup.release < NATIVE_POD_GROUPS
 
 
 def layer(setup: Setup) -> Component:
@@ -38,7 +37,7 @@ def layer(setup: Setup) -> Component:
             f"--kubeconfig={setup.folder.kubeconfig}",
             f"--pki={setup.folder.pki}",
             f"--port={port}",
-            *(["--group-claims"] if setup.gates.get("DRAWorkloadResourceClaims") else []),
+            *(["--group-claims"] if is_on("DRAWorkloadResourceClaims", setup.gates) else []),
         ),
         after=(API_READY,),
         ready=(SERVED,),

@@ -17,8 +17,6 @@ from kubeletkit.core import UsageError
 from kubeletkit.internal import releases
 from kubeletkit.internal.linux import is_overlay
 
-_OLDEST = (1, 30)
-
 
 async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: bool) -> Setup:
     """Gathers the facts for a new cluster, and refuses one that could not run."""
@@ -42,8 +40,8 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
         on_overlay=is_overlay(folder.path),
         keep_folder=keep_folder,
     )
-    if setup.release < _OLDEST:
-        raise UsageError("Kubernetes {} is too old; the oldest is {}.{}".format(version, *_OLDEST))
+    if setup.release < releases.OLDEST:
+        raise UsageError(f"Kubernetes {version} is too old; the oldest is 1.{releases.OLDEST[1]}")
     await check_gates(setup)
     return setup
 
