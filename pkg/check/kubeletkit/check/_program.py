@@ -1,4 +1,4 @@
-"""One running instance of the program under test. `_warden` is the other end."""
+"""One running instance of the program under test. `_shim` is the other end."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,8 @@ class Program:
         self._pipe, output = os.pipe()
         os.set_blocking(self._pipe, False)
         with theirs, open(output, "wb") as sink:
-            self._warden = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kubeletkit.check._warden", str(theirs.fileno())],
+            self._shim = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kubeletkit.check._shim", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,
@@ -124,7 +124,7 @@ class Program:
             self._answers.put_nowait((message, descriptors))
 
     def _finish(self) -> None:
-        self._warden.wait()  # It has closed its socket by exiting.
+        self._shim.wait()  # It has closed its socket by exiting.
         self._read_output()
         self._loop.remove_reader(self._pipe)
         self._loop.remove_reader(self._channel)

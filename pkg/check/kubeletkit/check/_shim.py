@@ -1,4 +1,4 @@
-"""The parent of one instance of the program: `python -m kubeletkit.check._warden SOCKET_FD`.
+"""The parent of one instance of the program: `python -m kubeletkit.check._shim SOCKET_FD`.
 
 It enters the private namespaces, starts the program and outlives all of its descendants. When
 the checker's end of the socket closes, for whatever reason, it kills them.
