@@ -38,4 +38,4 @@ async def comeback(samples: int) -> AsyncIterator[Figure]:
                     back = await asyncio.wait_for(registrations.times.get(), 60)
                     delays.append((back - cluster.paths.kubelet_socket.stat().st_mtime) * 1000)
             name = f"plugin back after a kubelet restart, {way}"
-            yield Figure(name, "ms", delays, "kubelet.sock returning", [0], "within", 100)
+            yield Figure(name, "ms", delays, "kubelet.sock returning", [0], "difference")

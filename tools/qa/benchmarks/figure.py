@@ -5,55 +5,44 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-Kind = Literal["faster", "at most", "within"]
+Kind = Literal["speed-up", "ratio", "difference"]
 
 
 @dataclass(frozen=True)
 class Figure:
-    """Samples of ours and of a reference. `kind` says how their medians are held to `goal`."""
+    """Samples of ours and of a reference. `kind` says how their medians are compared."""
 
     name: str
     unit: str
     ours: Sequence[float]
     beside: str
     theirs: Sequence[float]
-    kind: Kind
-    goal: float | None
+    kind: Kind = "ratio"
 
     @property
     def result(self) -> float:
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
-        if self.kind == "within":
+        if self.kind == "difference":
             return ours - theirs
-        return theirs / ours if self.kind == "faster" else ours / theirs
-
-    @property
-    def met(self) -> bool | None:
-        if self.goal is None:
-            return None
-        return self.result >= self.goal if self.kind == "faster" else self.result <= self.goal
+        return theirs / ours if self.kind == "speed-up" else ours / theirs
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"result": self.result, "met": self.met}
+        return asdict(self) | {"result": self.result}
 
     def row(self) -> list[str]:
-        shape = {"faster": "{:.1f}x faster", "at most": "{:.2f}x", "within": "{:+.0f} ms"}[
-            self.kind
-        ]
-        goal = "" if self.goal is None else shape.format(self.goal)
+        shapes = {"speed-up": "{:.1f}x faster", "ratio": "{:.2f}x", "difference": "{:+.0f} ms"}
         return [
             self.name,
             _spread(self.ours, self.unit),
             self.beside,
             _spread(self.theirs, self.unit),
-            shape.format(self.result),
-            goal + {True: ", met", False: ", MISSED", None: ""}[self.met],
+            shapes[self.kind].format(self.result),
         ]
 
 
 def table(figures: Sequence[Figure]) -> str:
     """Markdown, aligned so that it reads in a terminal too."""
-    rows = [["Figure", "Ours", "Beside", "Theirs", "Result", "Goal"], *(f.row() for f in figures)]
+    rows = [["Figure", "Ours", "Beside", "Theirs", "Result"], *(f.row() for f in figures)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

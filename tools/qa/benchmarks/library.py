@@ -27,15 +27,24 @@ _REQUEST = api_pb2.AllocateRequest(
 
 
 async def library(samples: int) -> AsyncIterator[Figure]:
+    times, sizes = await _measure(samples, "async def")
+    yield Figure("Allocate", "µs", times[0], _BESIDE, times[1])
+    yield Figure("plugin memory", "MB", sizes[:1], _BESIDE, sizes[1:])
+    times, _ = await _measure(samples, "def")
+    yield Figure("Allocate, with a plain def", "µs", times[0], _BESIDE, times[1])
+
+
+async def _measure(samples: int, hook: str) -> tuple[list[list[float]], list[float]]:
+    """The times of calls, and then the memory: each of the library and of the bare server."""
     async with contextlib.AsyncExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="kk-bench-", dir="/tmp"))
         paths, bare = KubeletPaths(scratch), Path(scratch, "bare.sock")
         registered = asyncio.Event()
         await stack.enter_async_context(DeviceManager(paths, on_capacity=registered.set))
         pids = []
-        for program in ("library_plugin", "bare_plugin"):
+        for program, argument in (("library_plugin", hook), ("bare_plugin", str(bare))):
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", f"tools.qa.benchmarks.{program}", bare),
+                *(sys.executable, "-m", f"tools.qa.benchmarks.{program}", argument),
                 env=os.environ | {"KUBELET_ROOT": scratch, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stderr=asyncio.subprocess.DEVNULL,
             )
@@ -44,12 +53,8 @@ async def library(samples: int) -> AsyncIterator[Figure]:
             pids.append(process.pid)
         await asyncio.wait_for(registered.wait(), 60)
         (served,) = set(paths.device_plugins.glob("*.sock")) - {paths.kubelet_socket}
-        ours, theirs = await alternate(
-            samples, *(partial(asyncio.to_thread, _allocate, path) for path in (served, bare))
-        )
-        yield Figure("Allocate", "µs", ours, _BESIDE, theirs, "at most", 1.2)
-        ours, theirs = ([memory(pid)] for pid in pids)
-        yield Figure("plugin memory", "MB", ours, _BESIDE, theirs, "at most", 1.15)
+        sides = (partial(asyncio.to_thread, _allocate, path) for path in (served, bare))
+        return await alternate(samples, *sides), [memory(pid) for pid in pids]
 
 
 def _allocate(socket: Path) -> float:

@@ -1,5 +1,6 @@
-"""The README's plugin."""
+"""The README's plugin. With the argument `def`, its `allocate` is a plain function."""
 
+import sys
 from collections.abc import AsyncIterator, Sequence
 
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
@@ -15,5 +16,13 @@ class Widgets(DevicePlugin):
         return Allocation(env={"WIDGETS": ",".join(d.id for d in devices)})
 
 
+class BlockingWidgets(DevicePlugin):
+    resource = Widgets.resource
+    devices = Widgets.devices
+
+    def allocate(self, devices: Sequence[Device]) -> Allocation:
+        return Allocation(env={"WIDGETS": ",".join(d.id for d in devices)})
+
+
 if __name__ == "__main__":
-    Widgets().run()
+    (BlockingWidgets if sys.argv[1] == "def" else Widgets)().run()

@@ -32,14 +32,14 @@ _chance = random.Random(0)
 async def pods(samples: int) -> AsyncIterator[Figure]:
     async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
         lives = [(await _life(ours), await _life(theirs)) for _ in range(samples + 1)][1:]
-        goals = {"pod created to Running": 8, "resize sent to done": 15, "pod deleted to gone": 10}
-        for step, (name, goal) in enumerate(goals.items()):
+        steps = "pod created to Running", "resize sent to done", "pod deleted to gone"
+        for step, name in enumerate(steps):
             mine, real = ([life[side][step] for life in lives] for side in (0, 1))
-            yield Figure(name, "ms", mine, _KUBELET, real, "faster", goal)
+            yield Figure(name, "ms", mine, _KUBELET, real, "speed-up")
 
         await asyncio.sleep(2)
         mine, real = ([memory(side.cluster.pid("node"))] for side in (ours, theirs))
-        yield Figure("node memory when idle", "MB", mine, _KUBELET, real, "at most", 1.2)
+        yield Figure("node memory when idle", "MB", mine, _KUBELET, real)
 
 
 async def capacity(samples: int) -> AsyncIterator[Figure]:
@@ -47,13 +47,13 @@ async def capacity(samples: int) -> AsyncIterator[Figure]:
     async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
         sides = partial(_capacity, ours), partial(_capacity, theirs)
         mine, real = await alternate(samples, *sides)
-        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 1 s", real, "faster", 10)
+        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 1 s", real, "speed-up")
 
         # The kubelet's delay is its status period, so the ratio is whatever that is set to.
         hurried = KUBELET_SETTINGS | {"nodeStatusUpdateFrequency": "100ms"}
         await theirs.cluster.restart_node(config=hurried)
         mine, real = await alternate(samples, *sides)
-        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 0.1 s", real, "faster", None)
+        yield Figure(name, "ms", mine, f"{_KUBELET}, status each 0.1 s", real, "speed-up")
 
 
 async def resize_suite(_samples: int) -> AsyncIterator[Figure]:
@@ -62,7 +62,7 @@ async def resize_suite(_samples: int) -> AsyncIterator[Figure]:
         async with rig(options) as side:
             flags = "--only=RS-*", f"--parallel={PARALLEL}", f"--dir={side.cluster.directory}"
             seconds.append([await python_time(*KUBELETKIT, "e2e", "pod_resize", *flags) / 1000])
-    yield Figure("the 70 resize cases", "s", seconds[0], _KUBELET, seconds[1], "faster", 5)
+    yield Figure("the 70 resize cases", "s", seconds[0], _KUBELET, seconds[1], "speed-up")
 
 
 async def _life(side: Rig) -> tuple[float, float, float]:

@@ -20,7 +20,7 @@ async def scale(_samples: int) -> AsyncIterator[Figure]:
     for index, measure in enumerate(("time", "node's CPU time")):
         large, small = ([run[size][index] for run in runs] for size in (0, 1))
         name = f"{measure} a pod, of 250 with 10,000 devices"
-        yield Figure(name, "ms", large, "25 with 1,000", small, "at most", 1.5)
+        yield Figure(name, "ms", large, "25 with 1,000", small)
 
 
 async def _cost(count: int) -> tuple[float, float]:

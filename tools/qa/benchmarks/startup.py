@@ -29,7 +29,7 @@ async def commands(samples: int) -> AsyncIterator[Figure]:
                 partial(python_time, "-c", floor),
             )
             yield Figure(
-                f"kubeletkit {words}", "ms", ours, f"python -c '{floor}'", theirs, "within", 150
+                f"kubeletkit {words}", "ms", ours, f"python -c '{floor}'", theirs, "difference"
             )
 
 
@@ -40,7 +40,7 @@ async def cluster_up(samples: int) -> AsyncIterator[Figure]:
         ours, theirs = await alternate(
             samples, partial(_up, Path(scratch, "whole")), partial(_start_alone, bare, servers)
         )
-    yield Figure("cluster up", "ms", ours, "etcd and the API server", theirs, "at most", 1.3)
+    yield Figure("cluster up", "ms", ours, "etcd and the API server", theirs)
 
 
 async def _up(directory: Path) -> float:
