@@ -9,11 +9,11 @@ from kubeletkit.core import Quantity
 from kubeletkit.e2e.harness import container_status, eventually, is_ready, phase
 from kubeletkit.e2e.harness.pods import container_statuses, describe
 from kubeletkit.e2e.harness.waiting import Objects
-from kubeletkit.e2e.programs.soak_plugin import GADGET, GADGETS, WIDGET, WIDGETS
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, is_finished
 from tools.qa.soak.operations import Wanted
 from tools.qa.soak.owners import HookRecords, allocated
+from tools.qa.soak.plugin import GADGET, GADGETS, WIDGET, WIDGETS
 from tools.qa.soak.world import World
 
 

@@ -21,9 +21,9 @@ from kubeletkit.e2e.harness import (
 )
 from kubeletkit.e2e.harness.pods import describe
 from kubeletkit.e2e.harness.waiting import Hopeless, Objects
-from kubeletkit.e2e.programs.soak_driver import SPARE_CARDS
-from kubeletkit.e2e.programs.soak_plugin import GADGET, GADGETS
 from kubeletkit.internal.kube import url
+from tools.qa.soak.driver import SPARE_CARDS
+from tools.qa.soak.plugin import GADGET, GADGETS
 from tools.qa.soak.world import DRA_API, PLUGINS, World
 
 # Time for a wrong thing to happen. A machine too slow for that misses a fault, but invents none.

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from kubeletkit.e2e.harness import container, sidecar
-from kubeletkit.e2e.programs.soak_driver import COMMON_CARDS
-from kubeletkit.e2e.programs.soak_plugin import WIDGET
 from kubeletkit.internal.kube import url
+from tools.qa.soak.driver import COMMON_CARDS
+from tools.qa.soak.plugin import WIDGET
 from tools.qa.soak.world import PLUGINS, World, insist
 
 _MOST_PODS = 16

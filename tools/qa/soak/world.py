@@ -15,12 +15,12 @@ from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import Watched, eventually, pod
 from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
-from kubeletkit.e2e.programs import soak_driver, soak_plugin
-from kubeletkit.e2e.programs.soak_controls import Controls
 from kubeletkit.images import HOST_IMAGE
 from kubeletkit.internal.linux import mount, namespaces
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
+from tools.qa.soak import driver, plugin
+from tools.qa.soak.controls import Controls
 
 PLUGINS = ("plugin-a", "plugin-b")
 DRA_API = "resource.k8s.io/v1"
@@ -61,6 +61,7 @@ class World:
             "KUBECONFIG": str(self.cluster.kubeconfig),
             "NODE_NAME": self.cluster.node_name,
             "POD_NAME": name,
+            "PYTHONPATH": os.pathsep.join(sys.path),  # `tools` is not installed.
         }
         with self.log(name).open("ab") as log:
             self.programs[name] = subprocess.Popen(
@@ -105,10 +106,10 @@ class World:
         controls = str(self.controls(name).folder)
         if name in PLUGINS:
             way = "direct" if name == PLUGINS[0] else "watcher"
-            return [soak_plugin.__name__, controls, f"--registration={way}"]
+            return [plugin.__name__, controls, f"--registration={way}"]
         # The library locks in two ways, so each life of the driver takes the other.
         flags = ["--serialize"] if next(self._serialize) else []
-        return [soak_driver.__name__, controls, str(self.kubepods), *flags]
+        return [driver.__name__, controls, str(self.kubepods), *flags]
 
 
 async def insist(request: Callable[[], Awaitable[object]]) -> None:
@@ -162,13 +163,11 @@ async def _declare_claims(client: Client) -> None:
     That claim can have only one device. A kubelet prepares a claim once, so it would not notice
     one that was allocated another while a force-deleted pod still had it.
     """
-    driver = soak_driver.DRIVER
-    await client.create(
-        url("deviceclasses", api=DRA_API), {"metadata": {"name": driver}, "spec": {}}
-    )
-    for role in {device.attributes["role"] for device in soak_driver.DEVICES}:
-        selector = {"cel": {"expression": f"device.attributes['{driver}'].role == '{role}'"}}
-        request = {"name": "one", "exactly": {"deviceClassName": driver, "selectors": [selector]}}
+    name = driver.DRIVER
+    await client.create(url("deviceclasses", api=DRA_API), {"metadata": {"name": name}, "spec": {}})
+    for role in {device.attributes["role"] for device in driver.DEVICES}:
+        selector = {"cel": {"expression": f"device.attributes['{name}'].role == '{role}'"}}
+        request = {"name": "one", "exactly": {"deviceClassName": name, "selectors": [selector]}}
         spec: Json = {"devices": {"requests": [request]}}
         kind = "resourceclaims"
         if role != "shared":

@@ -20,7 +20,7 @@ from kubeletkit.dra import (
     DeviceNode,
     Driver,
 )
-from kubeletkit.e2e.programs.soak_controls import Controls
+from tools.qa.soak.controls import Controls
 
 DRIVER = "soak.example.com"
 COMMON_CARDS = [f"card-{letter}" for letter in "abcdefg"]

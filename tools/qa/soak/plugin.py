@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, run
-from kubeletkit.e2e.programs.soak_controls import Controls
+from tools.qa.soak.controls import Controls
 
 WIDGET = "example.com/widget"
 GADGET = "example.com/gadget"
