@@ -11,8 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kubeletkit.check.dra import CHECKS, Inputs
-from kubeletkit.check.dra._bench import bench_on
+from kubeletkit.check.dra import CHECKS, Inputs, fixture_on
 from kubeletkit.check.host import Settings
 from kubeletkit.check.runner import run_checks, select
 from kubeletkit.cluster import Cluster, ClusterOptions
@@ -75,31 +74,31 @@ FAULTS = [
     ("stops", "exits_with_1", "FAIL", "exited with status 1"),
     ("removes-socket", "leaves_socket", "WARN", "it left 'faulty-"),
 ]
-# These end only when their time is up. So each first gets as far as it can, at leisure.
+# These end only when their time is up. So each is set up first, with plenty of time.
 WAITS = {
-    "silent": lambda bench: asyncio.sleep(0),
-    "no_notice": lambda bench: with_failure(bench),
-    "wrong_count": lambda bench: with_slices(bench),
-    "other_name": lambda bench: with_slices(bench),
-    "publishes_once": lambda bench: bench.published(),
-    "hangs": lambda bench: with_allocation(bench),
-    "one_info": lambda bench: bench.idle(),
+    "silent": lambda fixture: fixture.start_first(),
+    "no_notice": lambda fixture: with_failure(fixture),
+    "wrong_count": lambda fixture: with_slices(fixture),
+    "other_name": lambda fixture: with_slices(fixture),
+    "publishes_once": lambda fixture: fixture.published(),
+    "hangs": lambda fixture: with_allocation(fixture),
+    "one_info": lambda fixture: fixture.idle(),
 }
 
 
-async def with_failure(bench):
-    await bench.registration()
-    await bench.host.until(lambda: "status" in bench.kubelet.failure, "a failure")
+async def with_failure(fixture):
+    await fixture.registration()
+    await fixture.host.until(lambda: "status" in fixture.kubelet.failure, "a failure")
 
 
-async def with_slices(bench):
-    await bench.registration()
-    await bench.host.until(bench.api.slices, "slices")
+async def with_slices(fixture):
+    await fixture.registration()
+    await fixture.host.until(fixture.api.slices, "slices")
 
 
-async def with_allocation(bench):
-    await bench.idle()
-    await bench.claims(0)
+async def with_allocation(fixture):
+    await fixture.idle()
+    await fixture.claims(0)
 
 
 @pytest.fixture(scope="module")
@@ -118,12 +117,12 @@ def check(kubeconfig, monkeypatch):
     async def run(command, only=(), inputs=None, before=None):
         async with connect(kubeconfig) as client:
             await client.delete("/apis/resource.k8s.io/v1/resourceslices")
-        async with bench_on(kubeconfig, Settings(command, 120), inputs or Inputs()) as bench:
+        async with fixture_on(kubeconfig, Settings(command, 120), inputs or Inputs()) as fixture:
             if before:
-                await asyncio.wait_for(before(bench), 120)
-                bench.host.settings = Settings(command, 5)
-            timeout = bench.host.settings.timeout
-            return [result async for result in run_checks(select(CHECKS, only), bench, timeout)]
+                await asyncio.wait_for(before(fixture), 120)
+                fixture.host.settings = Settings(command, 5)
+            timeout = fixture.host.settings.timeout
+            return [result async for result in run_checks(select(CHECKS, only), fixture, timeout)]
 
     return run
 

@@ -168,7 +168,8 @@ def main():
                 plugin.connect()
     if "leaves_socket" in FAULTS:
         os._exit(0)
-    time.sleep(pick(0, last_list=0.5))
+    while "last_list" in FAULTS and plugins[0].streams:
+        time.sleep(0.01)
     for plugin in plugins:
         plugin.close()
     if "removes_cdi" in FAULTS:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.check.deviceplugin import CHECKS, _bench, _kubelet, open_bench
+from kubeletkit.check.deviceplugin import CHECKS, _fixture, _kubelet, _lifecycle, open_fixture
 from kubeletkit.check.host import Settings
 from kubeletkit.check.runner import run_checks, select
 
@@ -61,7 +61,12 @@ FAULTS = [
     ("keeps-cdi-files", "removes_cdi", "WARN", "unresolvable"),
 ]
 # These end only when their time is up.
-HANGS = {"no_list", "stuck_allocate", "ignores_restart", "ignores_term"}
+HANGS = {"silent", "no_list", "stuck_allocate", "ignores_restart", "ignores_term"}
+# A check watches for these only briefly, so the test waits for them first.
+SYMPTOMS = {
+    "registers_twice": lambda attempt: attempt.refusal,
+    "stream_ends": lambda attempt: attempt.ended,
+}
 
 
 def test_every_check_has_a_fault():
@@ -73,21 +78,27 @@ def test_every_check_has_a_fault():
 )
 async def test_a_fault_is_found(check, fault, outcome, seen, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    monkeypatch.setattr(
-        _bench, "_QUIET", 0.5 if check in ("registers-once", "stream-stays-open") else 0
-    )
+    monkeypatch.setattr(_fixture, "_QUIET_SECONDS", 0)
+    if fault == "gives_up":
+        monkeypatch.setattr(_lifecycle, "_OPTIONAL_SECONDS", 60)
     if fault == "registers_first":
         monkeypatch.setattr(_kubelet, "_DIAL_TIMEOUT", 0.2)
     command = [sys.executable, str(PLUGIN), *fault.split()]
-    settings = Settings(command, 1 if fault == "silent" else 60, isolate=False)
-    async with open_bench(settings) as bench:
-        if fault in HANGS:
-            await asyncio.wait_for(bench.attempts() if fault == "no_list" else bench.serving(), 60)
+    settings = Settings(command, 60, isolate=False)
+    async with open_fixture(settings) as fixture:
+        await fixture.start_first()
+        if symptom := SYMPTOMS.get(fault):
+            attempts = fixture.kubelet.attempts
+            assert await fixture.host.until(lambda: any(map(symptom, attempts)), "", seconds=60)
+        if fault in HANGS - {"silent"}:
+            await asyncio.wait_for(
+                fixture.attempts() if fault == "no_list" else fixture.serving(), 60
+            )
         if check == "before-kubelet":
-            await asyncio.wait_for(bench.serving(), 60)
-            bench.start_up = 60  # However busy the machine, it finds no kubelet.
+            await asyncio.wait_for(fixture.serving(), 60)
+            fixture.start_up = 60  # However busy the machine, it finds no kubelet.
         timeout = 2 if fault in HANGS else 60
-        [result] = [r async for r in run_checks(select(CHECKS, [check]), bench, timeout)]
+        [result] = [r async for r in run_checks(select(CHECKS, [check]), fixture, timeout)]
     assert result.outcome == outcome, result
     assert seen in result.seen
     assert result.consequence

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.check.deviceplugin import CHECKS, open_bench
+from kubeletkit.check.deviceplugin import CHECKS, _lifecycle, open_fixture
 from kubeletkit.check.host import Settings
 from kubeletkit.check.runner import run_checks, select
 
@@ -50,13 +50,19 @@ while True:
 
 
 @pytest.fixture(autouse=True)
-def _importable(monkeypatch):
+def _environment(monkeypatch):
+    monkeypatch.setattr(_lifecycle, "_OPTIONAL_SECONDS", 60)  # for a busy machine
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
-async def run(*command, only=(), timeout=60):
-    async with open_bench(Settings(command, timeout, isolate=False)) as bench:
-        return {r.id: r async for r in run_checks(select(CHECKS, only), bench, timeout)}
+async def run(*command, only=(), timeout=60, resources=0):
+    async with open_fixture(Settings(command, timeout, isolate=False)) as fixture:
+        if resources:  # The checks wait only briefly for each further one.
+            await fixture.start_first()
+            assert await fixture.host.until(
+                lambda: len(fixture.kubelet.attempts) >= resources, "", seconds=60
+            )
+        return {r.id: r async for r in run_checks(select(CHECKS, only), fixture, timeout)}
 
 
 def not_passed(results):
@@ -72,7 +78,7 @@ async def test_a_plugin_on_our_library_passes_everything(registration, skipped):
 
 
 async def test_five_resources_and_a_fixed_socket_name_are_no_failure():
-    results = await run(sys.executable, BARE, "five_resources", "fixed_name")
+    results = await run(sys.executable, BARE, "five_resources", "fixed_name", resources=5)
     assert not_passed(results) == {"fresh-socket": "WARN", "overlap": "WARN"}
     assert results["allocate"].seen == (
         "skipped, with no healthy devices: example.com/other2, example.com/other3"
@@ -123,10 +129,11 @@ async def test_a_flood_of_output_is_cut_and_does_not_stop_the_clock():
 
 
 async def test_a_socket_that_speaks_nonsense_is_named():
-    async with open_bench(Settings([sys.executable, "-c", NONSENSE], 0.1, isolate=False)) as bench:
-        await bench.kubelet.start()
-        await bench.start()
-        await bench.host.until(lambda: bench.kubelet.watcher_failure, "", seconds=60)
-        [result] = [r async for r in run_checks(select(CHECKS, ["registers"]), bench, 60)]
+    async with open_fixture(
+        Settings([sys.executable, "-c", NONSENSE], 0.1, isolate=False)
+    ) as fixture:
+        await fixture.start_first()
+        await fixture.host.until(lambda: fixture.kubelet.watcher_failure, "", seconds=60)
+        [result] = [r async for r in run_checks(select(CHECKS, ["registers"]), fixture, 1)]
     assert result.outcome == "FAIL"
     assert "could not use x.sock: failed to get plugin info" in result.seen

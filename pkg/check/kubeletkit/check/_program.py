@@ -1,4 +1,4 @@
-"""One running instance of the program under test. `_shim` is the other end."""
+"""One running instance of the program under test. It is started and watched through `_shim`."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kubeletkit.check.runner import awaiting
 from kubeletkit.core import KubeletKitError
 
 _KEPT_BYTES = 16 * 1024
@@ -59,6 +60,10 @@ class Program:
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
     @property
+    def running(self) -> bool:
+        return self.status is None and not self.asked_to_stop
+
+    @property
     def ended_cleanly(self) -> bool:
         """Dying of SIGTERM is as good as catching it. A shell reports that as 128 plus 15."""
         return self.status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
@@ -83,11 +88,12 @@ class Program:
         mode: int | None = (await self._answers.get())[0].get("mode")
         return mode
 
-    async def stop(self) -> None:
+    async def stop(self, what: str = "the program and its children to end") -> None:
         """Send SIGTERM, and wait for as long as it takes the program and its children to end."""
         self.asked_to_stop = True
         self._tell(signal=signal.SIGTERM)
-        await self._gone.wait()
+        with awaiting(f"{what} on SIGTERM"):
+            await self._gone.wait()
 
     async def kill(self) -> None:
         """End the program and all of its descendants. It can be repeated."""

@@ -45,7 +45,7 @@ def main(channel: socket.socket) -> None:
         socket.send_fds(channel, [b'{"started": true}'], [s.fileno() for s in listeners])
         for listener in listeners:
             listener.close()
-        _attend(program, channel, wake)
+        _serve(program, channel, wake)
     finally:
         _kill_descendants()
 
@@ -76,7 +76,7 @@ def _environment(changes: dict[str, str | None]) -> dict[str, str]:
     return {name: text for name, text in (dict(os.environ) | changes).items() if text is not None}
 
 
-def _attend(program: int, channel: socket.socket, wake: socket.socket) -> None:
+def _serve(program: int, channel: socket.socket, wake: socket.socket) -> None:
     """Serve the checker until it hangs up or no process is left."""
     last_signal = signal.SIGKILL
     running = True

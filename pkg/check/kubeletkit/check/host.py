@@ -16,6 +16,7 @@ from kubeletkit.check._program import Program
 from kubeletkit.check.runner import Crash, awaiting
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
 from kubeletkit.internal import relay
+from kubeletkit.internal.rpc import socket_id
 from kubeletkit.internal.tasks import Signal, Tasks
 
 NODE_NAME = "kubeletkit"
@@ -61,7 +62,7 @@ class Host:
         self._env = dict(env or {})
         self._ports = ports
         self._keep = keep
-        self._mourned: set[Program] = set()
+        self._reported: set[Program] = set()
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
@@ -69,7 +70,7 @@ class Host:
             parent = "/tmp" if os.access("/tmp", os.W_OK) else None
             temporary = tempfile.TemporaryDirectory("", "k", parent, ignore_cleanup_errors=True)
             self._folder = Path(stack.enter_context(temporary)).resolve()
-            # No longer than /var/lib/kubelet, so whatever the program can bind, we can dial.
+            # No longer than /var/lib/kubelet, so every socket's path fits the limit here too.
             self.paths = KubeletPaths(self._folder / "k", cdi=self._folder / "cdi")
             self.cdi_directories = (self._folder / "static-cdi", self.paths.cdi)
             for path in (*vars(self.paths).values(), *self.cdi_directories):
@@ -122,6 +123,12 @@ class Host:
     async def kill_all(self) -> None:
         await asyncio.gather(*(program.kill() for program in self.programs))
 
+    def remove_sockets(self, directory: Path) -> None:
+        for folder, _, names in os.walk(directory):
+            for path in (Path(folder, name) for name in names):
+                if socket_id(path):
+                    path.unlink(missing_ok=True)
+
     def outside(self, path: str | Path) -> Path:
         """Where the checker finds a path that the program has named."""
         named = Path(os.path.normpath(path))
@@ -148,14 +155,14 @@ class Host:
                     self.check_alive(f"while we waited for {what}")
                     await self.changed.wait()
                 return True
-        return False
+        return bool(condition())
 
     def check_alive(self, when: str = "unasked") -> None:
         """Raise Crash, once, for each instance that has ended without being told to."""
         for program in self.programs:
             ended = program.status is not None and not program.asked_to_stop
-            if ended and program not in self._mourned:
-                self._mourned.add(program)
+            if ended and program not in self._reported:
+                self._reported.add(program)
                 raise Crash(f"the program {program.ending} {when}")
 
     def last_lines(self) -> list[str]:

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 import enum
+import math
+import re
 import time
+import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
@@ -50,7 +53,7 @@ class Skip(Exception):
     """The duty does not apply to this program. The text says why."""
 
 
-class Bench(Protocol):
+class Fixture(Protocol):
     """The program under test, with whatever plays its surroundings."""
 
     def last_lines(self) -> Sequence[str]:
@@ -60,12 +63,12 @@ class Bench(Protocol):
         """Raise Crash if the program has ended unasked since this was last called."""
 
 
-B = TypeVar("B", bound=Bench)
-Body = Callable[[B], Awaitable[str | None]]
+F = TypeVar("F", bound=Fixture)
+Body = Callable[[F], Awaitable[str | None]]
 
 
 @dataclass(frozen=True)
-class Check(Generic[B]):
+class Check(Generic[F]):
     """One duty. `body` returns, perhaps with a note, or raises one of the exceptions above."""
 
     id: str
@@ -73,15 +76,15 @@ class Check(Generic[B]):
     required: bool
     consequence: str
     fix: str
-    body: Body[B]
+    body: Body[F]
 
 
-def requirement(id_: str, title: str, *, then: str, fix: str) -> Callable[[Body[B]], Check[B]]:
+def requirement(id_: str, title: str, *, then: str, fix: str) -> Callable[[Body[F]], Check[F]]:
     """Make a function a check. `then` is what a real kubelet does when the duty is neglected."""
     return lambda body: Check(id_, title, True, then, fix, body)
 
 
-def advice(id_: str, title: str, *, then: str, fix: str) -> Callable[[Body[B]], Check[B]]:
+def advice(id_: str, title: str, *, then: str, fix: str) -> Callable[[Body[F]], Check[F]]:
     """Like `requirement`, for a duty that a working program may neglect."""
     return lambda body: Check(id_, title, False, then, fix, body)
 
@@ -106,9 +109,14 @@ class Result:
         return lines + [f"{'' if n else 'Output:':<11}{text}" for n, text in enumerate(self.output)]
 
 
+def collect(*modules: types.ModuleType) -> list[Check[Any]]:
+    """The checks that the modules define, in the order in which they are written."""
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Check)]
+
+
 def select(
-    checks: Sequence[Check[B]], only: Collection[str] = (), skip: Collection[str] = ()
-) -> list[Check[B]]:
+    checks: Sequence[Check[F]], only: Collection[str] = (), skip: Collection[str] = ()
+) -> list[Check[F]]:
     """The checks to run, in their own order. Raises UsageError for an unknown ID."""
     known = [check.id for check in checks]
     if unknown := [id_ for id_ in (*only, *skip) if id_ not in known]:
@@ -129,10 +137,9 @@ def awaiting(what: str) -> Iterator[None]:
         raise
 
 
-def patience() -> float | None:
+def time_left() -> float:
     """How long the running check can still wait, and have a moment left to say what it saw."""
-    deadline = _deadline.get(None)
-    return None if deadline is None else (deadline - time.monotonic()) * 0.9
+    return (_deadline.get(math.inf) - time.monotonic()) * 0.9
 
 
 class CallFailure(Failure):
@@ -155,16 +162,18 @@ async def answer(what: str, call: Awaitable[T]) -> T:
     return reply
 
 
-async def run_checks(checks: Sequence[Check[B]], bench: B, timeout: float) -> AsyncIterator[Result]:
+async def run_checks(
+    checks: Sequence[Check[F]], fixture: F, timeout: float
+) -> AsyncIterator[Result]:
     """Run each check in turn, for `timeout` seconds at most."""
     failed = False
     for check in checks:
-        result = await _run(check, bench, timeout, explained=failed)
+        result = await _run(check, fixture, timeout, explained=failed)
         failed |= result.outcome is Outcome.FAIL
         yield result
 
 
-async def _run(check: Check[B], bench: B, timeout: float, *, explained: bool) -> Result:
+async def _run(check: Check[F], fixture: F, timeout: float, *, explained: bool) -> Result:
     began = time.monotonic()
 
     def result(outcome: Outcome, seen: object, *, neglected: bool = False) -> Result:
@@ -176,11 +185,11 @@ async def _run(check: Check[B], bench: B, timeout: float, *, explained: bool) ->
             str(seen or "")[:_MAX_TEXT],
             check.consequence if neglected else "",
             check.fix if neglected else "",
-            bench.last_lines() if outcome is Outcome.FAIL else (),
+            fixture.last_lines() if outcome is Outcome.FAIL else (),
         )
 
     try:
-        return result(Outcome.PASS, await _within(timeout, check, bench))
+        return result(Outcome.PASS, await _run_body(timeout, check, fixture))
     except Skip as reason:
         return result(Outcome.SKIP, reason)
     except Blocked as reason:
@@ -190,25 +199,38 @@ async def _run(check: Check[B], bench: B, timeout: float, *, explained: bool) ->
         return result(Outcome.FAIL if fatal else Outcome.WARN, failure, neglected=True)
 
 
-async def _within(timeout: float, check: Check[B], bench: B) -> str | None:
+async def _run_body(timeout: float, check: Check[F], fixture: F) -> str | None:
     awaited: list[str] = []
     _awaited.set(awaited)
     running = _deadline.set(time.monotonic() + timeout)
     try:
-        async with asyncio.timeout(timeout):
-            note = await check.body(bench)
+        async with _timeout(timeout):
+            note = await check.body(fixture)
     except TimeoutError:
         what = awaited[0] if awaited else "the program"
         raise Failure(f"gave up after {timeout:g} s of waiting for {what}") from None
     except Failure as failure:
-        # A call fails a moment before the death that caused it is known.
-        await asyncio.sleep(0.1)
-        try:
-            bench.check_alive()
-        except Crash as crash:
-            raise Crash(f"{failure}; {crash}") from None
+        # A program's sockets close before its exit is reported, so a lost connection waits longer.
+        lost = re.search("code = Unavailable|connection was lost", str(failure))
+        for _ in range(30 if lost else 1):
+            await asyncio.sleep(0.1)
+            try:
+                fixture.check_alive()
+            except Crash as crash:
+                raise Crash(f"{failure}; {crash}") from None
         raise
     finally:
         _deadline.reset(running)
-    bench.check_alive()
+    fixture.check_alive()
     return note
+
+
+@contextlib.asynccontextmanager
+async def _timeout(seconds: float) -> AsyncIterator[None]:
+    """Expires one turn of the loop late, so that a wait of `time_left` always ends first."""
+    async with asyncio.timeout(None) as limit:
+        timer = asyncio.get_running_loop().call_later(seconds, limit.reschedule, 0)
+        try:
+            yield
+        finally:
+            timer.cancel()

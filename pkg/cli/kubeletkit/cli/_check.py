@@ -63,16 +63,16 @@ def _checks(args: argparse.Namespace) -> "Sequence[Check[Any]]":
     return deviceplugin.CHECKS
 
 
-def _bench(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncContextManager[Any]:
+def _fixture(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncContextManager[Any]:
     if args.kind == "dra-driver":
         from kubeletkit.check import dra
         from kubeletkit.internal.releases import parse_gates
 
         inputs = dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
-        return dra.open_bench(settings, inputs)
+        return dra.open_fixture(settings, inputs)
     from kubeletkit.check import deviceplugin
 
-    return deviceplugin.open_bench(settings)
+    return deviceplugin.open_fixture(settings)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
     _write(args.junit, b"")  # Find out now, and leave no earlier run's results.
     # gRPC logs a traceback for each message that it cannot parse. The checks report those.
     logging.getLogger("grpc").setLevel(logging.CRITICAL)
-    results = run_until_terminated(_follow(checks, _bench(args, settings), args.timeout))
+    results = run_until_terminated(_follow(checks, _fixture(args, settings), args.timeout))
     _summarize(results)
     _write(args.junit, junit(args.kind, results))
     return int(any(result.outcome is Outcome.FAIL for result in results))
@@ -107,8 +107,8 @@ async def _follow(
 
     width = max(len(check.id) for check in checks)
     results = []
-    async with opening as bench:
-        async for result in run_checks(checks, bench, timeout):
+    async with opening as fixture:
+        async for result in run_checks(checks, fixture, timeout):
             brief = result.seen and result.outcome in (Outcome.PASS, Outcome.SKIP)
             note = f" ({printable(result.seen)})" if brief else ""
             print(f"{result.outcome}  {result.id:<{width}}  {result.title}{note}", flush=True)

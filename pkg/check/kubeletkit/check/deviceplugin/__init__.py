@@ -1,9 +1,10 @@
 """The checks of `kubeletkit check device-plugin`."""
 
 from kubeletkit.check.deviceplugin import _allocation, _lifecycle, _lists, _registration
-from kubeletkit.check.deviceplugin._bench import open_bench
+from kubeletkit.check.deviceplugin._fixture import open_fixture
+from kubeletkit.check.runner import collect
 
-CHECKS = (*_registration.CHECKS, *_lists.CHECKS, *_allocation.CHECKS, *_lifecycle.CHECKS)
-"""The gentle ones come first, and share one instance of the program."""
+CHECKS = collect(_registration, _lists, _allocation, _lifecycle)
+"""Those that restart nothing come first, and share one instance of the program."""
 
-__all__ = ["CHECKS", "open_bench"]
+__all__ = ["CHECKS", "open_fixture"]

@@ -1,12 +1,11 @@
 """How the plugin answers for a container."""
 
-import stat
 import time
 
-from kubeletkit.check.deviceplugin._bench import Bench, allocate, some, usable
+from kubeletkit.check._common import check_path, quote_some, resolve_cdi
+from kubeletkit.check.deviceplugin._fixture import Fixture, allocate, stub
 from kubeletkit.check.deviceplugin._kubelet import Attempt
 from kubeletkit.check.runner import CallFailure, Failure, Skip, advice, answer, requirement
-from kubeletkit.internal.cdi import CdiError, resolve
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _SAMPLE = 8
@@ -20,11 +19,11 @@ _UNKNOWN = "kubeletkit-no-such-device"
     then="fails the pod for good, with UnexpectedAdmissionError",
     fix="answer with one container response for each container request",
 )
-async def allocates(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def allocates(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     for plugin in plugins:
         await allocate(plugin, plugin.healthy[:1])
-        # Others if there are enough, so that a plugin which cannot repeat itself fails only that.
+        # Avoid the first device if possible: allocating one twice is `allocate-again`'s test.
         if len(several := plugin.healthy[:3][-2:]) > 1:
             await allocate(plugin, several)
     return note
@@ -36,8 +35,8 @@ async def allocates(bench: Bench) -> str | None:
     then="never says that a device is free, and just allocates it again: that pod would fail",
     fix="do not track which devices are in use; the kubelet does",
 )
-async def allocate_again(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def allocate_again(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     for plugin in plugins:
         for _ in range(2):
             await allocate(plugin, plugin.healthy[:1])
@@ -50,14 +49,12 @@ async def allocate_again(bench: Bench) -> str | None:
     then="replays the first reply at every restart of the container, even after a reboot",
     fix="derive the reply from the device IDs alone",
 )
-async def same_reply(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def same_reply(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     for plugin in plugins:
         first, second = [_facts(await allocate(plugin, plugin.healthy[:1])) for _ in range(2)]
         if first != second:
-            raise Failure(
-                f"{plugin.resource}: two replies differ in {some(sorted(first ^ second))}"
-            )
+            raise Failure(f"{plugin.resource}: two replies differ in {quote_some(first ^ second)}")
     return note
 
 
@@ -67,8 +64,8 @@ async def same_reply(bench: Bench) -> str | None:
     then="waits with no deadline, and admits no other pod on the node meanwhile",
     fix="move slow work to start-up or to PreStartContainer",
 )
-async def allocate_quickly(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def allocate_quickly(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     for plugin in plugins:
         # A busy machine can slow any one call.
         if (seconds := await _timed(plugin)) > _QUICK and await _timed(plugin) > _QUICK:
@@ -82,8 +79,8 @@ async def allocate_quickly(bench: Bench) -> str | None:
     then="can ask for another instance's IDs during a rollout; the pod would start with no device",
     fix="return an error from Allocate for an unknown ID, and keep running",
 )
-async def unknown_id(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def unknown_id(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     for plugin in plugins:
         await _refuses(plugin, _UNKNOWN)
     return note
@@ -95,8 +92,8 @@ async def unknown_id(bench: Bench) -> str | None:
     then="can ask for a device just before it hears of the failure; the pod would start with it",
     fix="return an error from Allocate for a device that is not healthy",
 )
-async def unhealthy_id(bench: Bench) -> None:
-    failed = [(p, ids) for p in await bench.serving() if (ids := p.ids.difference(p.healthy))]
+async def unhealthy_id(fixture: Fixture) -> None:
+    failed = [(p, ids) for p in await fixture.serving() if (ids := p.ids.difference(p.healthy))]
     if not failed:
         raise Skip("no unhealthy devices")
     for plugin, ids in failed:
@@ -109,17 +106,15 @@ async def unhealthy_id(bench: Bench) -> None:
     then="admits the pod, and the runtime then fails to create its container",
     fix="give absolute paths; a device's host path must be a device file, with permissions of rwm",
 )
-async def paths(bench: Bench) -> str | None:
-    replies, note = await sample(bench)
+async def paths(fixture: Fixture) -> str | None:
+    replies, note = await sample(fixture)
     if not any(reply.mounts or reply.devices for _, reply in replies):
         raise Skip("it returns no mounts or device files")
     for resource, reply in replies:
         for mount in reply.mounts:
-            await _mode(bench, resource, mount)
+            await _check_paths(fixture, resource, mount)
         for device in reply.devices:
-            mode = await _mode(bench, resource, device)
-            if not (stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode)):
-                raise Failure(f"{resource}: {device.host_path} is not a device file")
+            await _check_paths(fixture, resource, device)
             if not device.permissions or device.permissions.strip("rwm"):
                 raise Failure(
                     f"{resource}: {device.host_path} has the permissions {device.permissions!r}"
@@ -133,11 +128,11 @@ async def paths(bench: Bench) -> str | None:
     then="admits the pod, and the runtime then fails: unresolvable CDI devices",
     fix="write a valid CDI file to /var/run/cdi ($CDI_ROOT) before returning its names",
 )
-async def cdi_names(bench: Bench) -> str | None:
-    replies, note = await sample(bench)
+async def cdi_names(fixture: Fixture) -> str | None:
+    replies, note = await sample(fixture)
     if not (names := cdi_devices(replies)):
         raise Skip("it returns no CDI names")
-    check_resolvable(bench, names)
+    resolve_cdi(fixture.host, names)
     return note
 
 
@@ -147,8 +142,8 @@ async def cdi_names(bench: Bench) -> str | None:
     then="fails the pod on an error, and otherwise overrules the preference in silence",
     fix="return allocation_size distinct IDs from those available, the required ones among them",
 )
-async def preferred_allocation(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def preferred_allocation(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     plugins = [plugin for plugin in plugins if plugin.options.get_preferred_allocation_available]
     if not plugins:
         raise Skip("it does not offer GetPreferredAllocation")
@@ -167,8 +162,8 @@ async def preferred_allocation(bench: Bench) -> str | None:
     then="fails the container's start: device plugin PreStartContainer rpc failed",
     fix="implement it so that it can be repeated, or do not set pre_start_required",
 )
-async def pre_start(bench: Bench) -> str | None:
-    plugins, note = await bench.stocked()
+async def pre_start(fixture: Fixture) -> str | None:
+    plugins, note = await fixture.with_healthy_devices()
     plugins = [plugin for plugin in plugins if plugin.options.pre_start_required]
     if not plugins:
         raise Skip("it does not ask for PreStartContainer")
@@ -176,7 +171,7 @@ async def pre_start(bench: Bench) -> str | None:
         await allocate(plugin, ids := plugin.healthy[:1])
         request = api_pb2.PreStartContainerRequest(devices_ids=ids)
         for which in ("first", "second"):
-            call = usable(plugin).PreStartContainer(request, timeout=30)
+            call = stub(plugin).PreStartContainer(request, timeout=30)
             await answer(f"the {which} PreStartContainer for {plugin.resource}", call)
     return note
 
@@ -184,9 +179,9 @@ async def pre_start(bench: Bench) -> str | None:
 Replies = list[tuple[str, api_pb2.ContainerAllocateResponse]]
 
 
-async def sample(bench: Bench) -> tuple[Replies, str | None]:
+async def sample(fixture: Fixture) -> tuple[Replies, str | None]:
     """The replies for a few devices of each resource, from all over its list."""
-    plugins, note = await bench.stocked()
+    plugins, note = await fixture.with_healthy_devices()
     return [
         (plugin.resource, await allocate(plugin, [id_]))
         for plugin in plugins
@@ -201,13 +196,6 @@ def cdi_devices(replies: Replies) -> list[str]:
             if key.startswith("cdi.k8s.io/"):
                 names += value.split(",")
     return names
-
-
-def check_resolvable(bench: Bench, names: list[str]) -> None:
-    try:
-        resolve(names, bench.host.cdi_directories)
-    except CdiError as error:
-        raise Failure(str(error)) from None
 
 
 def _facts(reply: api_pb2.ContainerAllocateResponse) -> set[str]:
@@ -231,19 +219,21 @@ async def _refuses(plugin: Attempt, id_: str) -> None:
         await allocate(plugin, [id_])
     except CallFailure:
         # Dying is also an error to the caller, so see that it still answers.
-        call = usable(plugin).GetDevicePluginOptions(api_pb2.Empty())
+        call = stub(plugin).GetDevicePluginOptions(api_pb2.Empty())
         await answer(f"the next call after Allocate({id_!r})", call)
     else:
         raise Failure(f"Allocate({id_!r}) for {plugin.resource} succeeded")
 
 
-async def _mode(bench: Bench, resource: str, entry: api_pb2.Mount | api_pb2.DeviceSpec) -> int:
+async def _check_paths(
+    fixture: Fixture, resource: str, entry: api_pb2.Mount | api_pb2.DeviceSpec
+) -> None:
     for path in (entry.host_path, entry.container_path):
         if not path.startswith("/"):
             raise Failure(f"{resource}: the path {path!r} is not absolute")
-    if (mode := await bench.host.file_mode(entry.host_path)) is None:
-        raise Failure(f"{resource}: {entry.host_path} does not exist")
-    return mode
+    await check_path(
+        fixture.host, entry.host_path, resource, device=isinstance(entry, api_pb2.DeviceSpec)
+    )
 
 
 async def _prefers(plugin: Attempt, available: list[str], required: list[str], size: int) -> None:
@@ -252,28 +242,12 @@ async def _prefers(plugin: Attempt, available: list[str], required: list[str], s
         available_deviceIDs=available, must_include_deviceIDs=required, allocation_size=size
     )
     what = f"GetPreferredAllocation for {plugin.resource}"
-    replies = (
-        await answer(what, usable(plugin).GetPreferredAllocation(request))
-    ).container_responses
+    replies = (await answer(what, stub(plugin).GetPreferredAllocation(request))).container_responses
     chosen = list(replies[0].deviceIDs) if replies else []
     distinct = set(chosen)
     if not (len(chosen) == len(distinct) == size and set(required) <= distinct <= set(available)):
-        including = f", including {some(required)}" if required else ""
+        including = f", including {quote_some(required)}" if required else ""
         raise Failure(
-            f"{what}, asked for {size} of {some(available)}{including}, "
-            f"chose {some(chosen) or 'nothing'}"
+            f"{what}, asked for {size} of {quote_some(available)}{including}, "
+            f"chose {quote_some(chosen) or 'nothing'}"
         )
-
-
-CHECKS = (
-    allocates,
-    allocate_again,
-    same_reply,
-    allocate_quickly,
-    unknown_id,
-    unhealthy_id,
-    paths,
-    cdi_names,
-    preferred_allocation,
-    pre_start,
-)

@@ -15,7 +15,7 @@ from kubeletkit.check.host import Host
 from kubeletkit.check.runner import Failure, answer
 from kubeletkit.core import KubeletKitError
 from kubeletkit.deviceplugin.protocol import HEALTHY, PLUGIN_TYPE, VERSION, resource_name_problem
-from kubeletkit.internal.rpc import Context, PluginWatcher, channel, describe, serve, socket_id
+from kubeletkit.internal.rpc import Context, PluginWatcher, channel, describe, serve
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
@@ -26,8 +26,8 @@ _MAX_ATTEMPTS = 5000
 class Step(enum.Enum):
     """The steps of a registration, in order."""
 
-    WHIM = enum.auto()
-    """Refused for no fault of the plugin's, to see whether it tries again."""
+    READY = enum.auto()
+    """A kubelet that is not ready refuses here, which shows whether the plugin tries again."""
     VERSION = enum.auto()
     NAME = enum.auto()
     ENDPOINT = enum.auto()
@@ -46,7 +46,7 @@ class Attempt:
     request: api_pb2.RegisterRequest | None
     """None for a plugin that the watcher found."""
     made_at: float = field(default_factory=time.monotonic)
-    step: Step = Step.WHIM
+    step: Step = Step.READY
     refusal: str = ""
     options: api_pb2.DevicePluginOptions = field(default_factory=api_pb2.DevicePluginOptions)
     stub: "api_pb2_grpc.DevicePluginAsyncStub" = field(init=False)
@@ -74,7 +74,7 @@ class Attempt:
 
 
 class Kubelet(api_pb2_grpc.RegistrationServicer):
-    """It can be started and stopped many times. `attempts` spans all of its lives."""
+    """It can be started and stopped many times. `attempts` is kept across restarts."""
 
     def __init__(self, host: Host) -> None:
         self.attempts: list[Attempt] = []
@@ -82,28 +82,24 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         self._refuse_first = False
         self._refused: set[str] = set()
         self._host = host
-        self._life = contextlib.AsyncExitStack()
+        self._running = contextlib.AsyncExitStack()
         self._tasks: Tasks | None = None
 
     async def start(self, *, refuse_first: bool = False) -> None:
         """With `refuse_first`, each resource's first Register call fails."""
         self._refuse_first, self._refused = refuse_first, set()
         paths = self._host.paths
-        self.remove_sockets(paths.device_plugins)
-        self._tasks = await self._life.enter_async_context(Tasks())
-        await self._life.enter_async_context(serve(paths.kubelet_socket, self._add_to, grace=0.05))
+        self._host.remove_sockets(paths.device_plugins)
+        self._tasks = await self._running.enter_async_context(Tasks())
+        await self._running.enter_async_context(
+            serve(paths.kubelet_socket, self._add_to, grace=0.05)
+        )
         watcher = PluginWatcher(paths, {PLUGIN_TYPE: self}, on_failure=self._watcher_failed)
-        await self._life.enter_async_context(watcher)
+        await self._running.enter_async_context(watcher)
 
     async def stop(self) -> None:
         self._tasks = None
-        await self._life.aclose()
-
-    def remove_sockets(self, directory: Path) -> None:
-        for folder, _, names in os.walk(directory):
-            for path in (Path(folder, name) for name in names):
-                if socket_id(path):
-                    path.unlink(missing_ok=True)
+        await self._running.aclose()
 
     async def disconnect(self, attempt: Attempt) -> None:
         if attempt.stream:
@@ -173,19 +169,19 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
             raise KubeletKitError(f"the endpoint {attempt.path} is outside the kubelet's root")
 
     async def _connect(self, attempt: Attempt) -> None:
-        patience = min(_DIAL_TIMEOUT, self._host.settings.timeout / 2)
+        seconds = min(_DIAL_TIMEOUT, self._host.settings.timeout / 2)
         async with contextlib.AsyncExitStack() as stack:
             attempt.step = Step.DIAL
             connection = await stack.enter_async_context(channel(attempt.path))
             try:
-                await asyncio.wait_for(connection.channel_ready(), patience)
+                await asyncio.wait_for(connection.channel_ready(), seconds)
             except TimeoutError:
                 raise KubeletKitError(
-                    f"nothing spoke gRPC on {attempt.path.name} within {patience:g} s"
+                    f"nothing spoke gRPC on {attempt.path.name} within {seconds:g} s"
                 ) from None
             attempt.step = Step.OPTIONS
             attempt.stub = api_pb2_grpc.DevicePluginStub(connection)
-            call = attempt.stub.GetDevicePluginOptions(api_pb2.Empty(), timeout=patience)
+            call = attempt.stub.GetDevicePluginOptions(api_pb2.Empty(), timeout=seconds)
             attempt.options = await answer("GetDevicePluginOptions", call)
             attempt.step = Step.DUPLICATE
             key = (attempt.resource, attempt.path)

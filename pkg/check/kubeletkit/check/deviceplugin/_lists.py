@@ -4,7 +4,8 @@ from collections import Counter
 
 import grpc
 
-from kubeletkit.check.deviceplugin._bench import Bench, some, usable
+from kubeletkit.check._common import quote_some
+from kubeletkit.check.deviceplugin._fixture import Fixture, stub
 from kubeletkit.check.runner import Blocked, Failure, Skip, advice, answer, requirement
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
@@ -18,10 +19,10 @@ _MAX_ID = 63
     then="shows no capacity until a list arrives",
     fix="begin every ListAndWatch with the whole list, even an empty one",
 )
-async def first_list(bench: Bench) -> str:
-    accepted = await bench.accepted()
+async def first_list(fixture: Fixture) -> str:
+    accepted = await fixture.accepted()
     try:
-        await bench.listed()
+        await fixture.listed()
     except Blocked:
         if all(attempt.too_large for attempt in accepted):
             raise Skip("the list was too large to read") from None
@@ -37,11 +38,11 @@ async def first_list(bench: Bench) -> str:
     then="accepts the registration and then drops the stream, so allocatable is 0",
     fix="offer fewer devices or shorter IDs; count memory in larger units",
 )
-async def list_size(bench: Bench) -> None:
+async def list_size(fixture: Fixture) -> None:
     try:
-        await bench.listed()
+        await fixture.listed()
     finally:
-        for attempt in bench.kubelet.attempts:
+        for attempt in fixture.kubelet.attempts:
             if attempt.too_large:
                 raise Failure(f"{attempt.resource}: {attempt.ended}")
 
@@ -52,8 +53,8 @@ async def list_size(bench: Bench) -> None:
     then="takes any end of the stream for the plugin's death, and never dials again",
     fix="do not return from ListAndWatch until the kubelet cancels it or the plugin stops",
 )
-async def stream_stays_open(bench: Bench) -> None:
-    for attempt in await bench.listed():
+async def stream_stays_open(fixture: Fixture) -> None:
+    for attempt in await fixture.listed():
         if attempt.ended:
             raise Failure(f"{attempt.resource}: {attempt.ended}")
 
@@ -64,13 +65,13 @@ async def stream_stays_open(bench: Bench) -> None:
     then="keeps IDs in a set, so the node has fewer devices than were listed",
     fix="make every ID distinct and not empty; add a suffix to each share of a shared device",
 )
-async def device_ids(bench: Bench) -> None:
-    for resource, devices in await _devices(bench):
+async def device_ids(fixture: Fixture) -> None:
+    for resource, devices in await _devices(fixture):
         counts = Counter(device.ID for device in devices)
         if "" in counts:
             raise Failure(f"{resource} has a device with no ID")
         if repeated := [id_ for id_, count in counts.items() if count > 1]:
-            raise Failure(f"{resource} lists {some(repeated)} more than once")
+            raise Failure(f"{resource} lists {quote_some(repeated)} more than once")
 
 
 @advice(
@@ -79,10 +80,10 @@ async def device_ids(bench: Bench) -> None:
     then="accepts them today, though the API sets this limit",
     fix="shorten or hash them",
 )
-async def id_length(bench: Bench) -> None:
-    for resource, devices in await _devices(bench):
+async def id_length(fixture: Fixture) -> None:
+    for resource, devices in await _devices(fixture):
         if long := [device.ID for device in devices if len(device.ID) > _MAX_ID]:
-            raise Failure(f"{resource} lists {some(long)}")
+            raise Failure(f"{resource} lists {quote_some(long)}")
 
 
 @requirement(
@@ -91,10 +92,10 @@ async def id_length(bench: Bench) -> None:
     then=f'counts anything but the exact text "{HEALTHY}" as unhealthy',
     fix=f'set every device\'s health to "{HEALTHY}" or "{UNHEALTHY}"',
 )
-async def health_values(bench: Bench) -> None:
-    for resource, devices in await _devices(bench):
+async def health_values(fixture: Fixture) -> None:
+    for resource, devices in await _devices(fixture):
         if odd := {device.health for device in devices} - {HEALTHY, UNHEALTHY}:
-            raise Failure(f"{resource} reports the health {some(sorted(odd))}")
+            raise Failure(f"{resource} reports the health {quote_some(odd)}")
 
 
 @advice(
@@ -103,12 +104,12 @@ async def health_values(bench: Bench) -> None:
     then="cannot align the device, and under a strict topology policy rejects its pods",
     fix="leave the topology unset when the node is unknown, as when sysfs says -1",
 )
-async def topology(bench: Bench) -> None:
-    for resource, devices in await _devices(bench):
+async def topology(fixture: Fixture) -> None:
+    for resource, devices in await _devices(fixture):
         for device in devices:
             nodes = [node.ID for node in device.topology.nodes]
             if device.HasField("topology") and min(nodes, default=-1) < 0:
-                raise Failure(f"{resource}: {some([device.ID])} is on the NUMA nodes {nodes}")
+                raise Failure(f"{resource}: {quote_some([device.ID])} is on the NUMA nodes {nodes}")
 
 
 @advice(
@@ -117,9 +118,9 @@ async def topology(bench: Bench) -> None:
     then="gets no list if it reconnects before the plugin has seen its old stream end",
     fix="keep the current list, and send it to every stream that opens",
 )
-async def second_stream(bench: Bench) -> None:
-    for plugin in await bench.serving():
-        stream = usable(plugin).ListAndWatch(api_pb2.Empty(), timeout=2 + bench.start_up)
+async def second_stream(fixture: Fixture) -> None:
+    for plugin in await fixture.serving():
+        stream = stub(plugin).ListAndWatch(api_pb2.Empty(), timeout=2 + fixture.start_up)
         try:
             reply = await answer(f"a second ListAndWatch for {plugin.resource}", stream.read())
         finally:
@@ -128,20 +129,8 @@ async def second_stream(bench: Bench) -> None:
             raise Failure(f"{plugin.resource} ended a second stream without a list")
 
 
-async def _devices(bench: Bench) -> list[tuple[str, list[api_pb2.Device]]]:
-    found = [(a.resource, list(a.devices)) for a in await bench.listed() if a.devices]
+async def _devices(fixture: Fixture) -> list[tuple[str, list[api_pb2.Device]]]:
+    found = [(a.resource, list(a.devices)) for a in await fixture.listed() if a.devices]
     if not found:
         raise Skip("no devices")
     return found
-
-
-CHECKS = (
-    first_list,
-    list_size,
-    stream_stays_open,
-    device_ids,
-    id_length,
-    health_values,
-    topology,
-    second_stream,
-)

@@ -1,6 +1,6 @@
 """How the plugin introduces itself."""
 
-from kubeletkit.check.deviceplugin._bench import Bench
+from kubeletkit.check.deviceplugin._fixture import Fixture
 from kubeletkit.check.deviceplugin._kubelet import Step
 from kubeletkit.check.runner import Blocked, Failure, Skip, advice, requirement
 
@@ -12,9 +12,9 @@ from kubeletkit.check.runner import Blocked, Failure, Skip, advice, requirement
     fix="call Register on device-plugins/kubelet.sock, or answer GetInfo on a socket in "
     "plugins_registry with the type DevicePlugin",
 )
-async def registers(bench: Bench) -> str:
-    await bench.first_contact()
-    return f"after {bench.start_up:.2f} s"
+async def registers(fixture: Fixture) -> str:
+    await fixture.await_first_attempt()
+    return f"after {fixture.start_up:.2f} s"
 
 
 @requirement(
@@ -23,8 +23,8 @@ async def registers(bench: Bench) -> str:
     then='refuses it: requested API version "..." is not supported by kubelet',
     fix='send the version "v1beta1"',
 )
-async def api_version(bench: Bench) -> None:
-    await _passed(bench, Step.VERSION)
+async def api_version(fixture: Fixture) -> None:
+    await _passed(fixture, Step.VERSION)
 
 
 @requirement(
@@ -33,9 +33,9 @@ async def api_version(bench: Bench) -> None:
     then='refuses it: the ResourceName "..." is invalid',
     fix="name it like example.com/widget, under a lower-case domain other than kubernetes.io",
 )
-async def resource_name(bench: Bench) -> str:
-    await _passed(bench, Step.NAME)
-    return ", ".join(sorted({attempt.resource for attempt in await bench.attempts()}))
+async def resource_name(fixture: Fixture) -> str:
+    await _passed(fixture, Step.NAME)
+    return ", ".join(sorted({attempt.resource for attempt in await fixture.attempts()}))
 
 
 @requirement(
@@ -44,8 +44,8 @@ async def resource_name(bench: Bench) -> str:
     then="dials a path that does not exist: failed to dial device plugin",
     fix="give Register the socket's file name alone, and GetInfo its full path or nothing",
 )
-async def endpoint(bench: Bench) -> None:
-    await _passed(bench, Step.ENDPOINT)
+async def endpoint(fixture: Fixture) -> None:
+    await _passed(fixture, Step.ENDPOINT)
 
 
 @requirement(
@@ -54,8 +54,8 @@ async def endpoint(bench: Bench) -> None:
     then="calls back before Register returns, and after 10 s says: failed to dial device plugin",
     fix="start the gRPC server first, and keep it answering while Register is in progress",
 )
-async def serves_first(bench: Bench) -> None:
-    await _passed(bench, Step.DIAL)
+async def serves_first(fixture: Fixture) -> None:
+    await _passed(fixture, Step.DIAL)
 
 
 @requirement(
@@ -64,8 +64,8 @@ async def serves_first(bench: Bench) -> None:
     then="refuses it: failed to get device plugin options",
     fix="implement GetDevicePluginOptions; an empty reply will do",
 )
-async def options(bench: Bench) -> None:
-    await _passed(bench, Step.OPTIONS)
+async def options(fixture: Fixture) -> None:
+    await _passed(fixture, Step.OPTIONS)
 
 
 @requirement(
@@ -74,8 +74,8 @@ async def options(bench: Bench) -> None:
     then="refuses it from 1.37: device plugin already connected",
     fix="register again only after losing the kubelet, and then on a socket with a new name",
 )
-async def registers_once(bench: Bench) -> None:
-    await _passed(bench, Step.DUPLICATE)
+async def registers_once(fixture: Fixture) -> None:
+    await _passed(fixture, Step.DUPLICATE)
 
 
 @advice(
@@ -84,8 +84,8 @@ async def registers_once(bench: Bench) -> None:
     then="ignores the options in Register, and so never makes the calls that they ask for",
     fix="return the same options from GetDevicePluginOptions",
 )
-async def options_agree(bench: Bench) -> None:
-    direct = [(a, a.request.options) for a in await bench.accepted() if a.request]
+async def options_agree(fixture: Fixture) -> None:
+    direct = [(a, a.request.options) for a in await fixture.accepted() if a.request]
     if not direct:
         raise Skip("it does not call Register")
     for attempt, announced in direct:
@@ -94,22 +94,10 @@ async def options_agree(bench: Bench) -> None:
                 raise Failure(f"{attempt.resource}: only Register sets {option}")
 
 
-async def _passed(bench: Bench, step: Step) -> None:
-    attempts = await bench.attempts()
+async def _passed(fixture: Fixture, step: Step) -> None:
+    attempts = await fixture.attempts()
     for attempt in attempts:
         if attempt.step is step:
             raise Failure(f"{attempt.resource}: {attempt.refusal}")
     if all(attempt.step.value < step.value for attempt in attempts):
         raise Blocked(f"its registration did not get this far: {attempts[0].refusal}")
-
-
-CHECKS = (
-    registers,
-    api_version,
-    resource_name,
-    endpoint,
-    serves_first,
-    options,
-    registers_once,
-    options_agree,
-)

@@ -1,16 +1,16 @@
 """How the driver prepares and unprepares claims."""
 
 import asyncio
-import stat
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from typing import TypeVar
 
-from kubeletkit.check.dra._bench import Bench, some, stranger
-from kubeletkit.check.dra._cluster import Held
+from kubeletkit.check._common import check_path, quote_some, resolve_cdi
+from kubeletkit.check.dra._api import Claim
+from kubeletkit.check.dra._fixture import Fixture, unknown_claim
 from kubeletkit.check.dra._kubelet import Answer
 from kubeletkit.check.runner import CallFailure, Failure, Skip, advice, requirement
-from kubeletkit.internal.cdi import CdiError, ContainerEdits, resolve
+from kubeletkit.internal.cdi import ContainerEdits
 
 T = TypeVar("T")
 
@@ -23,8 +23,8 @@ _AT_ONCE = 4
     then="keeps the pod in ContainerCreating, and tries again every minute or so",
     fix="answer with an entry under the claim's UID; if it needs configuration, pass --claim FILE",
 )
-async def prepare(bench: Bench) -> None:
-    async for _ in _each_kind_of_claim(bench):
+async def prepare(fixture: Fixture) -> None:
+    async for _ in _each_kind_of_claim(fixture):
         pass
 
 
@@ -34,22 +34,24 @@ async def prepare(bench: Bench) -> None:
     then="gives a container that names a request no device, and reports the wrong ones",
     fix="copy pool and device from the allocation, and its request up to any '/'",
 )
-async def devices(bench: Bench) -> None:
+async def devices(fixture: Fixture) -> None:
     answered = False
-    async for claim, answer in _each_kind_of_claim(bench):
+    async for claim, answer in _each_kind_of_claim(fixture):
         answered |= bool(answer)
         allocated: dict[str, set[str]] = {}
-        for result in claim.results(bench.driver):
+        for result in claim.results(fixture.driver):
             requests = allocated.setdefault(f"{result['pool']}/{result['device']}", set())
             requests.add(result["request"].partition("/")[0])
         for device in answer:
             key = f"{device.pool_name}/{device.device_name}"
             if key not in allocated:
-                raise Failure(f"it answered with {key!r}, but the claim has {some(allocated)}")
+                raise Failure(
+                    f"it answered with {key!r}, but the claim has {quote_some(allocated)}"
+                )
             if device.request_names and allocated[key].isdisjoint(device.request_names):
                 raise Failure(
-                    f"it gave {key} the request {some(device.request_names)}, "
-                    f"not {some(allocated[key])}"
+                    f"it gave {key} the request {quote_some(device.request_names)}, "
+                    f"not {quote_some(allocated[key])}"
                 )
     if not answered:
         raise Skip("it answers with no devices, so containers get nothing from it")
@@ -61,8 +63,8 @@ async def devices(bench: Bench) -> None:
     then='passes them on, and the runtime refuses the container: "unresolvable CDI devices"',
     fix="write a valid CDI file below CDI_ROOT before you answer, and return vendor/class=name",
 )
-async def cdi_names(bench: Bench) -> None:
-    if not any([edits(bench, answer) async for _, answer in _each_kind_of_claim(bench)]):
+async def cdi_names(fixture: Fixture) -> None:
+    if not any([edits(fixture, answer) async for _, answer in _each_kind_of_claim(fixture)]):
         raise Skip("it returns no CDI names")
 
 
@@ -72,21 +74,18 @@ async def cdi_names(bench: Bench) -> None:
     then="passes them on, and the runtime fails to create the container",
     fix="give each device file and mount its path on the host, and create it before you answer",
 )
-async def paths(bench: Bench) -> None:
+async def paths(fixture: Fixture) -> None:
     named = False
-    async for _, answer in _each_kind_of_claim(bench):
-        found = edits(bench, answer)
+    async for _, answer in _each_kind_of_claim(fixture):
+        found = edits(fixture, answer)
         named |= bool(found.device_nodes or found.mounts)
         for node in found.device_nodes:
             # With a type and a number, the runtime makes the file without looking at the host.
             if not (node.type == "p" or (node.type and node.major)):
-                path = node.host_path or node.path
-                mode = await _mode(bench, path)
-                if not (stat.S_ISCHR(mode) or stat.S_ISBLK(mode) or stat.S_ISFIFO(mode)):
-                    raise Failure(f"{path} is not a device file")
+                await check_path(fixture.host, node.host_path or node.path, device=True)
         for mount in found.mounts:
             if mount.type in (None, "bind"):
-                await _mode(bench, mount.host_path)
+                await check_path(fixture.host, mount.host_path)
     if not named:
         raise Skip("it returns no mounts or device files")
 
@@ -97,11 +96,11 @@ async def paths(bench: Bench) -> None:
     then="asks again after a restart or another claim's failure, and the pod would never start",
     fix="remember prepared claims by UID, and repeat the first answer",
 )
-async def prepare_again(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
+async def prepare_again(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
     first = await plugin.prepare(claim)
     second = await plugin.prepare(claim, when="the second time")
-    check_same(bench, first, second, "the second time")
+    check_same(fixture, first, second, "the second time")
 
 
 @requirement(
@@ -110,8 +109,8 @@ async def prepare_again(bench: Bench) -> None:
     then='fails the whole pod, with "skipped N ResourceClaims" or "unknown claim UID"',
     fix="put an entry for every claim of the request into the reply, keyed by UID",
 )
-async def one_answer(bench: Bench) -> str | None:
-    plugin, claims = await bench.working(), await bench.claims(2)
+async def one_answer(fixture: Fixture) -> str | None:
+    plugin, claims = await fixture.working(), await fixture.claims(2)
     await plugin.prepare_all(claims)
     await plugin.unprepare(*claims)
     return None if len(claims) > 1 else "its devices suffice for only one claim"
@@ -123,9 +122,9 @@ async def one_answer(bench: Bench) -> str | None:
     then="cannot tell which claim was at fault, and the pod's event names none",
     fix="report a claim's failure in its own entry, and go on with the next",
 )
-async def failure_apart(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
-    results = (await plugin.call("NodePrepareResources", [stranger(claim), claim])).claims
+async def failure_apart(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
+    results = (await plugin.call("NodePrepareResources", [unknown_claim(claim), claim])).claims
     if claim.uid not in results or results[claim.uid].error:
         raise Failure("a good claim was not prepared beside one that does not exist")
 
@@ -136,9 +135,9 @@ async def failure_apart(bench: Bench) -> None:
     then="sends only namespace, name and UID; a pod would get, or lose, another pod's devices",
     fix="compare the UID of the claim that you read with the request's, and keep state by UID",
 )
-async def stale_uid(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
-    earlier = stranger(claim, same_name=True)
+async def stale_uid(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
+    earlier = unknown_claim(claim, same_name=True)
     try:
         await plugin.prepare(earlier)
     except CallFailure:
@@ -146,9 +145,9 @@ async def stale_uid(bench: Bench) -> None:
     else:
         raise Failure("it prepared a claim whose UID differs from the one in the API server")
     answer = await plugin.prepare(claim)
-    edits(bench, answer)
+    edits(fixture, answer)
     await plugin.call("NodeUnprepareResources", [earlier])
-    edits(bench, answer, "after an earlier claim of the same name was unprepared")
+    edits(fixture, answer, "after an earlier claim of the same name was unprepared")
 
 
 @requirement(
@@ -157,10 +156,10 @@ async def stale_uid(bench: Bench) -> None:
     then="cannot finish deleting the pod; after a forced deletion, the claim is already gone",
     fix="save what you need to undo a claim when you prepare it, and do not read it again",
 )
-async def unprepare(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
+async def unprepare(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
     await plugin.prepare(claim)
-    await bench.api.release([claim.name])
+    await fixture.api.release([claim.name])
     await plugin.unprepare(claim)
 
 
@@ -170,8 +169,8 @@ async def unprepare(bench: Bench) -> None:
     then="repeats the call after another claim's failure, and the pod stays Terminating",
     fix="treat what is already gone as done",
 )
-async def unprepare_again(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
+async def unprepare_again(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
     await plugin.prepare(claim)
     await plugin.unprepare(claim)
     await plugin.unprepare(claim, when="the second time")
@@ -183,9 +182,9 @@ async def unprepare_again(bench: Bench) -> None:
     then="unprepares even if prepare never succeeded, and the pod stays Terminating",
     fix="answer with an empty entry for a claim that you do not know",
 )
-async def unprepare_unknown(bench: Bench) -> None:
-    plugin = await bench.working()
-    await plugin.unprepare(await bench.claim())
+async def unprepare_unknown(fixture: Fixture) -> None:
+    plugin = await fixture.working()
+    await plugin.unprepare(await fixture.claim())
 
 
 @requirement(
@@ -194,12 +193,12 @@ async def unprepare_unknown(bench: Bench) -> None:
     then="does so for each pod that uses a claim in turn, and the second would not start",
     fix="forget the claim's answer when you unprepare it",
 )
-async def prepare_anew(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
-    had_edits = bool(edits(bench, await plugin.prepare(claim)))
+async def prepare_anew(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
+    had_edits = bool(edits(fixture, await plugin.prepare(claim)))
     await plugin.unprepare(claim)
     answer = await plugin.prepare(claim, when="after unpreparing")
-    if not edits(bench, answer, "after unpreparing and preparing") and had_edits:
+    if not edits(fixture, answer, "after unpreparing and preparing") and had_edits:
         raise Failure("after unpreparing, it reported success with no CDI names")
 
 
@@ -209,15 +208,15 @@ async def prepare_anew(bench: Bench) -> None:
     then="leaves them, and the runtime reads every one at each container start",
     fix="delete the claim's file in NodeUnprepareResources",
 )
-async def removes_cdi_files(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
-    before = cdi_files(bench)
+async def removes_cdi_files(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
+    before = cdi_files(fixture)
     await plugin.prepare(claim)
-    if not (made := cdi_files(bench) - before):
+    if not (made := cdi_files(fixture) - before):
         raise Skip("it writes no CDI file for a claim")
     await plugin.unprepare(claim)
-    if left := made & cdi_files(bench):
-        raise Failure(f"it left {some(path.name for path in left)}")
+    if left := made & cdi_files(fixture):
+        raise Failure(f"it left {quote_some(path.name for path in left)}")
 
 
 @requirement(
@@ -226,31 +225,28 @@ async def removes_cdi_files(bench: Bench) -> None:
     then="starts pods in parallel, and repeats a call that has timed out while it still runs",
     fix="hold a lock while you prepare or unprepare, for each claim or for all",
 )
-async def concurrent(bench: Bench) -> None:
-    plugin, claims = await bench.working(), await bench.claims(2)
+async def concurrent(fixture: Fixture) -> None:
+    plugin, claims = await fixture.working(), await fixture.claims(2)
     when = f"in one of {_AT_ONCE * len(claims)} calls at once"
     answers = await _all(*(plugin.prepare(claim, when=when) for claim in claims * _AT_ONCE))
     for position, answer in enumerate(answers):
-        check_same(bench, answers[position % len(claims)], answer, when)
+        check_same(fixture, answers[position % len(claims)], answer, when)
     await _all(*(plugin.unprepare(claim, when=when) for claim in claims * _AT_ONCE))
 
 
-def edits(bench: Bench, answer: Answer, when: str = "") -> ContainerEdits:
+def edits(fixture: Fixture, answer: Answer, when: str = "") -> ContainerEdits:
     """What a container with all the devices of `answer` would get. Raises Failure."""
-    try:
-        return resolve(_names(answer), bench.host.cdi_directories)
-    except CdiError as error:
-        raise Failure(f"{when}: {error}" if when else str(error)) from None
+    return resolve_cdi(fixture.host, _names(answer), when)
 
 
-def check_same(bench: Bench, first: Answer, later: Answer, when: str) -> None:
+def check_same(fixture: Fixture, first: Answer, later: Answer, when: str) -> None:
     if first != later:
         raise Failure(f"{when}, it answered {_brief(later)}, and not {_brief(first)} again")
-    edits(bench, later, when)
+    edits(fixture, later, when)
 
 
-def cdi_files(bench: Bench) -> set[Path]:
-    return {path for folder in bench.host.cdi_directories for path in folder.glob("*")}
+def cdi_files(fixture: Fixture) -> set[Path]:
+    return {path for folder in fixture.host.cdi_directories for path in folder.glob("*")}
 
 
 def _names(answer: Answer) -> list[str]:
@@ -258,22 +254,15 @@ def _names(answer: Answer) -> list[str]:
 
 
 def _brief(answer: Answer) -> str:
-    return some(_names(answer) or [device.device_name for device in answer]) or "no devices"
+    return quote_some(_names(answer) or [device.device_name for device in answer]) or "no devices"
 
 
-async def _each_kind_of_claim(bench: Bench) -> AsyncIterator[tuple[Held, Answer]]:
-    await bench.registration()
-    for position, spec in enumerate(bench.specs()):
-        plugin, claim = await bench.working(), await bench.claim(position)
+async def _each_kind_of_claim(fixture: Fixture) -> AsyncIterator[tuple[Claim, Answer]]:
+    await fixture.registration()
+    for position, spec in enumerate(fixture.specs()):
+        plugin, claim = await fixture.working(), await fixture.claim(position)
         answer = await plugin.prepare(claim, when=f"for {spec.source}")
         yield claim, answer
-
-
-async def _mode(bench: Bench, path: str) -> int:
-    mode = await bench.host.file_mode(path)
-    if mode is None:
-        raise Failure(f"{path} does not exist")
-    return mode
 
 
 async def _all(*calls: Awaitable[T]) -> list[T]:
@@ -284,21 +273,3 @@ async def _all(*calls: Awaitable[T]) -> list[T]:
             raise outcome
         results.append(outcome)
     return results
-
-
-CHECKS = (
-    prepare,
-    devices,
-    cdi_names,
-    paths,
-    prepare_again,
-    one_answer,
-    failure_apart,
-    stale_uid,
-    unprepare,
-    unprepare_again,
-    unprepare_unknown,
-    prepare_anew,
-    removes_cdi_files,
-    concurrent,
-)

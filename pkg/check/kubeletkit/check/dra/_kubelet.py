@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from kubeletkit.check.dra._cluster import NAMESPACE, Held
+from kubeletkit.check.dra._api import NAMESPACE, Claim
 from kubeletkit.check.host import Host
 from kubeletkit.check.runner import CallFailure, Failure, answer
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
@@ -29,6 +29,7 @@ class HealthStream:
 
     count: int = 0
     latest: health_pb2.NodeWatchResourcesResponse | None = None
+    first_received: float = 0.0
     received: float = 0.0
     ended: str = ""
 
@@ -49,7 +50,7 @@ class Plugin:
         """Those that a kubelet knows. It uses the first."""
         return [version for version in self.versions if version in DRA_SERVICES]
 
-    async def call(self, method: str, claims: Sequence[Held], version: str | None = None) -> Any:
+    async def call(self, method: str, claims: Sequence[Claim], version: str | None = None) -> Any:
         """The reply to NodePrepareResources or NodeUnprepareResources, unexamined."""
         request = getattr(api_pb2, f"{method}Request")(
             claims=[api_pb2.Claim(namespace=NAMESPACE, name=c.name, uid=c.uid) for c in claims]
@@ -61,18 +62,18 @@ class Plugin:
         )
         return await answer(method, stub(request, timeout=_CALL_TIMEOUT))
 
-    async def prepare(self, claim: Held, when: str = "") -> Answer:
+    async def prepare(self, claim: Claim, when: str = "") -> Answer:
         """The claim's devices, sorted. Anything that a kubelet would refuse is a Failure."""
         return (await self.prepare_all([claim], when))[0]
 
-    async def prepare_all(self, claims: Sequence[Held], when: str = "") -> list[Answer]:
+    async def prepare_all(self, claims: Sequence[Claim], when: str = "") -> list[Answer]:
         results = await self._results("NodePrepareResources", claims, when)
         return [tuple(sorted(result.devices, key=str)) for result in results]
 
-    async def unprepare(self, *claims: Held, when: str = "") -> None:
+    async def unprepare(self, *claims: Claim, when: str = "") -> None:
         await self._results("NodeUnprepareResources", claims, when)
 
-    async def _results(self, method: str, claims: Sequence[Held], when: str) -> list[Any]:
+    async def _results(self, method: str, claims: Sequence[Claim], when: str) -> list[Any]:
         context = f"{when}, " if when else ""
         try:
             results = (await self.call(method, claims)).claims
@@ -141,6 +142,7 @@ class Kubelet:
                     seen.ended = "it sent something that is not a valid message"
                     break
                 seen.count, seen.latest, seen.received = seen.count + 1, message, time.monotonic()
+                seen.first_received = seen.first_received or seen.received
                 self._host.changed.set()
         except grpc.aio.AioRpcError as error:
             seen.ended = describe(error)

@@ -4,10 +4,11 @@ import shutil
 import time
 from pathlib import Path
 
-from kubeletkit.check.dra._bench import Bench, some
+from kubeletkit.check._common import quote_some
 from kubeletkit.check.dra._claims import cdi_files, check_same, edits
+from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.dra._slices import await_slices
-from kubeletkit.check.runner import Advice, Failure, Skip, advice, awaiting, requirement
+from kubeletkit.check.runner import Advice, Failure, Skip, advice, requirement
 from kubeletkit.internal.rpc import socket_id
 
 
@@ -17,14 +18,14 @@ from kubeletkit.internal.rpc import socket_id
     then="deletes the node's slices when it starts, and asks every socket in plugins_registry anew",
     fix="keep serving the Registration service, and create the slices that go missing",
 )
-async def kubelet_restart(bench: Bench) -> str:
-    await bench.published()
-    await bench.connected()
-    before = bench.devices()
+async def kubelet_restart(fixture: Fixture) -> str:
+    await fixture.published()
+    await fixture.connected()
+    before = fixture.devices()
     began = time.monotonic()
-    await bench.restart_kubelet()
-    await bench.returns("it to register with the restarted kubelet")
-    await await_slices(bench, before)
+    await fixture.restart_kubelet()
+    await fixture.await_registered("it to register with the restarted kubelet")
+    await await_slices(fixture, before)
     return f"after {time.monotonic() - began:.2f} s"
 
 
@@ -34,10 +35,10 @@ async def kubelet_restart(bench: Bench) -> str:
     then="restarts the container with the old sockets still in place, and it would fail every time",
     fix="use new socket names, or remove the old sockets before listening",
 )
-async def after_kill(bench: Bench) -> None:
-    await bench.connected()
-    await bench.program.kill()
-    await bench.start()
+async def after_kill(fixture: Fixture) -> None:
+    await fixture.connected()
+    await fixture.program.kill()
+    await fixture.start()
 
 
 @requirement(
@@ -46,22 +47,22 @@ async def after_kill(bench: Bench) -> None:
     then="may prepare and unprepare through different processes, and the claim's work would leak",
     fix="keep each claim's state on disk, below the kubelet's plugins directory",
 )
-async def restart(bench: Bench) -> None:
-    plugin, claims = await bench.working(), await bench.claims(2)
-    before = cdi_files(bench)
+async def restart(fixture: Fixture) -> None:
+    plugin, claims = await fixture.working(), await fixture.claims(2)
+    before = cdi_files(fixture)
     await plugin.prepare(claims[0])
     await plugin.unprepare(claims[0])
-    tidy = cdi_files(bench) <= before
+    tidy = cdi_files(fixture) <= before
     answers = await plugin.prepare_all(claims)
-    made = cdi_files(bench) - before
-    await bench.program.kill()
+    made = cdi_files(fixture) - before
+    await fixture.program.kill()
 
-    plugin, when = await bench.start(), "after a restart"
+    plugin, when = await fixture.start(), "after a restart"
     # With two claims, the first is unprepared by a process that was never asked to prepare it.
-    check_same(bench, answers[-1], await plugin.prepare(claims[-1], when=when), when)
+    check_same(fixture, answers[-1], await plugin.prepare(claims[-1], when=when), when)
     await plugin.unprepare(*claims, when=when)
-    if tidy and (left := made & cdi_files(bench)):
-        raise Failure(f"{when}, unpreparing left {some(path.name for path in left)}")
+    if tidy and (left := made & cdi_files(fixture)):
+        raise Failure(f"{when}, unpreparing left {quote_some(path.name for path in left)}")
 
 
 @requirement(
@@ -70,15 +71,15 @@ async def restart(bench: Bench) -> None:
     then='prepares running pods\' claims again, and they fail with "unresolvable CDI devices"',
     fix="CDI_ROOT does not survive a reboot and your checkpoint does: write the file in any case",
 )
-async def reboot(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
-    had_edits = bool(edits(bench, await plugin.prepare(claim)))
-    await bench.host.kill_all()
-    shutil.rmtree(bench.host.paths.cdi, ignore_errors=True)
-    bench.host.paths.cdi.mkdir(exist_ok=True)
+async def reboot(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
+    had_edits = bool(edits(fixture, await plugin.prepare(claim)))
+    await fixture.host.kill_all()
+    shutil.rmtree(fixture.host.paths.cdi, ignore_errors=True)
+    fixture.host.paths.cdi.mkdir(exist_ok=True)
 
-    plugin, when = await bench.start(), "after a reboot"
-    if not edits(bench, await plugin.prepare(claim, when=when), when) and had_edits:
+    plugin, when = await fixture.start(), "after a reboot"
+    if not edits(fixture, await plugin.prepare(claim, when=when), when) and had_edits:
         raise Failure(f"{when}, it reported success with no CDI names")
 
 
@@ -88,17 +89,17 @@ async def reboot(bench: Bench) -> None:
     then="gets pods for hardware that is in use, since allocations keep the old names",
     fix="derive pool and device names from the node and the hardware",
 )
-async def stable_devices(bench: Bench) -> None:
-    await bench.published()
-    if not (before := bench.first_devices):
+async def stable_devices(fixture: Fixture) -> None:
+    await fixture.published()
+    if not (before := fixture.first_devices):
         raise Skip("it publishes no devices")
-    await bench.host.kill_all()
-    await bench.delete_slices()
-    await bench.connected()
-    await bench.host.until(bench.devices, "the new instance's slices")
+    await fixture.host.kill_all()
+    await fixture.delete_slices()
+    await fixture.connected()
+    await fixture.host.until(fixture.devices, "the new instance's slices")
     # The first pool to be complete may not be the only one.
-    if not await bench.host.until(lambda: bench.devices() == before, "its devices", seconds=2):
-        raise Failure(f"it had {some(before)}, and now has {some(bench.devices())}")
+    if not await fixture.host.until(lambda: fixture.devices() == before, "its devices", seconds=2):
+        raise Failure(f"it had {quote_some(before)}, and now has {quote_some(fixture.devices())}")
 
 
 @requirement(
@@ -107,25 +108,24 @@ async def stable_devices(bench: Bench) -> None:
     then="sends each call to the newest instance, in a rollout with maxSurge",
     fix="share state on disk under a file lock; on exit remove only your own sockets, no slices",
 )
-async def overlap(bench: Bench) -> None:
-    old, claim = await bench.working(), await bench.claim()
-    first, before, first_program = await old.prepare(claim), bench.devices(), bench.program
-    earlier = _registry(bench)
-    new = await bench.start("a second instance to register beside the first")
-    announced = [path for path, id_ in _registry(bench).items() if id_ != earlier.get(path)]
+async def overlap(fixture: Fixture) -> None:
+    old, claim = await fixture.working(), await fixture.claim()
+    first, before, first_program = await old.prepare(claim), fixture.devices(), fixture.program
+    earlier = _registry(fixture)
+    new = await fixture.start("a second instance to register beside the first")
+    announced = [path for path, id_ in _registry(fixture).items() if id_ != earlier.get(path)]
     if new.path == old.path:
-        await bench.host.kill_all()
+        await fixture.host.kill_all()
         raise Advice(f"not possible with the fixed socket {new.path.name}; do not use maxSurge")
     when = "in the second instance"
-    check_same(bench, first, await new.prepare(claim, when=when), when)
+    check_same(fixture, first, await new.prepare(claim, when=when), when)
 
-    with awaiting("the first instance to stop on SIGTERM"):
-        await first_program.stop()
+    await first_program.stop("the first instance to stop")
     if not socket_id(new.path):
         raise Failure("the first instance removed the second's socket")
     if not any(map(socket_id, announced)):
         raise Failure("the second instance lost its registration socket when the first stopped")
-    await await_slices(bench, before)
+    await await_slices(fixture, before)
     await new.unprepare(claim, when="after the first instance stopped")
 
 
@@ -135,13 +135,13 @@ async def overlap(bench: Bench) -> None:
     then="does not prepare again when a container restarts, and the runtime then refuses it",
     fix="on exit leave CDI files and devices alone: pods outlive the driver",
 )
-async def keeps_claims(bench: Bench) -> None:
-    plugin, claim = await bench.working(), await bench.claim()
+async def keeps_claims(fixture: Fixture) -> None:
+    plugin, claim = await fixture.working(), await fixture.claim()
     answer = await plugin.prepare(claim)
-    if not edits(bench, answer):
+    if not edits(fixture, answer):
         raise Skip("it returns no CDI names")
-    await _stop(bench)
-    edits(bench, answer, "after it stopped")
+    await fixture.program.stop()
+    edits(fixture, answer, "after it stopped")
 
 
 @requirement(
@@ -150,12 +150,12 @@ async def keeps_claims(bench: Bench) -> None:
     then="waits out the grace period, 30 s by default, in every rollout, or reports an error",
     fix="on SIGTERM, end the streams, stop the servers and any children, and exit with 0",
 )
-async def stops(bench: Bench) -> str:
-    await bench.connected()
+async def stops(fixture: Fixture) -> str:
+    await fixture.connected()
     began = time.monotonic()
-    await _stop(bench)
-    if not bench.program.ended_cleanly:
-        raise Failure(f"the program {bench.program.ending}")
+    await fixture.program.stop()
+    if not fixture.program.ended_cleanly:
+        raise Failure(f"the program {fixture.program.ending}")
     return f"after {time.monotonic() - began:.2f} s"
 
 
@@ -165,33 +165,15 @@ async def stops(bench: Bench) -> str:
     then="goes on dialling a dead socket, and one more after each rollout",
     fix="remove your socket from plugins_registry on SIGTERM",
 )
-async def removes_socket(bench: Bench) -> None:
-    await bench.registration()
-    await bench.host.kill_all()
-    await bench.connected()
-    await _stop(bench)
-    if left := [path.name for path in _registry(bench)]:
-        raise Failure(f"it left {some(left)}")
+async def removes_socket(fixture: Fixture) -> None:
+    await fixture.registration()
+    await fixture.host.kill_all()
+    await fixture.connected()
+    await fixture.program.stop()
+    if left := [path.name for path in _registry(fixture)]:
+        raise Failure(f"it left {quote_some(left)}")
 
 
-def _registry(bench: Bench) -> dict[Path, object]:
-    paths = bench.host.paths.plugins_registry.rglob("*")
+def _registry(fixture: Fixture) -> dict[Path, object]:
+    paths = fixture.host.paths.plugins_registry.rglob("*")
     return {path: id_ for path in paths if (id_ := socket_id(path))}
-
-
-async def _stop(bench: Bench) -> None:
-    with awaiting("it to end on SIGTERM"):
-        await bench.program.stop()
-
-
-CHECKS = (
-    kubelet_restart,
-    after_kill,
-    restart,
-    reboot,
-    stable_devices,
-    overlap,
-    keeps_claims,
-    stops,
-    removes_socket,
-)

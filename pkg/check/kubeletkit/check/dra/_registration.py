@@ -1,6 +1,6 @@
 """How the driver introduces itself to the kubelet."""
 
-from kubeletkit.check.dra._bench import Bench
+from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.runner import CallFailure, Failure, requirement
 from kubeletkit.core import KubeletKitError
 from kubeletkit.dra.names import check_subdomain
@@ -16,10 +16,10 @@ _NOTICE_SECONDS = 0.5
     fix="answer GetInfo, with the type DRAPlugin, and NotifyRegistrationStatus on a socket in "
     "plugins_registry",
 )
-async def registers(bench: Bench) -> str:
-    plugin, kubelet = await bench.registration(), bench.kubelet
+async def registers(fixture: Fixture) -> str:
+    plugin, kubelet = await fixture.registration(), fixture.kubelet
     # The watcher takes a registration back if the driver then fails NotifyRegistrationStatus.
-    if await bench.host.until(
+    if await fixture.host.until(
         lambda: "registration status" in kubelet.failure,
         "its registration",
         seconds=_NOTICE_SECONDS,
@@ -34,8 +34,8 @@ async def registers(bench: Bench) -> str:
     then="looks drivers up by the name in an allocation, which can never be this one",
     fix="use a DNS subdomain of at most 63 characters, such as gpu.example.com",
 )
-async def driver_name(bench: Bench) -> None:
-    plugin = await bench.registration()
+async def driver_name(fixture: Fixture) -> None:
+    plugin = await fixture.registration()
     try:
         # The API server tolerates capitals in this one name.
         check_subdomain("the name", plugin.name.lower(), 63)
@@ -49,8 +49,8 @@ async def driver_name(bench: Bench) -> None:
     then="refuses the registration",
     fix='list service names in supported_versions, such as "v1.DRAPlugin"',
 )
-async def api_versions(bench: Bench) -> str:
-    plugin = await bench.registration()
+async def api_versions(fixture: Fixture) -> str:
+    plugin = await fixture.registration()
     try:
         return choose_service(plugin.name, plugin.endpoint, plugin.versions)
     except KubeletKitError as error:
@@ -63,8 +63,8 @@ async def api_versions(bench: Bench) -> str:
     then="accepts the registration, and then fails every call",
     fix="give the socket's full path on the host, and list only the versions that you serve",
 )
-async def endpoint(bench: Bench) -> None:
-    plugin = await bench.connected()
+async def endpoint(fixture: Fixture) -> None:
+    plugin = await fixture.connected()
     for version in plugin.dra_versions:
         for method in ("NodePrepareResources", "NodeUnprepareResources"):
             try:
@@ -73,6 +73,3 @@ async def endpoint(bench: Bench) -> None:
                 # No kubelet sends an empty request, so any other refusal is fair.
                 if "code = Unimplemented" in str(failure):
                     raise Failure(f"in {version}, {failure}") from None
-
-
-CHECKS = (registers, driver_name, api_versions, endpoint)

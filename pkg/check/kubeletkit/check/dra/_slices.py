@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 
-from kubeletkit.check.dra._bench import Bench, some
+from kubeletkit.check._common import quote_some
+from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.host import NODE_NAME
 from kubeletkit.check.runner import Failure, Skip, advice, requirement
 from kubeletkit.internal.model import name
@@ -16,9 +17,9 @@ from kubeletkit.internal.model import name
     fix="give a pool's slices the registered name, one generation, and their number as "
     "resourceSliceCount",
 )
-async def slices(bench: Bench) -> str:
-    pools = await bench.published()
-    return f"devices: {len(bench.devices())}, slices: {sum(len(pool.slices) for pool in pools)}"
+async def slices(fixture: Fixture) -> str:
+    pools = await fixture.published()
+    return f"devices: {len(fixture.devices())}, slices: {sum(len(pool.slices) for pool in pools)}"
 
 
 @requirement(
@@ -27,10 +28,10 @@ async def slices(bench: Bench) -> str:
     then="gets no pods for the pool: the API server checks one slice, but the scheduler all",
     fix="put each device into exactly one slice, and delete the slices that you no longer need",
 )
-async def unique_devices(bench: Bench) -> None:
-    for pool in await bench.published():
+async def unique_devices(fixture: Fixture) -> None:
+    for pool in await fixture.published():
         if twice := [device for device, count in Counter(pool.devices).items() if count > 1]:
-            raise Failure(f"the pool {pool.name} has {some(twice)} more than once")
+            raise Failure(f"the pool {pool.name} has {quote_some(twice)} more than once")
 
 
 @requirement(
@@ -39,8 +40,8 @@ async def unique_devices(bench: Bench) -> None:
     then="never hears of those devices, and their pods go to a node that may not exist",
     fix="set spec.nodeName from NODE_NAME, not from the host name",
 )
-async def slices_node(bench: Bench) -> None:
-    for found in (found for pool in await bench.published() for found in pool.slices):
+async def slices_node(fixture: Fixture) -> None:
+    for found in (found for pool in await fixture.published() for found in pool.slices):
         if (node := found["spec"].get("nodeName")) not in (None, NODE_NAME):
             raise Failure(f"{name(found)} is for the node {node!r}, not {NODE_NAME!r}")
 
@@ -51,10 +52,10 @@ async def slices_node(bench: Bench) -> None:
     then="cannot delete them once its node is removed, so they stay for ever",
     fix="add an owner reference with the Node's name and UID",
 )
-async def slices_owner(bench: Bench) -> None:
-    for found in (found for pool in await bench.published() for found in pool.slices):
+async def slices_owner(fixture: Fixture) -> None:
+    for found in (found for pool in await fixture.published() for found in pool.slices):
         owners = [owner["uid"] for owner in found["metadata"].get("ownerReferences", ())]
-        if found["spec"].get("nodeName") and bench.api.node_uid not in owners:
+        if found["spec"].get("nodeName") and fixture.api.node_uid not in owners:
             raise Failure(f"{name(found)} is not owned by the Node")
 
 
@@ -64,20 +65,17 @@ async def slices_owner(bench: Bench) -> None:
     then="deletes them after 30 s without a connection, and the devices are then gone for good",
     fix="watch your slices, and create those that are missing",
 )
-async def slices_return(bench: Bench) -> str:
-    await bench.published()
-    before = bench.devices()
-    if not await bench.delete_slices():
+async def slices_return(fixture: Fixture) -> str:
+    await fixture.published()
+    before = fixture.devices()
+    if not await fixture.delete_slices():
         raise Skip("it has no slices for this node alone")
     began = time.monotonic()
-    await await_slices(bench, before)
+    await await_slices(fixture, before)
     return f"after {time.monotonic() - began:.2f} s"
 
 
-async def await_slices(bench: Bench, before: set[str]) -> None:
-    await bench.host.until(
-        lambda: bench.pools() and bench.devices() >= before, "its slices to come back"
+async def await_slices(fixture: Fixture, before: set[str]) -> None:
+    await fixture.host.until(
+        lambda: fixture.pools() and fixture.devices() >= before, "its slices to come back"
     )
-
-
-CHECKS = (slices, unique_devices, slices_node, slices_owner, slices_return)

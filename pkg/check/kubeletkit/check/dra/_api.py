@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kubeletkit.check.dra._inputs import Inputs, Sourced, class_names
@@ -20,12 +20,11 @@ _NEW_KIND_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Held:
+class Claim:
     """A ResourceClaim, with a pod of the same name that uses it."""
 
     name: str
     uid: str
-    spec: Json
     allocation: Json
 
     def results(self, driver: str) -> list[Json]:
@@ -61,10 +60,10 @@ class Api:
         )
         first = ("CustomResourceDefinition", "Namespace")
         for manifest in sorted(inputs.objects, key=lambda each: each.body["kind"] not in first):
-            with _blaming(manifest):
+            with _as_usage_error(manifest):
                 await self._apply(manifest.body)
         for claim in inputs.claims:
-            with _blaming(claim):
+            with _as_usage_error(claim):
                 body = {"metadata": {"name": "trial"}, "spec": claim.body}
                 await self._client.create(
                     _claim_url(), body, dryRun="All", fieldValidation="Strict"
@@ -75,10 +74,10 @@ class Api:
 
     async def delete_slices(self) -> set[str]:
         """Delete the node's slices as a kubelet does, and return their UIDs."""
-        selector = f"spec.nodeName={NODE_NAME}"
-        doomed = await self._client.list(_url("resourceslices"), fieldSelector=selector)
-        await self._client.delete(_url("resourceslices"), fieldSelector=selector)
-        return set(map(uid, doomed))
+        gone = await self._client.delete(
+            _url("resourceslices"), fieldSelector=f"spec.nodeName={NODE_NAME}"
+        )
+        return set(map(uid, (gone or {}).get("items") or ()))
 
     async def request(self, driver: str, spec: Json) -> Json:
         """Create a claim and a pod for the scheduler, with any DeviceClass that is missing."""
@@ -93,15 +92,13 @@ class Api:
 
     def refusal(self, claim: Json) -> str | None:
         """The scheduler's last reason not to allocate `claim`."""
-        for pod in self._pods.objects.values():
-            for condition in (
-                pod["status"].get("conditions", ()) if name(pod) == name(claim) else ()
-            ):
+        for pod in (pod for pod in self._pods.objects.values() if name(pod) == name(claim)):
+            for condition in pod["status"].get("conditions", ()):
                 if condition["type"] == "PodScheduled" and condition["status"] == "False":
                     return str(condition.get("message", ""))
         return None
 
-    async def hold(self, spec: Json, allocation: Json) -> Held:
+    async def create_allocated(self, spec: Json, allocation: Json) -> Claim:
         """A new claim with an allocation that the scheduler has made before.
 
         Asking again for each claim would cost a second of the scheduler's back-off every time.
@@ -110,7 +107,7 @@ class Api:
         consumer = {"resource": "pods", "name": name(pod), "uid": uid(pod)}
         status = {"allocation": allocation, "reservedFor": [consumer]}
         await self._client.patch(_claim_url(name(claim), "status"), {"status": status})
-        return Held(name(claim), uid(claim), spec, allocation)
+        return Claim(name(claim), uid(claim), allocation)
 
     async def release(self, names: Iterable[str]) -> None:
         """Delete claims and their pods. One that the scheduler allocated goes a moment later."""
@@ -156,10 +153,8 @@ class Api:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_NEW_KIND_SECONDS):
                 while True:
-                    listed: Sequence[Json] = (await self._client.find(url("", api=api)) or {}).get(
-                        "resources", ()
-                    )
-                    for resource in listed:
+                    group: dict[str, list[Json]] = await self._client.find(url("", api=api)) or {}
+                    for resource in group.get("resources", ()):
                         if resource["kind"] == kind and "/" not in resource["name"]:
                             return resource
                     await backoff.sleep()
@@ -167,7 +162,7 @@ class Api:
 
 
 @contextlib.contextmanager
-def _blaming(given: Sourced) -> Iterator[None]:
+def _as_usage_error(given: Sourced) -> Iterator[None]:
     try:
         yield
     except ApiError as error:

@@ -1,21 +1,28 @@
-"""Brings the driver into the state that a check needs, whichever checks ran before."""
+"""Brings the driver into the state that a check needs, whichever checks ran before.
+
+The states are `registration`, `connected`, `published`, `idle` and `working`, and each asks for
+those that it builds on. One that could not be reached is not tried again: later checks that need
+it are Blocked at once. The scheduler allocates each kind of claim once, and every claim that a
+check then asks for gets a copy of that allocation.
+"""
 
 import asyncio
 import contextlib
 import functools
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kubeletkit.check._common import quote_some
 from kubeletkit.check._program import Program
-from kubeletkit.check.dra._cluster import Api, Held
+from kubeletkit.check.dra._api import Api, Claim
 from kubeletkit.check.dra._inputs import Inputs, Sourced
 from kubeletkit.check.dra._kubelet import Kubelet, Plugin
 from kubeletkit.check.dra._pools import Pool, device_ids, pools
 from kubeletkit.check.host import Host, Settings
-from kubeletkit.check.runner import Blocked, Failure, Skip, awaiting, patience
+from kubeletkit.check.runner import Blocked, Failure, Skip, awaiting, time_left
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.internal.kube import connect
 from kubeletkit.internal.model import Json, name, uid
@@ -30,9 +37,7 @@ _DIAL_SECONDS = 10.0
 _SETTLE_SECONDS = 3.0
 
 
-class Bench:
-    """A stage that fails once blocks every later check that needs it, at no further cost."""
-
+class Fixture:
     def __init__(self, host: Host, api: Api, inputs: Inputs) -> None:
         self.host = host
         self.api = api
@@ -41,7 +46,7 @@ class Bench:
         self._inputs = inputs
         self._mark = 0
         self._deleted: set[str] = set()
-        self._held: list[Held] = []
+        self._claims_made: list[Claim] = []
         self._requested: list[str] = []
         self._allocations: dict[int, list[Json]] = {}
         self._works = False
@@ -64,14 +69,19 @@ class Bench:
 
     # Registration
 
+    async def start_first(self) -> None:
+        """Start the kubelet and the program, if no check has yet."""
+        if not self.host.programs:
+            await self.delete_slices()
+            await self.kubelet.start()
+            await self.host.start()
+
     async def registration(self) -> Plugin:
-        """The first registration. The program is started if no check has done so yet."""
+        """The first registration."""
         if not self.kubelet.plugins:
             with self._stage("registration", "the program never registered"):
-                await self.delete_slices()
-                await self.kubelet.start()
-                await self.host.start()
-                await self._first_contact()
+                await self.start_first()
+                await self._await_registration()
         return self.kubelet.plugins[0]
 
     async def connected(self) -> Plugin:
@@ -80,19 +90,22 @@ class Bench:
         if not self.kubelet.plugins[0].dra_versions:
             raise Blocked("it offers no version of the DRA service that a kubelet knows")
         with self._stage("endpoint", "its endpoint could not be reached"):
-            running = self.program.status is None and not self.program.asked_to_stop
             plugin = self._current()
-            if running and plugin and (plugin is self.kubelet.plugins[0] or socket_id(plugin.path)):
+            if (
+                self.program.running
+                and plugin
+                and (plugin is self.kubelet.plugins[0] or socket_id(plugin.path))
+            ):
                 return await self._reach(plugin)
             await self.host.kill_all()
-            self.remove_sockets()
+            self.host.remove_sockets(self.host.paths.root)
             return await self.start()
 
     async def start(self, what: str = "a new instance to register") -> Plugin:
         """Start one more instance, and wait until it can be called."""
         self._mark = len(self.kubelet.plugins)
         await self.host.start()
-        return await self.returns(what)
+        return await self.await_registered(what)
 
     async def restart_kubelet(self) -> None:
         await self.kubelet.stop()
@@ -100,14 +113,9 @@ class Bench:
         await self.delete_slices()
         await self.kubelet.start()
 
-    async def returns(self, what: str) -> Plugin:
+    async def await_registered(self, what: str) -> Plugin:
         await self.host.until(self._current, what)
         return await self._reach(self._current() or self.kubelet.plugins[-1])
-
-    def remove_sockets(self) -> None:
-        for path in self.host.paths.root.rglob("*"):
-            if socket_id(path):
-                path.unlink(missing_ok=True)
 
     # Slices
 
@@ -120,9 +128,9 @@ class Bench:
 
     async def delete_slices(self) -> bool:
         """Returns whether there were any."""
-        doomed = await self.api.delete_slices()
-        self._deleted |= doomed
-        return bool(doomed)
+        deleted = await self.api.delete_slices()
+        self._deleted |= deleted
+        return bool(deleted)
 
     async def published(self) -> list[Pool]:
         """The driver's pools, once all are complete."""
@@ -154,8 +162,8 @@ class Bench:
         plugin = await self.connected()
         if not self.first_devices:
             raise Skip("it publishes no devices")
-        while self._held:
-            claim = self._held.pop()
+        while self._claims_made:
+            claim = self._claims_made.pop()
             with contextlib.suppress(Failure, TimeoutError):
                 async with asyncio.timeout(_CLEAN_UP_SECONDS):
                     await plugin.unprepare(claim)
@@ -173,27 +181,30 @@ class Bench:
             await self.idle()
         return plugin
 
-    async def claim(self, spec: int = 0) -> Held:
+    async def claim(self, spec: int = 0) -> Claim:
         """A new allocated claim, which lasts until the next `idle`."""
         return (await self.claims(1, spec))[0]
 
-    async def claims(self, most: int, spec: int = 0) -> list[Held]:
+    async def claims(self, most: int, spec: int = 0) -> list[Claim]:
         """Up to `most` claims: two if the driver's devices suffice, and otherwise one."""
         wanted = self.specs()[spec]
         if spec not in self._allocations:
             with self._stage(f"allocation {spec}", f"{wanted.source} could not be allocated"):
                 self._allocations[spec] = await self._allocate(wanted, twice=spec == 0)
-        made = [await self.api.hold(wanted.body, each) for each in self._allocations[spec][:most]]
-        self._held += made
+        made = [
+            await self.api.create_allocated(wanted.body, each)
+            for each in self._allocations[spec][:most]
+        ]
+        self._claims_made += made
         return made
 
     async def release_claims(self) -> None:
-        await self.api.release([*self._requested, *(claim.name for claim in self._held)])
+        await self.api.release([*self._requested, *(claim.name for claim in self._claims_made)])
 
     async def _wait(self, condition: Callable[[], object], what: str) -> bool:
-        return await self.host.until(condition, what, seconds=patience())
+        return await self.host.until(condition, what, seconds=time_left())
 
-    async def _first_contact(self) -> None:
+    async def _await_registration(self) -> None:
         kubelet, what = self.kubelet, "it to register"
         if not await self._wait(lambda: kubelet.plugins or kubelet.failure, what):
             raise Failure("no socket appeared in plugins_registry")
@@ -248,10 +259,10 @@ class Bench:
             if not pool.complete:
                 return (
                     f"the newest generation of the pool {pool.name} has {len(pool.slices)} "
-                    f"slices, with resourceSliceCount {some(map(str, pool.counts))}"
+                    f"slices, with resourceSliceCount {quote_some(map(str, pool.counts))}"
                 )
         if others := {found["spec"]["driver"] for found in self.api.slices()} - {self.driver}:
-            return f"it registered as {self.driver!r}, but its slices name {some(others)}"
+            return f"it registered as {self.driver!r}, but its slices name {quote_some(others)}"
         return f"no ResourceSlice of {self.driver!r} appeared"
 
     @contextlib.contextmanager
@@ -263,31 +274,26 @@ class Bench:
         del self._broken[stage]
 
 
-def stranger(like: Held, *, same_name: bool = False) -> Held:
+def unknown_claim(like: Claim, *, same_name: bool = False) -> Claim:
     """A claim that the API server does not have."""
     return replace(like, uid=str(uuid.uuid4()), name=like.name if same_name else "no-such-claim")
 
 
-def some(names: Iterable[str]) -> str:
-    """A few names, for a message."""
-    listed = sorted(names)
-    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
-    return ", ".join(repr(each[:120]) for each in listed[:3]) + more
-
-
 @contextlib.asynccontextmanager
-async def open_bench(settings: Settings, inputs: Inputs) -> AsyncIterator[Bench]:
+async def open_fixture(settings: Settings, inputs: Inputs) -> AsyncIterator[Fixture]:
     options = ClusterOptions(node=None, feature_gates=inputs.feature_gates)
     async with (
         local_cluster(options) as cluster,
-        bench_on(cluster.kubeconfig, settings, inputs) as bench,
+        fixture_on(cluster.kubeconfig, settings, inputs) as fixture,
     ):
-        yield bench
+        yield fixture
 
 
 @contextlib.asynccontextmanager
-async def bench_on(kubeconfig: Path, settings: Settings, inputs: Inputs) -> AsyncIterator[Bench]:
-    """A bench on a control plane that is already running, on loopback and with no node."""
+async def fixture_on(
+    kubeconfig: Path, settings: Settings, inputs: Inputs
+) -> AsyncIterator[Fixture]:
+    """A fixture on a control plane that is already running, on loopback and with no node."""
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(connect(kubeconfig))
         port = urlsplit(client.credentials.server).port or 443
@@ -298,7 +304,7 @@ async def bench_on(kubeconfig: Path, settings: Settings, inputs: Inputs) -> Asyn
         for informer in api.informers:
             tasks.spawn(informer.run())
         await api.set_up(inputs)
-        bench = Bench(host, api, inputs)
-        stack.push_async_callback(bench.kubelet.stop)
-        yield bench
-        await bench.release_claims()
+        fixture = Fixture(host, api, inputs)
+        stack.push_async_callback(fixture.kubelet.stop)
+        yield fixture
+        await fixture.release_claims()

@@ -1,19 +1,25 @@
-"""Brings the program into the state that a check needs, whichever checks ran before."""
+"""Brings the plugin into the state that a check needs, whichever checks ran before.
+
+Each state builds on the one before: `attempts`, `accepted`, `listed`, `serving`. The first three
+describe the first instance, and `serving` starts a new one if a check has ended the last. A state
+that could not be reached is not tried again: later checks that need it are Blocked.
+"""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field
 
+from kubeletkit.check._common import quote_some
 from kubeletkit.check._program import Program
 from kubeletkit.check.deviceplugin._kubelet import Attempt, Kubelet, Step
 from kubeletkit.check.host import Host, Settings
-from kubeletkit.check.runner import Blocked, Failure, Skip, answer, awaiting, patience
+from kubeletkit.check.runner import Blocked, Failure, Skip, answer, awaiting, time_left
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 # Nothing says how many resources a program has, so it is given this long to name another.
-_QUIET = 0.5
+_QUIET_SECONDS = 0.5
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Stop:
     seconds: float | None = None
 
 
-class Bench:
+class Fixture:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.kubelet = Kubelet(host)
@@ -67,16 +73,19 @@ class Bench:
     def program(self) -> Program:
         return self.instances[-1].program
 
-    async def first_contact(self) -> None:
-        """Start the program, if no check has yet, and wait for it to approach the kubelet."""
+    async def start_first(self) -> None:
+        """Start the kubelet and the program, if no check has yet."""
         if not self.instances:
             await self.kubelet.start()
             await self.start()
+
+    async def await_first_attempt(self) -> None:
+        await self.start_first()
         if self.kubelet.attempts:
             return
         self._broken = "the program never tried to register"
         if not await self.host.until(
-            lambda: self.kubelet.attempts, "it to register", seconds=patience()
+            lambda: self.kubelet.attempts, "it to register", seconds=time_left()
         ):
             found = self.kubelet.watcher_failure
             raise Failure(
@@ -89,7 +98,12 @@ class Bench:
 
     async def attempts(self) -> list[Attempt]:
         """The registrations of the first instance, each accepted or refused."""
-        await self._begin()
+        if self._broken:
+            raise Blocked(self._broken)
+        try:
+            await self.await_first_attempt()
+        except Failure as failure:
+            raise Blocked(str(failure)) from None
         attempts = self.kubelet.attempts
         while not self._settled:
             known = {attempt.resource for attempt in attempts}
@@ -97,7 +111,7 @@ class Bench:
             with awaiting("its registration to complete"):
                 while not all(a.refusal or a.step is Step.DONE for a in firsts):
                     await self.host.changed.wait()
-            await asyncio.sleep(_QUIET)
+            await asyncio.sleep(_QUIET_SECONDS)
             self._settled = known == {attempt.resource for attempt in attempts}
         return [a for a in attempts[: self._first_mark] if a.refusal or a.step is Step.DONE]
 
@@ -132,16 +146,15 @@ class Bench:
         listed = await self.listed()
         if not self.resources:
             raise Blocked(f"no stream stayed open: {listed[0].ended}")
-        alive = self.program.status is None and not self.program.asked_to_stop
-        if not alive or not self.is_back():
+        if not self.program.running or not self.is_registered():
             self._broken = "the program did not come up again"
             await self.clear()
             await self.kubelet.start()
-            await self.come_up(await self.start())
+            await self.await_instance(await self.start())
             self._broken = ""
         return list(self.current().values())
 
-    async def stocked(self) -> tuple[list[Attempt], str | None]:
+    async def with_healthy_devices(self) -> tuple[list[Attempt], str | None]:
         """Those of `serving` that have a healthy device, and a note that names the others."""
         plugins = await self.serving()
         empty = ", ".join(plugin.resource for plugin in plugins if not plugin.healthy)
@@ -162,30 +175,32 @@ class Bench:
         found = {a.resource: a for a in later if a.serving and a.resource in self.resources}
         return dict(sorted(found.items()))
 
-    def is_back(self) -> bool:
+    def is_registered(self) -> bool:
         return self.current().keys() == self.resources
 
-    async def returns(self, what: str, *, seconds: float | None = None) -> bool:
+    async def await_registered(self, what: str, *, seconds: float | None = None) -> bool:
         """Wait until every resource has been registered and listed since the last `mark`."""
-        return await self.host.until(self.is_back, what, seconds=seconds)
+        return await self.host.until(self.is_registered, what, seconds=seconds)
 
     async def clear(self) -> None:
         """Stop the kubelet and every instance, and remove their sockets."""
         await self.host.kill_all()
         await self.kubelet.stop()
-        self.kubelet.remove_sockets(self.host.paths.root)
+        self.host.remove_sockets(self.host.paths.root)
         self.mark()
 
     async def start(self) -> Instance:
         self.instances.append(Instance(await self.host.start()))
         return self.instances[-1]
 
-    async def come_up(self, instance: Instance, what: str = "a new instance to register") -> None:
-        await self.returns(what)
+    async def await_instance(
+        self, instance: Instance, what: str = "a new instance to register"
+    ) -> None:
+        await self.await_registered(what)
         instance.plugins = self.current()
 
     async def second_instance(self) -> Instance:
-        """A running instance that is distinctly younger than the first."""
+        """A running instance that started at least a second after the first had registered."""
         await self.serving()
         tick = self.instances[0].next_second
         if self.program.started_at < tick or not self.instances[-1].plugins:
@@ -194,44 +209,29 @@ class Bench:
             await self.serving()
         return self.instances[-1]
 
-    async def _begin(self) -> None:
-        if self._broken:
-            raise Blocked(self._broken)
-        try:
-            await self.first_contact()
-        except Failure as failure:
-            raise Blocked(str(failure)) from None
-
 
 async def allocate(plugin: Attempt, ids: Collection[str]) -> api_pb2.ContainerAllocateResponse:
     """What one container would get."""
     request = api_pb2.AllocateRequest()
     request.container_requests.add(devices_ids=ids)
-    what = f"Allocate({some(ids)}) for {plugin.resource}"
-    replies = (await answer(what, usable(plugin).Allocate(request))).container_responses
+    what = f"Allocate({quote_some(ids)}) for {plugin.resource}"
+    replies = (await answer(what, stub(plugin).Allocate(request))).container_responses
     if len(replies) != 1:
         raise Failure(f"{what} gave {len(replies)} container responses to one request")
     return replies[0]
 
 
-def usable(plugin: Attempt) -> "api_pb2_grpc.DevicePluginAsyncStub":
+def stub(plugin: Attempt) -> "api_pb2_grpc.DevicePluginAsyncStub":
     if plugin.ended:
         raise Failure(f"{plugin.resource} was disconnected: {plugin.ended}")
     return plugin.stub
 
 
-def some(ids: Iterable[str]) -> str:
-    """A few IDs, for a message."""
-    listed = list(ids)
-    more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
-    return ", ".join(repr(id_[:80]) for id_ in listed[:3]) + more
-
-
 @contextlib.asynccontextmanager
-async def open_bench(settings: Settings) -> AsyncIterator[Bench]:
+async def open_fixture(settings: Settings) -> AsyncIterator[Fixture]:
     async with Host(settings) as host:
-        bench = Bench(host)
+        fixture = Fixture(host)
         try:
-            yield bench
+            yield fixture
         finally:
-            await bench.kubelet.stop()
+            await fixture.kubelet.stop()
