@@ -6,7 +6,7 @@ import functools
 
 from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver
 from kubeletkit.e2e.harness import needs, scenario
-from kubeletkit.e2e.suites._drivers import SampleDriver, pod_with
+from kubeletkit.e2e.suites.drivers import SampleDriver, pod_with
 from kubeletkit.internal.kube import url
 
 GATES = {"DRAPartitionableDevices": True, "DRAConsumableCapacity": True, "DRAAdminAccess": True}

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from kubeletkit.e2e.harness import Case, eventually, pod
 from kubeletkit.e2e.harness.pods import placed
-from kubeletkit.e2e.suites._drivers import API as CLAIMS_API
-from kubeletkit.e2e.suites._drivers import manifest, using
+from kubeletkit.e2e.suites.drivers import API as CLAIMS_API
+from kubeletkit.e2e.suites.drivers import manifest, using
 from kubeletkit.internal.model import Json, name, uid
 
 API = "scheduling.k8s.io/v1beta1"

@@ -11,8 +11,8 @@ from kubeletkit.e2e.harness import (
     scenario,
     together,
 )
-from kubeletkit.e2e.suites._drivers import NEEDS, SampleDriver, pod_with, using
 from kubeletkit.e2e.suites._pod_resources import Api
+from kubeletkit.e2e.suites.drivers import NEEDS, SampleDriver, pod_with, using
 from kubeletkit.internal.model import uid
 
 

@@ -12,8 +12,8 @@ from kubeletkit.e2e.harness import (
     together,
 )
 from kubeletkit.e2e.harness.waiting import Objects
-from kubeletkit.e2e.suites._drivers import NEEDS, SampleDriver
 from kubeletkit.e2e.suites._groups import ENTRY, GATE, Group, switch
+from kubeletkit.e2e.suites.drivers import NEEDS, SampleDriver
 from kubeletkit.internal.model import Json, name, uid
 
 

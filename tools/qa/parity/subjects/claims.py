@@ -13,7 +13,7 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.dra import rules
 from kubeletkit.e2e.harness import container, is_ready
 from kubeletkit.e2e.programs.sample_driver import Sample
-from kubeletkit.e2e.suites._drivers import API, SampleDriver, pod_with
+from kubeletkit.e2e.suites.drivers import API, SampleDriver, pod_with
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, is_finished, name
 from kubeletkit.podresources import AsyncClient
