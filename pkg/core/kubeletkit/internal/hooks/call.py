@@ -124,12 +124,21 @@ class HookCall:
             self._reminder.cancel()
         self._began = None
 
-    async def invoke(self, hook: Callable[..., Any], *args: object) -> Any:
-        """Call a hook of either kind."""
+    async def invoke(
+        self, hook: Callable[..., Any], *args: object, read: Callable[[Any], Any] | None = None
+    ) -> Any:
+        """Call a hook of either kind. `read` converts its answer, in the same trip to a thread."""
+
+        def call() -> Any:
+            answer = hook(*args)
+            return read(answer) if read and not inspect.isawaitable(answer) else answer
+
         on_loop = inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook)
-        result = hook(*args) if on_loop else await self.in_thread(hook, *args)
-        # A decorator written as a plain function can hide a coroutine.
-        return await result if inspect.isawaitable(result) else result
+        result = call() if on_loop else await self.in_thread(call)
+        # A decorator written as a plain function can hide a coroutine too.
+        if not inspect.isawaitable(result):
+            return result
+        return await self.beside_hook(read, await result) if read else await result
 
     async def beside_hook(self, function: Callable[..., Any], *args: object) -> Any:
         """Call `function` where the hook ran: in its thread, or on the loop."""

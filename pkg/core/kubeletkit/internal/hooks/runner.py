@@ -57,8 +57,7 @@ class HookRunner:
         """
 
         async def body(call: HookCall) -> Any:
-            answer = await call.invoke(hook, *args)
-            return await call.beside_hook(read, answer) if read else answer
+            return await call.invoke(hook, *args, read=read)
 
         def ended() -> None:
             if call.abandoned:
