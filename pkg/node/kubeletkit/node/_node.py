@@ -15,7 +15,7 @@ from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.images import ImageStore
 from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
-from kubeletkit.node import _introspection, _server
+from kubeletkit.node import _server
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm import ContainerManager
 from kubeletkit.node._lease import renew_lease
@@ -138,9 +138,8 @@ async def running_node(
         pods = await enter(PodWorkers(deps))
 
         # Only now, with its pods admitted again, does the node answer questions about them.
-        routes = _introspection.routes(config)
-        if gates["KubeletAllocatedPodsEndpoint"]:
-            routes += allocated_pods_routes(manager.allocated_pods)
+        serves_allocated = gates["KubeletAllocatedPodsEndpoint"]
+        routes = allocated_pods_routes(manager.allocated_pods) if serves_allocated else []
         await enter(_server.serve(config, runtime, pods.find, routes))
         await enter(manager.serve_pod_resources(pods.all))
         tasks.spawn(node_status.run())

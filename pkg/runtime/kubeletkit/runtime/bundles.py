@@ -44,24 +44,17 @@ class Live:
             process.close()
 
 
-@dataclass(frozen=True, slots=True)
 class Bundle:
     """A container's directory in memory, named by its ID, which a reboot removes."""
 
-    directory: Path
-    programs: Path
-
-    @property
-    def id(self) -> str:
-        return self.directory.name
-
-    @property
-    def crun(self) -> list[str]:
-        return [
-            str(self.programs / "crun"),
-            f"--root={self.directory / 'crun'}",
-            "--cgroup-manager=disabled",
-        ]
+    def __init__(self, directory: Path, programs: Path) -> None:
+        self.directory = directory
+        self.programs = programs
+        self.id = directory.name
+        state = directory / "crun"
+        self.crun = [str(programs / "crun"), f"--root={state}", "--cgroup-manager=disabled"]
+        record = directory / "processes.json"
+        self._processes = Checkpoint(record, kind="Processes", version=1, sync=False)
 
     def spec(self) -> Json:
         return dict(json.loads((self.directory / "config.json").read_bytes()))
@@ -125,12 +118,6 @@ class Bundle:
             if "poststop" in self.spec()["hooks"]:
                 processes.run([*self.crun, "delete", "--force", self.id])
         shutil.rmtree(self.directory, ignore_errors=True)
-
-    @property
-    def _processes(self) -> Checkpoint:
-        return Checkpoint(
-            self.directory / "processes.json", kind="Processes", version=1, sync=False
-        )
 
     def _conmon(self, files: Files) -> list[str]:
         crun, *options = self.crun

@@ -23,7 +23,7 @@ from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, curved_weig
 from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.runtime import hierarchy, processes, rootfs
+from kubeletkit.runtime import hierarchy, rootfs
 from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.execution import Execution, execute
 from kubeletkit.runtime.interface import (
@@ -35,6 +35,7 @@ from kubeletkit.runtime.interface import (
 )
 from kubeletkit.runtime.launcher import Launcher
 from kubeletkit.runtime.sandbox import Run, Sandbox, discard
+from kubeletkit.runtime.security import own_privileges
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class CrunRuntime(Runtime):
         for name in ("crun", "conmon"):
             if not os.access(programs / name, os.X_OK):
                 raise UsageError(f"{programs} holds no {name}, which the node runs containers with")
-        privileges = processes.own_privileges()
+        privileges = own_privileges()
         self._cgroups = None
         try:
             self._cgroups = hierarchy.Hierarchy(cgroup_root) if cgroup_root else None
@@ -160,9 +161,7 @@ class CrunRuntime(Runtime):
             sandbox = self._sandbox(uid)
             sandbox.load()
             sandbox.cgroup = self._cgroups.find_pod(uid) if self._cgroups else None
-        runs = [
-            (sandbox, run) for sandbox in self._sandboxes.values() for run in sandbox.all_runs()
-        ]
+        runs = [(each, run) for each in self._sandboxes.values() for run in each.all_runs()]
         known = {run.record.container.id for _, run in runs}
         for stray in set(os.listdir(self._launcher.bundles)) - known:
             await self._blocking(self._launcher.discard_stray, stray, self._sandboxes.values())

@@ -85,7 +85,6 @@ class StartFailure(KubeletKitError):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
-        self.message = message
 
     @classmethod
     def config(cls, message: str) -> Self:

@@ -27,27 +27,16 @@ class Record:
         return replace(self, container=replace(self.container, **fields))
 
 
-@dataclass(frozen=True, slots=True)
 class Files:
     """The directory of one run, which outlasts a reboot."""
 
-    directory: Path
-
-    @property
-    def log(self) -> Path:
-        return self.directory / "log"
-
-    @property
-    def termination_log(self) -> Path:
-        return self.directory / "termination-log"
-
-    @property
-    def rootfs(self) -> Path:
-        return self.directory / "rootfs"
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.directory / "record.json", kind="Container", version=1, sync=False)
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.log = directory / "log"
+        self.termination_log = directory / "termination-log"
+        self.rootfs = directory / "rootfs"
+        record = directory / "record.json"
+        self.checkpoint = Checkpoint(record, kind="Container", version=1, sync=False)
 
     def save(self, record: Record) -> None:
         data = asdict(record)

@@ -1,7 +1,8 @@
-"""Who a container runs as, and what it may do. No I/O."""
+"""Who a container runs as, and what it may do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from kubeletkit.internal import model
 from kubeletkit.internal.model import Json
@@ -54,6 +55,16 @@ class Security:
     masked_proc: bool
     shortfalls: tuple[str, ...]
     """A sentence for each thing that the pod asked for and the node cannot give."""
+
+
+def own_privileges() -> Privileges:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    bits = int(status["CapEff"], 16) & int(status["CapBnd"], 16)
+    capabilities = frozenset(name for bit, name in enumerate(CAPABILITIES) if bits >> bit & 1)
+    ranges = [int(size) for size in Path("/proc/self/uid_map").read_text().split()[2::3]]
+    may_lower = "SYS_RESOURCE" in capabilities and ranges == [2**32 - 1]
+    lowest = -1000 if may_lower else int(Path("/proc/self/oom_score_adj").read_text())
+    return Privileges(sum(ranges) == 1, capabilities, lowest)
 
 
 def security(pod: Json, container: Json, accounts: Accounts, node: Privileges) -> Security:

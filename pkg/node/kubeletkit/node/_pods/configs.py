@@ -1,7 +1,5 @@
 """Resolves a pod's spec into what the runtime takes: image, variables, command and mounts."""
 
-from collections.abc import Callable
-
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, all_containers, namespace, uid
 from kubeletkit.node import _environment
@@ -11,7 +9,7 @@ from kubeletkit.node._volumes.plugins import VolumeHost
 from kubeletkit.runtime import ContainerConfig, SandboxConfig, StartFailure
 
 
-def volume_host(deps: Dependencies, pod: Json, wake: Callable[[], None]) -> VolumeHost:
+def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
     fs_group = (pod["spec"].get("securityContext") or {}).get("fsGroup")
     return VolumeHost(
         pod=pod,
@@ -21,7 +19,7 @@ def volume_host(deps: Dependencies, pod: Json, wake: Callable[[], None]) -> Volu
         node=deps.node,
         client=deps.client,
         objects=deps.objects,
-        wake=wake,
+        wake=lambda: deps.wakeups.wake(uid(pod)),
     )
 
 

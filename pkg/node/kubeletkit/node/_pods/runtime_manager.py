@@ -101,14 +101,8 @@ class RuntimeManager:
 
     async def _set_up(self, pod: Json) -> None:
         """Make the volumes and the sandbox side by side. An adopted pod needs both again."""
-
-        def wake() -> None:
-            if not self.prepared:
-                self._deps.wakeups.wake(uid(pod))
-
         if self._volumes is None:
-            host = configs.volume_host(self._deps, pod, wake)
-            self._volumes = VolumeManager(host, self._deps.tasks)
+            self._volumes = VolumeManager(configs.volume_host(self._deps, pod), self._deps.tasks)
         if self.prepared:
             await self._volumes.sync(pod)
             return

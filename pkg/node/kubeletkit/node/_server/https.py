@@ -1,5 +1,6 @@
 """The listener. It serves only callers with a certificate from the client CA."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -25,12 +26,14 @@ async def serve(
     find_pod: FindPod,
     routes: Iterable[web.AbstractRouteDef] = (),
 ) -> AsyncIterator[int]:
-    """Serve /healthz, logs, exec and `routes`. Yields the port."""
+    """Serve logs, exec, the node's own endpoints and `routes`. Yields the port."""
     tls = _tls(config)
     app = web.Application(middlewares=[_guard])
     app.add_routes(
         [
             web.get("/healthz", _healthz),
+            web.get("/configz", partial(_configz, config)),
+            web.get("/debug/tasks", _tasks),
             web.get(f"/containerLogs/{_CONTAINER}", partial(serve_logs, runtime, find_pod)),
             web.route("*", f"/exec/{_CONTAINER}", partial(serve_exec, runtime, find_pod)),
             web.route("*", "/{verb:attach|portForward}/{rest:.*}", _not_implemented),
@@ -80,6 +83,25 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def _healthz(_request: web.Request) -> web.Response:
     return web.Response(text="ok")
+
+
+async def _configz(config: KubeletConfig, _request: web.Request) -> web.Response:
+    """The settings that decide what a pod gets, under the kubelet's names."""
+    settings = {
+        "cpuManagerPolicy": config.cpu_manager_policy,
+        "memoryManagerPolicy": "None",
+        "topologyManagerPolicy": config.topology_manager_policy,
+        "topologyManagerScope": config.topology_manager_scope,
+        "maxPods": config.max_pods,
+        "featureGates": dict(config.feature_gates),
+    }
+    return web.json_response({"kubeletconfig": settings})
+
+
+async def _tasks(_request: web.Request) -> web.Response:
+    """What the node is doing, as a kubelet's goroutine dump shows."""
+    names = (getattr(task.get_coro(), "__qualname__", "?") for task in asyncio.all_tasks())
+    return web.Response(text="".join(f"{name}\n" for name in sorted(names)))
 
 
 async def _not_implemented(request: web.Request) -> web.Response:

@@ -39,6 +39,7 @@ class VolumeManager:
         if not self._ready:
             await self._set_up()
             self._host.teardown.callback(self._tasks.spawn(self._keep_current()).cancel)
+            self._host.wake = lambda: None  # The worker has stopped waiting for them.
             self._ready = True
 
     def tear_down(self) -> None:

@@ -1,0 +1,40 @@
+from types import SimpleNamespace
+
+import pytest
+
+from kubeletkit.core import Quantity
+from kubeletkit.images import Image
+from kubeletkit.internal.cdi import ContainerEdits
+from kubeletkit.node._node_status import NodeInfo
+from kubeletkit.node._pods.configs import container_config
+from kubeletkit.runtime import RunContainerOptions, StartFailure
+
+
+async def resolve(container, plugin_env=None):
+    async def run_options(_pod, _container):
+        return RunContainerOptions(ContainerEdits(env=plugin_env or {}))
+
+    async def mounts(_container, _env):
+        return []
+
+    deps = SimpleNamespace(
+        container_manager=SimpleNamespace(run_options=run_options, allocated=lambda pod: pod),
+        images={"app": Image("app", "id", None, cmd=("sh",))},
+        node=NodeInfo("n", "10.0.0.1", 1, "b", {"memory": Quantity(1000)}, {}, True),
+        api_server=("192.0.2.1", 6443),
+    )
+    pod = {"metadata": {}, "spec": {"containers": [{"name": "c", "image": "app", **container}]}}
+    return await container_config(deps, pod, "c", SimpleNamespace(mounts=mounts))
+
+
+async def test_the_pods_variables_win_over_a_plugins_and_both_expand_in_the_command():
+    container = {"command": ["$(A)", "$(B)"], "env": [{"name": "B", "value": "pod"}]}
+    config = await resolve(container, {"A": "plugin", "B": "plugin"})
+    assert config.args == ["plugin", "pod"]
+    assert (config.env["A"], config.env["B"]) == ("plugin", "pod")
+
+
+async def test_an_image_that_was_not_loaded_is_named():
+    with pytest.raises(StartFailure, match='"other" is not present') as failure:
+        await resolve({"image": "other"})
+    assert failure.value.reason == "ErrImageNeverPull"
