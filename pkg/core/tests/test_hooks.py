@@ -367,3 +367,11 @@ async def test_a_huge_message_is_clipped_in_the_log(runner, caplog, make, text):
     await until(lambda: caplog.records)
     assert "in wordy_hook" in caplog.text
     assert len(caplog.text) < 40_000
+
+
+async def test_calls_in_turn_share_a_thread_which_ends_with_the_lifespan(runner):
+    async with runner.lifespan(None):
+        first = await runner.call("allocate", threading.current_thread)
+        assert await runner.call("allocate", threading.current_thread) is first
+    await asyncio.to_thread(first.join)
+    assert first is not threading.current_thread()

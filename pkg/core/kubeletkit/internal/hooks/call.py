@@ -2,7 +2,7 @@
 
 Each call has a task of its own, so a hook that cancels "the current task" hits nothing of ours,
 and whatever it raises is caught before asyncio, which stops the loop for SystemExit, can see it.
-Blocking code gets a thread of its own as well. A pool would run dry once enough hooks were
+Blocking code has a thread to itself as well. A pool would run dry once enough hooks were
 stuck, and Python waits for a pool's threads at exit.
 
 A thread cannot be interrupted. So a call can have its result, or be given up, before it has ended.
@@ -34,6 +34,28 @@ SLOW = 10.0
 """The seconds after which a hook is reported as running long."""
 
 
+class Threads:
+    """Lends daemon threads, each as its queue of jobs. One is kept, since starting one is slow."""
+
+    def __init__(self) -> None:
+        self._spare: list[_Jobs] = []
+
+    def lend(self) -> _Jobs:
+        if self._spare:
+            return self._spare.pop()
+        jobs: _Jobs = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(jobs,), name="hook", daemon=True).start()
+        return jobs
+
+    def take_back(self, idle: _Jobs) -> None:
+        self.end_spare()
+        self._spare.append(idle)
+
+    def end_spare(self) -> None:
+        if self._spare:
+            self._spare.pop().put(None)
+
+
 class HookCall:
     """Runs `body(self)`, which reaches the author's code through `invoke` and `in_thread`."""
 
@@ -44,6 +66,7 @@ class HookCall:
         subject: str,
         patience: float | None,
         body: Callable[[Self], Awaitable[Any]],
+        threads: Threads,
     ) -> None:
         self.name = name
         self.subject = subject
@@ -59,6 +82,7 @@ class HookCall:
         self._ran = False
         self._began: float | None = None
         self._reminder: asyncio.TimerHandle | None = None
+        self._threads = threads
         self._jobs: _Jobs | None = None
         self._unfinished_jobs = 0
         self._adopted: set[Future[Any]] = set()
@@ -158,7 +182,7 @@ class HookCall:
 
         def job() -> None:
             try:
-                outcome = function(*args), None
+                outcome = self._context.run(function, *args), None
             except BaseException as error:
                 outcome = None, error  # type: ignore[assignment]
             self._on_loop(done, outcome)
@@ -174,10 +198,7 @@ class HookCall:
             self._end_if_idle()
 
         if self._jobs is None:
-            jobs: _Jobs = queue.SimpleQueue()
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(_work, jobs), name=self.title, daemon=True).start()
-            self._jobs = jobs
+            self._jobs, self._context = self._threads.lend(), contextvars.copy_context()
         self._unfinished_jobs += 1
         self._jobs.put(job)
         return future
@@ -211,8 +232,10 @@ class HookCall:
     def _task_done(self, task: object) -> None:
         if not self._ran:
             self.error = HookError(f"{self.title} was cancelled before it began")
-        if self._jobs:
+        if self._jobs and self._unfinished_jobs:
             self._jobs.put(None)
+        elif self._jobs:
+            self._threads.take_back(self._jobs)
         self._end_if_idle()
 
     def _end_if_idle(self) -> None:

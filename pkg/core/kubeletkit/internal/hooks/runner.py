@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any
 
 from kubeletkit.internal.hooks import call as _call
-from kubeletkit.internal.hooks.call import HookCall
+from kubeletkit.internal.hooks.call import HookCall, Threads
 from kubeletkit.internal.hooks.failures import HookError
 from kubeletkit.internal.tasks.executor import adopter
 from kubeletkit.internal.tasks.status import Metric
@@ -37,6 +37,7 @@ class HookRunner:
     def __init__(self, owner: str) -> None:
         self.owner = owner
         self._running: list[HookCall] = []
+        self._threads = Threads()
         self._slow: Counter[str] = Counter()
         self._cut_off: dict[str, tuple[float, str]] = {}
         self._broken: str | None = None
@@ -118,7 +119,7 @@ class HookRunner:
             self._running.remove(call)
             self._slow[name] += call.ran_long
 
-        call = HookCall(self.owner, name, subject, patience, body)
+        call = HookCall(self.owner, name, subject, patience, body, self._threads)
         self._slow.setdefault(name, 0)
         self._running.append(call)
         call.on_end(ended)
@@ -131,7 +132,8 @@ class HookRunner:
         A hook that returns a context manager will do too. An `Exception` from either half is
         raised as it is, and anything else as a HookError.
         """
-        with watch_loop():
+        with watch_loop(), contextlib.ExitStack() as stack:
+            stack.callback(self._threads.end_spare)
             async with self._around(hook) if hook else contextlib.nullcontext():
                 try:
                     yield
