@@ -9,6 +9,8 @@ A scenario talks to the Kubernetes API, the kubelet's sockets and `case.node`. I
 node it is on: it declares `needs`, and is skipped with the reason where one is not met.
 """
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from kubeletkit.e2e.harness import needs
 from kubeletkit.e2e.harness.api import ExecResult
 from kubeletkit.e2e.harness.case import Case
@@ -27,26 +29,3 @@ from kubeletkit.e2e.harness.pods import (
 from kubeletkit.e2e.harness.scenario import Skip, scenario, scenarios
 from kubeletkit.e2e.harness.versions import KnownFault
 from kubeletkit.e2e.harness.waiting import Watched, eventually, together
-
-__all__ = [
-    "Case",
-    "ExecResult",
-    "KnownFault",
-    "Node",
-    "Skip",
-    "Watched",
-    "condition",
-    "container",
-    "container_status",
-    "eventually",
-    "is_ready",
-    "needs",
-    "phase",
-    "pod",
-    "python_pod",
-    "restarts",
-    "scenario",
-    "scenarios",
-    "sidecar",
-    "together",
-]

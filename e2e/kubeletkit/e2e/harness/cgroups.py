@@ -34,12 +34,10 @@ def _below(root: Cgroup, path: Path) -> Cgroup:
 
     On v1, a node in a container can sit at a different depth in each hierarchy.
     """
-    direct = root.only("cpu", "cpuset", "memory").child(str(path))
-    if all(directory.is_dir() for directory in direct.directories.values()):
-        return direct
     found = {}
     for hierarchy, top in root.only("cpu", "cpuset", "memory").directories.items():
-        found[hierarchy] = next(top.rglob(path.name), top / path)
+        direct = top / path
+        found[hierarchy] = direct if direct.is_dir() else next(top.rglob(path.name), direct)
     return Cgroup(found)
 
 

@@ -64,11 +64,9 @@ def kubelet(since: str) -> Need:
     return need
 
 
-def api_server(*, since: str = "1.0", before: str = "999.0") -> Need:
+def api_server(*, before: str) -> Need:
     async def need(node: Node) -> str | None:
         text = (await node.client.get("/version"))["gitVersion"]
-        if parse_version(text) < parse_version(since):
-            return f"needs API server {since} or later; this is {text}"
         if parse_version(text) >= parse_version(before):
             return f"needs an API server before {before}; this is {text}"
         return None

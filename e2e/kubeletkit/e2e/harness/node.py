@@ -68,13 +68,6 @@ class Node:
         """As `Watched.until`, for the Node object."""
         return await self._watched.until(lambda all: check(all[self.name]), what, within=within)
 
-    async def hold(
-        self, check: Callable[[Json], Any], what: str, *, seconds: float | None = None
-    ) -> None:
-        """As `Watched.hold`, for the Node object and by default for `--hold` seconds."""
-        seconds = self.hold_seconds if seconds is None else seconds
-        await self._watched.hold(lambda all: check(all[self.name]), what, seconds=seconds)
-
     async def offers(
         self, resource: str, capacity: int, allocatable: int | None = None, within: float = PATIENCE
     ) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kubeletkit.e2e.harness.case import Case, Security
 from kubeletkit.e2e.harness.needs import Need
@@ -59,28 +59,12 @@ R = TypeVar("R", bound=Row)
 
 
 def scenarios(
-    rows: Iterable[R],
-    *,
-    needs: Sequence[Need] = (),
-    parallel: bool = False,
-    security: Security = "privileged",
-    timeout: float = 900,
+    rows: Iterable[R], *, needs: Sequence[Need] = (), **options: Any
 ) -> Callable[[Callable[[Case, R], Awaitable[None]]], ScenarioTable]:
-    """Declare `async def test_x(case, row)` as one scenario for each row."""
+    """Declare `async def test_x(case, row)` as one `scenario`, with these options, for each row."""
 
-    def declare(body: Callable[[Case, R], Awaitable[None]]) -> ScenarioTable:
-        def one(row: R) -> Scenario:
-            all_needs = (*needs, *getattr(row, "needs", ()))
-            return Scenario(
-                row.id,
-                row.title,
-                lambda case: body(case, row),
-                all_needs,
-                parallel,
-                security,
-                timeout,
-            )
+    def one(body: Callable[[Case, R], Awaitable[None]], row: R) -> Scenario:
+        all_needs = (*needs, *getattr(row, "needs", ()))
+        return Scenario(row.id, row.title, lambda case: body(case, row), all_needs, **options)
 
-        return ScenarioTable([one(row) for row in rows])
-
-    return declare
+    return lambda body: ScenarioTable([one(body, row) for row in rows])

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, UsageError
@@ -13,15 +14,8 @@ from kubeletkit.e2e.runner import catalog
 from kubeletkit.e2e.settings import Foreign, Running, Settings, Temporary
 from kubeletkit.internal.text import duration_flag
 
-_FOREIGN_ONLY = (
-    "node_name",
-    "image",
-    "context",
-    "kubelet_root",
-    "disruptive",
-    "restart_command",
-    "kubelet_config",
-)
+# Each field has a flag of its name.
+_FOREIGN_ONLY = tuple(field.name for field in fields(Foreign) if field.name != "kubeconfig")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,16 +110,9 @@ def _foreign(args: argparse.Namespace) -> Foreign:
         restart_command = shlex.split(args.restart_command or "")
     except ValueError as error:
         raise UsageError(f"--restart-command cannot be split into words: {error}") from None
-    return Foreign(
-        args.kubeconfig,
-        args.node_name,
-        args.image,
-        args.context,
-        args.kubelet_root,
-        args.disruptive,
-        restart_command,
-        args.kubelet_config,
-    )
+    given = {flag: getattr(args, flag) for flag in _FOREIGN_ONLY}
+    given["restart_command"] = restart_command
+    return Foreign(args.kubeconfig, **given)
 
 
 def _refuse(args: argparse.Namespace, flags: tuple[str, ...], why: str) -> None:

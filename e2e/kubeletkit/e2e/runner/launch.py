@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pytest
@@ -36,7 +36,10 @@ def launch(
         *map(str, files),
     ]
     pytests_own_output = io.StringIO()
-    with _plain_pytest(), contextlib.redirect_stdout(pytests_own_output):
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(pytests_own_output):
+        patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        patch.delenv("PYTEST_ADDOPTS", raising=False)
+        patch.delenv("PYTEST_PLUGINS", raising=False)
         status = pytest.main(arguments, plugins=[_Helpers(), plugin])
     report.finish()
     if plugin.error:
@@ -55,12 +58,3 @@ class _Helpers:
     def pytest_configure(self) -> None:
         # Helper modules beside the suites get pytest's account of a failed `assert` too.
         pytest.register_assert_rewrite("kubeletkit.e2e.suites")
-
-
-@contextlib.contextmanager
-def _plain_pytest() -> Iterator[None]:
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-        patch.delenv("PYTEST_ADDOPTS", raising=False)
-        patch.delenv("PYTEST_PLUGINS", raising=False)
-        yield

@@ -26,13 +26,9 @@ def _container(name: str, size: Size, script: str = "") -> Json:
     if size.kind == "sidecar":
         built["restartPolicy"] = "Always"
     if size.restart_on is not None:
+        restarting = dict.fromkeys(size.restart_on, "RestartContainer")
         built["resizePolicy"] = [
-            {
-                "resourceName": resource,
-                "restartPolicy": "RestartContainer"
-                if resource in size.restart_on
-                else "NotRequired",
-            }
+            {"resourceName": resource, "restartPolicy": restarting.get(resource, "NotRequired")}
             for resource in ("cpu", "memory")
         ]
     return built
