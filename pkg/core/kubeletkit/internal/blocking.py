@@ -7,6 +7,7 @@ even one that runs a loop itself.
 
 import asyncio
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -95,6 +96,8 @@ def blocking(
         return self._run(lambda: method(self._inner, *args, **kwargs))
 
     functools.update_wrapper(call, method)
+    # Documentation tools would follow `__wrapped__`, and show the method as async.
+    vars(call)["__signature__"] = inspect.signature(vars(call).pop("__wrapped__"))
     return call
 
 

@@ -29,7 +29,7 @@ class PluginDirectory:
         room = MAX_SOCKET_PATH - len(os.fsencode(path)) - len("/") - _SUFFIX_LENGTH
         self._stem = name[: max(room, 1)]
         check_socket_path(self.new_socket())
-        # Without the dot, a kubelet would take the file for a checkpoint.
+        # A kubelet takes a file here for a checkpoint, unless its name begins with a dot.
         self.peers_file = path / f".{name}-{zlib.crc32(resource.encode()):08x}.peers"
         self._held: int | None = None
 
@@ -59,12 +59,12 @@ class PluginDirectory:
         """Remove the sockets of instances that were killed. A kubelet would dial them for ever."""
         for path in self.path.glob(f"{self._stem}-*.sock"):
             ours = _SUFFIX.fullmatch(path.name.removeprefix(self._stem)) and path.is_socket()
-            if ours and isinstance(knock(path), ConnectionRefusedError):
+            if ours and isinstance(connect_error(path), ConnectionRefusedError):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
 
-def knock(path: Path) -> OSError | None:
+def connect_error(path: Path) -> OSError | None:
     """Why nothing accepts connections at `path`, or None if something does."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.deviceplugin._directory import PluginDirectory, knock
+from kubeletkit.deviceplugin._directory import PluginDirectory, connect_error
 from kubeletkit.deviceplugin._servicer import Handlers, Servicer
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE, VERSION
 from kubeletkit.internal.rpc import (
@@ -39,7 +39,7 @@ from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 _log = logging.getLogger(__package__)
 
-_REGISTER_TIMEOUT = 15.0  # A kubelet may spend 10 s of it dialling back.
+_REGISTER_TIMEOUT = 15.0  # A kubelet may spend 10 s connecting to the plugin before it answers.
 _STREAM_TIMEOUT = 5.0
 _GOODBYE = 0.05
 _STABLE_AFTER = 1.0
@@ -85,7 +85,7 @@ class Registrar:
 
     async def run(self) -> None:
         """Register once there is a list, and stay registered until cancelled."""
-        # An empty list in the meantime would wipe out a working peer's devices.
+        # Wait for a list: registering with none would wipe out another instance's devices.
         await self._handlers.feed.after(None)
         with DirectoryWatch(self._directory.path, closes=self._heal) as watch:
             try:
@@ -128,7 +128,7 @@ class Registrar:
     async def _await_kubelet(self) -> SocketId | None:
         # No event marks the step from bind() to listen(), hence the short waits at first.
         backoff, seen = Backoff(0.002, 1.0), self._kubelet_id()
-        while self._direct and (error := knock(self._kubelet)):
+        while self._direct and (error := connect_error(self._kubelet)):
             if self._directory.path.is_dir():
                 self._blocked(f"waiting for the kubelet at {self._kubelet}: {error.strerror}")
             else:

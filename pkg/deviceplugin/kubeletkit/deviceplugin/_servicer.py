@@ -25,7 +25,7 @@ _log = logging.getLogger(__package__)
 T = TypeVar("T")
 
 _DRAIN_TIMEOUT = 5.0
-# The kubelet sets no deadline for this mere advice, and admits no pod while it waits.
+# The kubelet sets no deadline for GetPreferredAllocation, and admits no pod while it waits.
 _PREFER_TIMEOUT = 5.0
 
 

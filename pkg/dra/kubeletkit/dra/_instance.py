@@ -158,7 +158,7 @@ class Instance:
     async def _publish(self) -> None:
         # A pod that arrives before the registration waits over a minute for the kubelet's retry.
         await self._registered.wait()
-        # Two versions of a driver may list different devices. Only the elder publishes, so that
+        # Two versions of a driver may list different devices. Only the older publishes, so that
         # they cannot overwrite each other without end.
         locks, backoff = Locks(self._paths.plugins / self._name), Backoff(1.0, 30.0)
         async with contextlib.AsyncExitStack() as held:

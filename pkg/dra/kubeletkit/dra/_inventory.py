@@ -27,7 +27,7 @@ class Inventory(DeviceFeed[Mapping[str, Device]]):
         self._listeners: set[Signal] = set()
 
     async def current(self) -> Mapping[str, Device]:
-        """The devices by name. Just after the start, this waits for the hook's first word."""
+        """The devices by name. Just after the start, this waits for the hook's first list."""
         try:
             async with asyncio.timeout(_FIRST_LIST_SECONDS):
                 await self.started.wait()

@@ -121,7 +121,7 @@ class Journal:
             if (entry := checkpoint.load_as(Entry)) is None:
                 return None
             entry = replace(entry, devices=entry.claim.pop(_DEVICES, {}))
-            list(entry.holds(self._driver))  # Whatever is malformed shows here, and not later.
+            list(entry.holds(self._driver))  # So that a malformed entry fails on loading.
             return (
                 replace(entry, boot=None) if checkpoint.path.stat().st_mode & _HALF_DONE else entry
             )

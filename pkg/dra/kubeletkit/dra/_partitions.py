@@ -130,7 +130,7 @@ class Partitions:
             if device.healthy:
                 self._known[device.name] = _Partition(consumed(device), device.shared)
         for hold in holds:
-            # A holder keeps what it was given, whatever the author now says of that name.
+            # A claim consumes the counters that it was prepared with, even if the list has changed.
             if consumes := _slices.counts(hold.consumes):
                 self._known.setdefault(hold.device, _Partition(consumes, hold.shared))
                 self._known[hold.device].consumes = consumes
@@ -148,7 +148,7 @@ class Partitions:
                 await backoff.sleep(at_least=error.retry_after or 0)
                 continue
             if self._expiring():
-                # A flapping list must not turn into requests, so news too waits for a moment.
+                # Pause after a change too, so that a flapping list cannot flood the API server.
                 await asyncio.sleep(backoff.first)
                 await self._due.wait(backoff.next())
             else:
@@ -171,7 +171,7 @@ class Partitions:
                 self._on_change()
         held = {hold.device: hold for hold in holds if verified.get(hold)}
         taken = total(_slices.counts(hold.consumes) for hold in held.values())
-        # Only what is taken proves anything: a set that has merely shrunk may grow again.
+        # Count only counters that claims consume: a set that has merely shrunk may grow again.
         free = _minus(_slices.counters(self._listed.values()), taken)
         free = {counter: amount for counter, amount in free.items() if counter in taken}
         prepared = {hold.device for hold in holds}
@@ -192,7 +192,7 @@ class Partitions:
                 self._give_back(key, partition)
 
     def _give_back(self, key: str, partition: _Partition) -> None:
-        if self._known.get(key) is partition:  # Or else it has been offered again meanwhile.
+        if self._known.get(key) is partition:  # It may have been offered again meanwhile.
             _log.info("no claim holds %s, so its counters are given back", key)
             del self._known[key]
             self._on_change()

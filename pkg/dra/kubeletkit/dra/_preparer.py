@@ -129,7 +129,7 @@ class Preparer:
             claim = await self._fetch(claim_namespace, claim_name, claim_uid)
             entry = self._journal.load(claim_uid)
             if entry is None or self._differ(entry, claim) or not self._in_effect(entry):
-                await self._devices()  # Not under a lock that another instance could use.
+                await self._devices()  # Wait before locking, or another instance waits too.
                 async with self._exclusive(claim_uid):
                     entry = self._journal.load(claim_uid)
                     if entry and (entry.boot is None or self._differ(entry, claim)):

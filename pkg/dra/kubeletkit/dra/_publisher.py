@@ -76,7 +76,7 @@ class Publisher:
         self._behind_since = time.monotonic()
         async with Tasks() as tasks:
             tasks.spawn(self._informer.run())
-            # A slice that came and went before the watch began would never be missed.
+            # A slice that came and went before the watch began would go unnoticed.
             await self._informer.synced.wait()
             self._behind_since = None
             self._partitions.recover(self._informer.objects.values())

@@ -78,7 +78,7 @@ def _defaulted(block: Json) -> Json:
 
 
 def _to_milli(amount: Quantity) -> Quantity:
-    return amount + (Quantity.from_milli(amount.milli) - amount)  # A sum keeps the left format.
+    return amount + (Quantity.from_milli(amount.milli) - amount)  # A sum keeps `amount`'s format.
 
 
 def errors(old: Json, new: Json, rules: Rules) -> list[str]:

@@ -93,7 +93,7 @@ def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
     progress = present.get(IN_PROGRESS, {})
     if _lacks_statistics(progress):
         return Verdict(Outcome.WAITING, progress["message"])
-    if PENDING in present or progress.get("reason") == ERROR:  # An earlier resize left it.
+    if PENDING in present or progress.get("reason") == ERROR:  # It is left from an earlier resize.
         return unseen
     # A kubelet can report a generation as seen a moment before it sets either condition.
     if present or not matches_spec(pod):
@@ -125,7 +125,7 @@ def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
     """Whether a condition speaks of the pod's present size. None if the pod cannot tell."""
     if observed := condition.get("observedGeneration"):
         return int(observed) >= generation
-    if condition["type"] == IN_PROGRESS:  # Only what is allocated can fail.
+    if condition["type"] == IN_PROGRESS:  # This condition is always about the allocated size.
         return False if holds_other_requests(pod) else None
     if shortage := _SHORTAGE.search(condition.get("message", "")):
         resource, requested, used, capacity = shortage.groups("0")

@@ -86,7 +86,7 @@ def _cpu_slip(amount: Quantity, number: str, suffix: str) -> str | None:
 
 
 def _memory_slip(amount: Quantity, number: str, suffix: str) -> str | None:
-    # A large count of bytes is what programs write, and `k` or `Ki` is no accident.
+    # Neither a large count of bytes nor a small amount with a unit such as `Ki` is a typo.
     if amount >= _LEAST_PLAUSIBLE["memory"] or re.fullmatch(r"[kKMGTPE]i?", suffix):
         return None
     size = f"{amount.milli / 1000:.10g} bytes"

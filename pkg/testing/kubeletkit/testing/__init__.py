@@ -4,7 +4,7 @@ For the fixtures `kubelet`, `async_kubelet` and `local_cluster`, put this in con
 
     pytest_plugins = ["kubeletkit.testing"]
 
-PYTEST_DONT_REWRITE keeps pytest from warning when this module was imported before that.
+<!-- PYTEST_DONT_REWRITE keeps pytest from warning when this module was imported before that. -->
 """
 
 from kubeletkit.testing._kubelet import AsyncKubelet, Container, Kubelet

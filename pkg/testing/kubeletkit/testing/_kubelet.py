@@ -44,7 +44,7 @@ class AsyncKubelet:
     """Set `KUBELET_ROOT` to `paths.root` for a plugin in another process."""
 
     def __init__(self, *, timeout: float = 10.0) -> None:
-        self.timeout = timeout
+        self.timeout: float = timeout
         self._lists: Counter[str] = Counter()
         self._changed = asyncio.Event()
         self._plugins: dict[int, contextlib.AsyncExitStack] = {}

@@ -54,7 +54,7 @@ class Allocations:
                 self.grants, self._first_seen = data.grants, data.first_seen
         except CorruptCheckpoint as error:
             if isinstance(error.__cause__, OSError):
-                raise  # The content may be sound.
+                raise  # It is unreadable, which does not mean corrupt.
             kept = self._checkpoint.set_aside()
             _log.error("%s; it is kept as %s, and its containers cannot restart", error, kept)
             self._save({}, {})

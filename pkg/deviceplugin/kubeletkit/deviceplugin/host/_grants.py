@@ -69,7 +69,7 @@ class Host:
         """By share, the units to offer under other names. `grants` has the oldest first."""
         reached = {grant: self.reach(grant) for grant in set(grants.values())}
         claims = [(id_, g.files[0], now[0]) for id_, g in grants.items() if (now := reached[g])]
-        # Of two grants that fit a device, one that it has not moved from wins, then the newer.
+        # If two grants match a device, prefer one that saw it where it is now, then the newer.
         claims.sort(key=lambda claim: claim[1].marks[:2] == claim[2].marks[:2])
         kept: defaultdict[int, dict[str, str]] = defaultdict(dict)
         for id_, _, file in claims:

@@ -62,7 +62,7 @@ def scan(resource: HostResource, root: Path = Path("/")) -> list[Unit]:
         for path in filter(_is_utf8, sorted(glob.glob(pattern))):
             names[os.path.realpath(path)].setdefault(str(Path(path)), _name(path))
     for path, folder in usb.items():
-        # The port names it, because the address changes at every replug.
+        # It is named after its USB port, because its address changes at every replug.
         names[os.path.realpath(path)].setdefault(path, f"usb:{folder.name}")
     units = [unit for real in names if (unit := _unit(real, names[real], usb, root))]
     units = _with_keys(units)

@@ -305,7 +305,7 @@ class DeviceManager:
 
     async def _pre_start(self, grant: Grant) -> None:
         resource = grant.resource
-        # After a restart there is no plugin's word on whether it needs the call, until it is back.
+        # After a restart, whether a plugin wants PreStartContainer is unknown until it registers.
         if endpoint := self._connections.endpoints.active(resource) or self._departed.get(resource):
             await _calls.pre_start(endpoint, grant.devices)
         elif resource not in self._inventories:

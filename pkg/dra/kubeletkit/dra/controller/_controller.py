@@ -83,7 +83,7 @@ class _Controller:
                     woken.clear()
                     succeeded = await self._step(key)
             except ApiError as error:
-                # News of the object cuts our own delay short, but not one that the server needs.
+                # A change to the object ends our back-off early, but not the server's Retry-After.
                 if error.transient:
                     await backoff.sleep(at_least=error.retry_after or 0)
                     woken.set()
@@ -131,7 +131,7 @@ class _Controller:
             case Create(_, claim):
                 await client.create(Kind.CLAIM.url(key.namespace), claim)
             case Record(statuses):
-                # No version: others write this status all the time, but never this field.
+                # No resourceVersion: others write this status all the time, but never this field.
                 status = {"resourceClaimStatuses": statuses}
                 patch = {"metadata": {"uid": uid(subject)}, "status": status}
                 await client.patch(key.url("status"), patch)

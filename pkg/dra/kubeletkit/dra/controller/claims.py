@@ -10,7 +10,7 @@ CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"
 GROUP_FINALIZER = f"{GROUP_API}/podgroup-protection"
 
 _LONGEST_PREFIX = 57
-_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # The API server's: they spell no words.
+_SUFFIX_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # As in generateName: no vowels, so no words.
 
 
 def name_prefix(owner_name: str, entry_name: str) -> str:

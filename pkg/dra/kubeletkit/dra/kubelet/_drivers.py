@@ -59,7 +59,7 @@ class Instance:
         except grpc.aio.AioRpcError as error:
             raise ClaimError(f"{method}: {describe(error)}") from None
         except asyncio.CancelledError:
-            # Closing a channel cancels its calls. That is the driver's failure, not our end.
+            # Closing a channel cancels its calls. That is a failed call, not our own cancellation.
             if being_cancelled():
                 raise
             raise ClaimError(

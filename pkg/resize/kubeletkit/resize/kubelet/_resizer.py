@@ -71,7 +71,7 @@ class Resizer:
         self._pending: dict[str, _Pending] = {}
         self._progress: dict[str, _Condition] = {}
         self._tickets = itertools.count()
-        # Pods whose cgroups may hold values that the allocation state never heard of.
+        # Pods whose cgroups may hold values that were never checkpointed.
         self._unsure = {key for key in self._state if self._in_progress(key)}
 
     # Allocation
@@ -138,7 +138,7 @@ class Resizer:
         def turn(waiting: _Pending) -> tuple[object, ...]:
             return *retry_rank(self.allocated(waiting.pod), waiting.pod), waiting.ticket
 
-        # One that grows in CPU may shrink in memory, and so make room for one passed over.
+        # A resize may grow CPU but shrink memory, and so make room for one that was skipped.
         while deferred := [w for w in self._pending.values() if w.condition.reason == DEFERRED]:
             accepted = [w for w in sorted(deferred, key=turn) if self._try_to_allocate(w)]
             if not accepted:
