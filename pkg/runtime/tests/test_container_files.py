@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.runtime import Container, LogReader
+from kubeletkit.runtime import Container
+from kubeletkit.runtime.logs import LogReader
 from kubeletkit.runtime.records import Record
 from kubeletkit.runtime.sandbox import Sandbox
 

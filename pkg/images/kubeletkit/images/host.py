@@ -108,14 +108,12 @@ def host_image(
             view.expose(project)
 
     programs = os.path.dirname(executable)
-    launchers = {
-        f"{_LAUNCHERS}/{name}": f'#!/bin/sh\nexec {shlex.quote(executable)} "$@"\n'
-        for name in ("python", "python3")
-        if os.path.realpath(f"{programs}/{name}") != os.path.realpath(executable)
-    }
+    launchers = {}
     for name in ("python", "python3"):
-        if f"{_LAUNCHERS}/{name}" not in launchers:
+        if os.path.realpath(f"{programs}/{name}") == os.path.realpath(executable):
             view.expose(f"{programs}/{name}")
+        else:
+            launchers[f"{_LAUNCHERS}/{name}"] = f'#!/bin/sh\nexec {shlex.quote(executable)} "$@"\n'
     env = {
         "PATH": ":".join([_LAUNCHERS] * bool(launchers) + [programs, DEFAULT_PATH]),
         "LANG": "C.UTF-8",

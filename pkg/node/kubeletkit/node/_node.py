@@ -25,7 +25,8 @@ from kubeletkit.node._pods.workers import PodWorkers
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.node.config import load_config
 from kubeletkit.resize.kubelet import allocated_pods_routes
-from kubeletkit.runtime import CrunRuntime, Runtime
+from kubeletkit.runtime import Runtime
+from kubeletkit.runtime.crun import CrunRuntime
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +120,7 @@ async def running_node(
         )
         tasks.spawn(node_status.informer.run())
         server = urlsplit(client.credentials.server)
+        pod_tasks = await enter(Tasks())  # These end before the runtime and the managers do.
         deps = Dependencies(
             client=client,
             events=events,
@@ -128,14 +130,15 @@ async def running_node(
             wakeups=wakeups,
             node=node,
             images=images,
-            objects=ObjectCache(client, tasks),
-            tasks=tasks,
+            objects=ObjectCache(client, pod_tasks),
+            tasks=pod_tasks,
             root=root,
             runtime_dir=runtime_dir,
             api_server=(server.hostname or "127.0.0.1", server.port or 443),
             longest_back_off=timedelta(seconds=config.max_container_restart_period),
         )
-        pods = await enter(PodWorkers(deps))
+        pods = PodWorkers(deps)
+        await pods.start()
 
         # Only now, with its pods admitted again, does the node answer questions about them.
         serves_allocated = gates["KubeletAllocatedPodsEndpoint"]

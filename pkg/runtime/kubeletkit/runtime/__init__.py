@@ -1,25 +1,143 @@
-"""Runs the built-in node's containers: the `Runtime` Protocol, and `CrunRuntime` behind it."""
+"""What the node asks of a container runtime, in the words of the CRI.
 
-from kubeletkit.runtime.crun import CrunRuntime
-from kubeletkit.runtime.execution import Execution
-from kubeletkit.runtime.interface import (
-    Container,
-    ContainerConfig,
-    RunContainerOptions,
-    Runtime,
-    SandboxConfig,
-    StartFailure,
-)
-from kubeletkit.runtime.logs import LogReader
+The node decides: it resolves images, variables and volumes, and says when to start and stop. The
+runtime carries that out and remembers the outcome. It reads a pod only for its namespaces, security
+context and terminal, and never talks to the API server. `crun.CrunRuntime` implements it.
+"""
 
-__all__ = [
-    "Container",
-    "ContainerConfig",
-    "CrunRuntime",
-    "Execution",
-    "LogReader",
-    "RunContainerOptions",
-    "Runtime",
-    "SandboxConfig",
-    "StartFailure",
-]
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Protocol, Self
+
+from kubeletkit.core import KubeletKitError
+from kubeletkit.images import Image
+from kubeletkit.internal.cdi import ContainerEdits, Mount
+from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.model import Json
+
+if TYPE_CHECKING:
+    from kubeletkit.runtime.execution import Execution
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    """One run of a container. Each restart is another, with the next `attempt`."""
+
+    id: str
+    pod_uid: str
+    name: str
+    attempt: int
+    image: str
+    """As the pod spelled it."""
+    started_at: datetime
+    image_id: str = ""
+    finished_at: datetime | None = None
+    exit_code: int | None = None
+    reason: str = ""
+    """Once it has ended: Completed, Error, OOMKilled, StartError, or Unknown after a reboot."""
+    message: str = ""
+    log_path: str = field(default="", compare=False)
+
+    @property
+    def running(self) -> bool:
+        return self.exit_code is None
+
+
+@dataclass(frozen=True, slots=True)
+class RunContainerOptions:
+    """What the node's managers decided for a container, beyond its spec."""
+
+    edits: ContainerEdits = field(default_factory=ContainerEdits)
+    """From device plugins. The pod's own variables win over these, and CDI's over both."""
+    cdi_devices: Sequence[str] = ()
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    cpus: frozenset[int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxConfig:
+    pod: Json
+    hostname: str
+    etc_hosts: str
+    limits: Limits
+    relay: tuple[str, int]
+    """A host and port that a pod with its own network reaches at that port of its loopback."""
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerConfig:
+    pod: Json
+    container: Json
+    image: Image
+    args: Sequence[str]
+    env: Mapping[str, str]
+    mounts: Sequence[Mount]
+    oom_score_adj: int
+    options: RunContainerOptions
+
+
+class StartFailure(KubeletKitError):
+    """No container was made. `reason` is the kubelet's word for it; a retry may succeed."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+    @classmethod
+    def config(cls, message: str) -> Self:
+        return cls("CreateContainerConfigError", message)
+
+    @classmethod
+    def create(cls, message: str) -> Self:
+        return cls("CreateContainerError", message)
+
+
+class Runtime(AbstractAsyncContextManager[object], Protocol):
+    """Entering adopts the containers that exist; leaving lets them run on.
+
+    A sandbox is named by its pod's UID. A call about what has gone already does nothing.
+    """
+
+    enforces_limits: bool
+    rootless: bool
+    """Every container and file has the one user and group that the node has."""
+
+    def list_pod_sandboxes(self) -> set[str]:
+        """All that have not been removed, even from before a restart of the node."""
+
+    async def run_pod_sandbox(self, config: SandboxConfig) -> None:
+        """Make the pod's cgroup and namespaces, or adopt them. Raises `StartFailure`."""
+
+    async def stop_pod_sandbox(self, uid: str) -> None:
+        """Kill what still runs, and delete the pod's directory in memory. Logs and records stay."""
+
+    async def remove_pod_sandbox(self, uid: str) -> None:
+        """Stop it, and delete the pod's directory on disk too."""
+
+    def list_containers(self, uid: str, name: str) -> list[Container]:
+        """The last two runs, oldest first."""
+
+    async def start_container(self, config: ContainerConfig) -> Container:
+        """Raises `StartFailure`, but a program that cannot be executed is a run that has ended."""
+
+    async def stop_container(self, container: Container, grace: float) -> None:
+        """Ask it to stop, and kill it after `grace` seconds. Returns once it has ended."""
+
+    async def wait_container(self, container: Container) -> None:
+        """Return once it has ended, and its log is complete."""
+
+    def exec(
+        self, container: Container, command: Sequence[str], *, stdin: bool, tty: bool
+    ) -> AbstractAsyncContextManager["Execution"]:
+        """Run `command` in it. Leaving the block kills the command."""
+
+    async def update_resources(self, uid: str, name: str | None, limits: Limits) -> None:
+        """Set the limits of a running container, or of the whole pod for None."""
+
+    def update_cpuset(self, uid: str, name: str, cpus: frozenset[int]) -> None: ...
+
+    def memory_usage(self, uid: str, name: str | None) -> int | None:
+        """Bytes that a container, or the pod, uses. None if unknown; 0 if nothing is enforced."""

@@ -10,8 +10,7 @@ from kubeletkit.images.host import DEFAULT_PATH
 from kubeletkit.internal import cdi as _cdi
 from kubeletkit.internal import model
 from kubeletkit.internal.cgroups import Cgroup
-from kubeletkit.runtime import mounts, rootfs
-from kubeletkit.runtime.interface import ContainerConfig, StartFailure
+from kubeletkit.runtime import ContainerConfig, StartFailure, mounts, rootfs
 from kubeletkit.runtime.records import Files
 from kubeletkit.runtime.sandbox import Sandbox
 from kubeletkit.runtime.security import Privileges, security
@@ -48,7 +47,7 @@ class Assembler:
             devices, closed = mounts.split_closed(devices)
             asked = [*(mounts.without_devices(mount, devices) for mount in asked), *closed]
         binds, nodes = mounts.device_files(devices, may_make=not rootless)
-        own = self._own_mounts(config, sandbox, files, cgroup)
+        own = _own_mounts(config, sandbox, files, cgroup)
         if rights.privileged:
             own += mounts.host_devices()
         root = rootfs.create(image, files.rootfs, rootless=rootless)
@@ -81,19 +80,20 @@ class Assembler:
             },
         )
 
-    def _own_mounts(
-        self, config: ContainerConfig, sandbox: Sandbox, files: Files, cgroup: Cgroup | None
-    ) -> list[_cdi.Mount]:
-        spec = config.pod["spec"]
-        files.termination_log.touch()
-        files.termination_log.chmod(0o666)
-        message_path = config.container.get("terminationMessagePath") or "/dev/termination-log"
-        own = [
-            mounts.bind("/dev/shm" if spec.get("hostIPC") else sandbox.shm, "/dev/shm"),
-            mounts.bind(sandbox.hosts, "/etc/hosts"),
-            mounts.bind(files.termination_log, message_path),
-        ]
-        if spec.get("hostNetwork") and os.path.exists("/etc/resolv.conf"):
-            copy = shutil.copy("/etc/resolv.conf", files.directory)
-            own.append(mounts.bind(copy, "/etc/resolv.conf"))
-        return [*own, *(mounts.cgroup_mounts(cgroup) if cgroup else ())]
+
+def _own_mounts(
+    config: ContainerConfig, sandbox: Sandbox, files: Files, cgroup: Cgroup | None
+) -> list[_cdi.Mount]:
+    spec = config.pod["spec"]
+    files.termination_log.touch()
+    files.termination_log.chmod(0o666)
+    message_path = config.container.get("terminationMessagePath") or "/dev/termination-log"
+    own = [
+        mounts.bind("/dev/shm" if spec.get("hostIPC") else sandbox.shm, "/dev/shm"),
+        mounts.bind(sandbox.hosts, "/etc/hosts"),
+        mounts.bind(files.termination_log, message_path),
+    ]
+    if spec.get("hostNetwork") and os.path.exists("/etc/resolv.conf"):
+        copy = shutil.copy("/etc/resolv.conf", files.directory)
+        own.append(mounts.bind(copy, "/etc/resolv.conf"))
+    return [*own, *(mounts.cgroup_mounts(cgroup) if cgroup else ())]

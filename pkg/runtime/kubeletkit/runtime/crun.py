@@ -23,16 +23,17 @@ from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, curved_weig
 from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.runtime import hierarchy, rootfs
-from kubeletkit.runtime.assembly import Assembler
-from kubeletkit.runtime.execution import Execution, execute
-from kubeletkit.runtime.interface import (
+from kubeletkit.runtime import (
     Container,
     ContainerConfig,
     Runtime,
     SandboxConfig,
     StartFailure,
+    hierarchy,
+    rootfs,
 )
+from kubeletkit.runtime.assembly import Assembler
+from kubeletkit.runtime.execution import Execution, execute
 from kubeletkit.runtime.launcher import Launcher
 from kubeletkit.runtime.sandbox import Run, Sandbox, discard
 from kubeletkit.runtime.security import own_privileges

@@ -33,9 +33,8 @@ class Execution:
         self._scratch = scratch
         self._streams = streams
         self._terminal = False
-        self._readers: dict[int, asyncio.Event] = {}
         self._crun = crun
-        self._exit = asyncio.ensure_future(self._ended())
+        self._exit = asyncio.ensure_future(crun.wait())
 
     async def read(self, stream: int) -> bytes:
         """The next output. Empty at its end, or once the process has ended and all is read."""
@@ -48,13 +47,7 @@ class Execution:
                     break
             except OSError:  # A terminal reports its end as an error.
                 break
-            loop, ready = asyncio.get_running_loop(), asyncio.Event()
-            self._readers[stream] = ready
-            loop.add_reader(self._streams[stream], ready.set)
-            try:
-                await ready.wait()
-            finally:
-                loop.remove_reader(self._streams[stream])
+            await self._readable_or_ended(self._streams[stream])
         return b""
 
     async def write(self, data: bytes) -> None:
@@ -86,27 +79,24 @@ class Execution:
 
     async def wait(self) -> int:
         """The exit code. Raises if the program could not be started."""
-        code = await asyncio.shield(self._exit)
+        code = await asyncio.shield(self._exit) or 0
         with suppress(OSError):
             if code and (said := (self._scratch / "log").read_text(errors="replace").strip()):
                 cause = said.splitlines()[-1].split(": ", 1)[-1]
                 raise KubeletKitError(f"OCI runtime exec failed: {cause}")
         return code
 
-    async def _ended(self) -> int:
-        code = await self._crun.wait()
-        for ready in self._readers.values():
-            ready.set()
-        return code or 0
+    async def _readable_or_ended(self, descriptor: int) -> None:
+        ready = asyncio.ensure_future(readable(descriptor))
+        try:
+            await asyncio.wait([ready, self._exit], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ready.cancel()
+            await asyncio.wait([ready])
 
     async def _take_terminal(self, console: socket.socket) -> None:
         """crun makes the terminal inside the container, and sends us its other end."""
-        connected = asyncio.ensure_future(readable(console.fileno()))
-        try:
-            await asyncio.wait([connected, self._exit], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            connected.cancel()
-            await asyncio.wait([connected])
+        await self._readable_or_ended(console.fileno())
         with suppress(BlockingIOError), console.accept()[0] as connection:
             await readable(connection.fileno())
             for master in socket.recv_fds(connection, 4096, 1)[1]:

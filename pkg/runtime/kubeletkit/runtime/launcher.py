@@ -12,10 +12,9 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.store import CorruptCheckpoint
-from kubeletkit.runtime import hierarchy
+from kubeletkit.runtime import Container, ContainerConfig, SandboxConfig, StartFailure, hierarchy
 from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.bundles import Bundle, Live, RuntimeRefusal
-from kubeletkit.runtime.interface import Container, ContainerConfig, SandboxConfig, StartFailure
 from kubeletkit.runtime.records import Record
 from kubeletkit.runtime.sandbox import Run, Sandbox, discard
 from kubeletkit.runtime.spec import oci_spec

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kubeletkit.internal.cdi import DeviceNode, Mount
 from kubeletkit.internal.cgroups import Cgroup
-from kubeletkit.runtime.interface import StartFailure
+from kubeletkit.runtime import StartFailure
 from kubeletkit.runtime.spec import clean
 
 _ALWAYS_ALLOWED = {f"/dev/{n}" for n in ("null", "zero", "full", "random", "urandom", "tty")}

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.runtime import logs
-from kubeletkit.runtime.interface import Container
+from kubeletkit.runtime import Container, logs
 
 _MAX_MESSAGE_BYTES = 4096
 _MESSAGE_FROM_LOG_LINES = 80

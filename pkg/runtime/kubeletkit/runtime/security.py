@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kubeletkit.internal import model
 from kubeletkit.internal.model import Json
-from kubeletkit.runtime.interface import StartFailure
+from kubeletkit.runtime import StartFailure
 
 # In the order of their bits.
 CAPABILITIES = (

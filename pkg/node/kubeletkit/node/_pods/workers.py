@@ -3,12 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Collection
-from typing import Self
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.kube import ApiError, Informer, url
 from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
-from kubeletkit.internal.tasks import Backoff, Tasks
+from kubeletkit.internal.tasks import Backoff
 from kubeletkit.node._pods.dependencies import Dependencies
 from kubeletkit.node._pods.worker import PodWorker
 
@@ -18,15 +17,12 @@ _HOUSEKEEPING_SECONDS = 60.0
 
 
 class PodWorkers:
-    """Entering admits the pods that are already bound. Leaving lets their containers run on."""
-
     def __init__(self, deps: Dependencies) -> None:
         self._deps = deps
         self._cm = deps.container_manager
         self._workers: dict[str, PodWorker] = {}
         self._arrivals: asyncio.Queue[PodWorker] = asyncio.Queue()
         self._recovered = False
-        self._tasks = Tasks()
         self._informer = Informer(
             deps.client,
             url("pods"),
@@ -35,21 +31,13 @@ class PodWorkers:
             fieldSelector=f"spec.nodeName={deps.node.name}",
         )
 
-    async def __aenter__(self) -> Self:
-        await self._tasks.__aenter__()
-        try:
-            self._tasks.spawn(self._informer.run())
-            await self._informer.synced.wait()
-            await self._recover()
-        except BaseException:
-            await self.__aexit__()
-            raise
-        self._tasks.spawn(self._admit_arrivals())
-        self._tasks.spawn(self._housekeeping())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._tasks.__aexit__(None, None, None)
+    async def start(self) -> None:
+        """Returns once the pods that are already bound have been admitted."""
+        self._deps.tasks.spawn(self._informer.run())
+        await self._informer.synced.wait()
+        await self._recover()
+        self._deps.tasks.spawn(self._admit_arrivals())
+        self._deps.tasks.spawn(self._housekeeping())
 
     def all(self) -> Collection[Json]:
         return self._informer.objects.values()
@@ -100,7 +88,7 @@ class PodWorkers:
 
     def _launch(self, worker: PodWorker) -> None:
         self._cm.update(worker.pod)
-        task = self._tasks.spawn(worker.run())
+        task = self._deps.tasks.spawn(worker.run())
         task.add_done_callback(lambda _: self._workers.pop(uid(worker.pod)))
 
     async def _housekeeping(self) -> None:

@@ -1,5 +1,121 @@
-"""The node's HTTPS port, where the API server sends `kubectl logs` and `kubectl exec`."""
+"""The node's HTTPS port, for logs and exec. Callers need a certificate from the client CA."""
 
-from kubeletkit.node._server.https import serve
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import partial
 
-__all__ = ["serve"]
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kubeletkit.core import KubeletKitError, UsageError
+from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.node._server.execution import serve_exec
+from kubeletkit.node._server.logs import serve_logs
+from kubeletkit.node.config import KubeletConfig
+from kubeletkit.runtime import Runtime
+
+_CONTAINER = "{namespace}/{pod}/{container}"
+
+
+@asynccontextmanager
+async def serve(
+    config: KubeletConfig,
+    runtime: Runtime,
+    find_pod: Callable[[str, str], Json | None],
+    routes: Iterable[web.AbstractRouteDef] = (),
+) -> AsyncIterator[int]:
+    """Serve logs, exec, the node's own endpoints and `routes`. Yields the port."""
+
+    async def with_container(
+        handler: Callable[..., Awaitable[web.StreamResponse]], request: web.Request
+    ) -> web.StreamResponse:
+        name, container = request.match_info["pod"], request.match_info["container"]
+        pod = find_pod(request.match_info["namespace"], name)
+        if pod is None:
+            raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
+        if all(each["name"] != container for each in all_containers(pod)):
+            raise web.HTTPNotFound(text=f'container "{container}" not found in pod "{name}"')
+        return await handler(runtime, pod, runtime.list_containers(uid(pod), container), request)
+
+    tls = _tls(config)
+    app = web.Application(middlewares=[_guard])
+    app.add_routes(
+        [
+            web.get("/healthz", _healthz),
+            web.get("/configz", partial(_configz, config)),
+            web.get("/debug/tasks", _tasks),
+            web.get(f"/containerLogs/{_CONTAINER}", partial(with_container, serve_logs)),
+            web.route("*", f"/exec/{_CONTAINER}", partial(with_container, serve_exec)),
+            web.route("*", "/{verb:attach|portForward}/{rest:.*}", _not_implemented),
+            *routes,
+        ]
+    )
+    # A followed log or a shell never ends by itself, so shutting down does not wait for them.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, config.address, config.port, ssl_context=tls).start()
+        except OSError as error:
+            where = f"{config.address}:{config.port}"
+            raise KubeletKitError(f"cannot listen on {where}: {error.strerror}") from error
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+def _tls(config: KubeletConfig) -> ssl.SSLContext:
+    if not (config.tls_cert_file and config.tls_private_key_file and config.client_ca_file):
+        raise UsageError(
+            "the node's port needs tlsCertFile, tlsPrivateKeyFile and "
+            "authentication.x509.clientCAFile in the configuration"
+        )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # Optional, so that a caller with none reads "Unauthorized" and not a handshake failure.
+    tls.verify_mode = ssl.CERT_OPTIONAL
+    try:
+        tls.load_cert_chain(config.tls_cert_file, config.tls_private_key_file)
+        tls.load_verify_locations(config.client_ca_file)
+    except OSError as error:
+        files = f"{config.tls_cert_file}, {config.tls_private_key_file}, {config.client_ca_file}"
+        raise UsageError(f"cannot use the TLS files {files}: {error}") from error
+    return tls
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not request.get_extra_info("peercert"):
+        raise web.HTTPUnauthorized(text="Unauthorized\n")
+    if request.match_info.http_exception is not None:
+        raise web.HTTPNotFound(text="404 page not found\n")
+    return await handler(request)
+
+
+async def _healthz(_request: web.Request) -> web.Response:
+    return web.Response(text="ok")
+
+
+async def _configz(config: KubeletConfig, _request: web.Request) -> web.Response:
+    """The settings that decide what a pod gets, under the kubelet's names."""
+    settings = {
+        "cpuManagerPolicy": config.cpu_manager_policy,
+        "memoryManagerPolicy": "None",
+        "topologyManagerPolicy": config.topology_manager_policy,
+        "topologyManagerScope": config.topology_manager_scope,
+        "maxPods": config.max_pods,
+        "featureGates": dict(config.feature_gates),
+    }
+    return web.json_response({"kubeletconfig": settings})
+
+
+async def _tasks(_request: web.Request) -> web.Response:
+    """What the node is doing, as a kubelet's goroutine dump shows."""
+    names = (getattr(task.get_coro(), "__qualname__", "?") for task in asyncio.all_tasks())
+    return web.Response(text="".join(f"{name}\n" for name in sorted(names)))
+
+
+async def _not_implemented(request: web.Request) -> web.Response:
+    verb = request.match_info["verb"]
+    raise web.HTTPNotImplemented(text=f"the built-in node has no {verb}: use logs or exec")

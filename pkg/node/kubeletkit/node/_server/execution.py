@@ -9,8 +9,8 @@ from aiohttp import WSMsgType, web
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.node._server.lookup import FindPod, find_runs
-from kubeletkit.runtime import Execution, Runtime
+from kubeletkit.runtime import Container, Runtime
+from kubeletkit.runtime.execution import Execution
 
 _PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE = range(5)
@@ -18,9 +18,8 @@ _CLOSE = 255
 
 
 async def serve_exec(
-    runtime: Runtime, find_pod: FindPod, request: web.Request
+    runtime: Runtime, _pod: Json, runs: list[Container], request: web.Request
 ) -> web.StreamResponse:
-    _, runs = find_runs(runtime, find_pod, request)
     if not (runs and runs[-1].running):
         raise web.HTTPNotFound(text=f'container not found ("{request.match_info["container"]}")')
     command = request.query.getall("command", [])

@@ -15,8 +15,8 @@ from asyncinotify import Inotify, Mask
 from kubeletkit.core import UsageError
 from kubeletkit.internal.model import Json, name
 from kubeletkit.internal.tasks import Signal, Tasks
-from kubeletkit.node._server.lookup import FindPod, find_runs
-from kubeletkit.runtime import Container, LogReader, Runtime
+from kubeletkit.runtime import Container, Runtime
+from kubeletkit.runtime.logs import LogReader
 
 _LONGEST_AGO = 10**10
 
@@ -70,9 +70,8 @@ def choose_run(pod: Json, container: str, runs: Sequence[Container], previous: b
 
 
 async def serve_logs(
-    runtime: Runtime, find_pod: FindPod, request: web.Request
+    runtime: Runtime, pod: Json, runs: Sequence[Container], request: web.Request
 ) -> web.StreamResponse:
-    pod, runs = find_runs(runtime, find_pod, request)
     response = web.StreamResponse(headers={"Content-Type": "text/plain"})
     with ExitStack() as stack:
         try:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.kube import Client, Informer, url
@@ -13,12 +12,18 @@ from kubeletkit.internal.tasks import Tasks
 _SYNC_SECONDS = 10
 
 
-@dataclass(frozen=True, slots=True)
 class Watched:
-    kind: str
-    informer: Informer
-    task: asyncio.Task[None]
-    listeners: list[Callable[[], None]]
+    def __init__(self, client: Client, tasks: Tasks, kind: str, namespace: str, name: str) -> None:
+        self.kind = kind
+        self.listeners: list[Callable[[], None]] = []
+        # By name, because a node may read only the objects that its pods use.
+        path, selector = url(f"{kind}s", namespace), f"metadata.name={name}"
+        self.informer = Informer(client, path, self._changed, max_delay=2.0, fieldSelector=selector)
+        self.task = tasks.spawn(self.informer.run())
+
+    def _changed(self, _old: Json | None, _new: Json | None) -> None:
+        for listener in self.listeners:
+            listener()
 
     async def current(self) -> Json | None:
         try:
@@ -42,17 +47,7 @@ class ObjectCache:
     ) -> Iterator[Watched]:
         key = (kind, namespace, name)
         if key not in self._watched:
-            listeners: list[Callable[[], None]] = []
-
-            def changed(_old: Json | None, _new: Json | None) -> None:
-                for listener in listeners:
-                    listener()
-
-            # By name, because a node may read only the objects that its pods use.
-            path, selector = url(f"{kind}s", namespace), f"metadata.name={name}"
-            informer = Informer(self._client, path, changed, max_delay=2.0, fieldSelector=selector)
-            task = self._tasks.spawn(informer.run())
-            self._watched[key] = Watched(kind, informer, task, listeners)
+            self._watched[key] = Watched(self._client, self._tasks, *key)
         watched = self._watched[key]
         watched.listeners.append(on_change)
         try:
