@@ -3,13 +3,10 @@
 import asyncio
 import ssl
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import aiohttp
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from kubeletkit.core import UsageError
 from kubeletkit.node._server import serve
@@ -17,23 +14,12 @@ from kubeletkit.node._server.logs import choose_run
 from kubeletkit.node.config import KubeletConfig
 from kubeletkit.runtime import Container
 
+from .certificates import self_signed
+
 NOW = datetime.now(UTC)
 ENDED = Container("first", "u", "c", 0, "image", NOW, exit_code=1)
 RUNNING = Container("second", "u", "c", 1, "image", NOW)
 POD = {"metadata": {"name": "p", "uid": "u"}, "spec": {"containers": [{"name": "c"}]}}
-
-
-def self_signed(path):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string(f"CN={path.name}")
-    day = timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, NOW - day, NOW + day)
-    pem = serialization.Encoding.PEM
-    path.write_bytes(
-        builder.sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return path
 
 
 class Node:
