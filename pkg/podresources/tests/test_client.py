@@ -22,7 +22,7 @@ from kubeletkit.podresources import (
     Resources,
     Unavailable,
     Unsupported,
-    _transport,
+    _connection,
 )
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
@@ -210,7 +210,7 @@ async def test_a_reply_of_20_megabytes_is_read(kubelet, client):
 async def test_a_reply_past_the_limit_is_not_taken_for_the_rate_limit(
     kubelet, connect, monkeypatch
 ):
-    monkeypatch.setattr(_transport, "MAX_REPLY", 100)
+    monkeypatch.setattr(_connection, "MAX_REPLY", 100)
     kubelet.lists(pod("a" * 200))
     async with connect(kubelet.paths) as client:
         with pytest.raises(KubeletKitError, match="larger than max"):
@@ -231,9 +231,11 @@ async def test_a_call_waits_for_a_restarting_kubelet(kubelet, client):
     noticed = asyncio.Event()
     loop = asyncio.get_running_loop()
 
+    explain = _connection.obstacle
+
     def obstacle(path):
         loop.call_soon_threadsafe(noticed.set)
-        return _transport.obstacle(path)
+        return explain(path)
 
     with mock.patch("kubeletkit.podresources._connection.obstacle", obstacle):
         call = asyncio.ensure_future(client.list())
@@ -267,13 +269,13 @@ async def test_a_client_that_came_too_early_works_once_the_kubelet_is_up(connect
 
 def test_each_obstacle_has_its_own_advice(short_tmp):
     (short_tmp / "file").touch()
-    assert "is not a usable socket" in _transport.obstacle(short_tmp / "file")
+    assert "is not a usable socket" in _connection.obstacle(short_tmp / "file")
     with socket.socket(socket.AF_UNIX) as left_behind:
         left_behind.bind(str(short_tmp / "stale"))
-    assert "nothing listens" in _transport.obstacle(short_tmp / "stale")
+    assert "nothing listens" in _connection.obstacle(short_tmp / "stale")
     # Root passes every permission check, so the refusal has to be injected.
     with mock.patch.object(socket.socket, "connect", side_effect=PermissionError):
-        assert "run as root" in _transport.obstacle(short_tmp / "stale")
+        assert "run as root" in _connection.obstacle(short_tmp / "stale")
 
 
 async def test_a_kubelet_that_hangs_ends_in_a_timeout(connect, short_tmp):

@@ -50,7 +50,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Closes the connection, as leaving `async with` does."""
-        self._connection.transport.close()
+        self._connection.close()
 
     async def list(self, *, api: Api | None = None) -> tuple[Pod, ...]:
         """The active pods by namespace and name, those that hold nothing included.

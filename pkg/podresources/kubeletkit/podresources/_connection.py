@@ -1,25 +1,35 @@
-"""One call to the kubelet, tried again for as long as that can help."""
+"""One call to the kubelet, tried again for as long as that can help.
+
+The channel is a plain one, not grpc.aio's. That has one completion queue for the process, and logs
+errors once two event loops read it; and a blocking client has a loop of its own.
+"""
 
 import asyncio
+import errno
+import socket
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
-from grpc import StatusCode
+from grpc import Channel, RpcError, StatusCode, UnaryUnaryMultiCallable
 
 from kubeletkit.core import KubeletKitError
+from kubeletkit.internal.rpc import blocking_channel
 from kubeletkit.internal.tasks import Backoff
 from kubeletkit.podresources._errors import PodNotFound, Unavailable, Unsupported
-from kubeletkit.podresources._transport import CallFailed, Transport, obstacle
 
 Reply = TypeVar("Reply", bound=Message)
+
+MAX_REPLY = 256 * 2**20
+"""Busy nodes pass gRPC's default of 4 MiB, and even the 16 MiB that Go clients allow."""
 
 
 class Connection:
     def __init__(self, socket: Path, timeout: float) -> None:
         self.socket = socket
-        self.transport = Transport(socket)
+        self._channel: Channel | None = None
         self._timeout = timeout
         self._has_answered = False
 
@@ -29,49 +39,89 @@ class Connection:
         backoff = Backoff(first=0.02, most=0.5)
         while True:
             try:
-                reply = await self.transport.call(
-                    method, request.SerializeToString(), deadline - time.monotonic()
-                )
+                reply = await self._attempt(method, request, deadline - time.monotonic())
                 self._has_answered = True
                 return reply_type.FromString(reply)
             except DecodeError as error:
                 raise KubeletKitError(f"{self.socket} sent a reply that cannot be read") from error
-            except CallFailed as failure:
+            except RpcError as failure:
                 passing = self._passing_trouble(method, failure)
                 delay = backoff.next()
                 if time.monotonic() + 2 * delay >= deadline:
                     raise Unavailable(passing) from failure
             await asyncio.sleep(delay)
 
-    def _passing_trouble(self, method: str, failure: CallFailed) -> str:
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+
+    async def _attempt(self, method: str, request: Message, seconds: float) -> bytes:
+        self._channel = self._channel or blocking_channel(self.socket, max_message=MAX_REPLY)
+        ended: Future[object] = Future()
+        ended.set_running_or_notify_cancel()  # Only gRPC may settle it.
+        rpc: UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        call = rpc.future(request.SerializeToString(), timeout=seconds)
+        call.add_done_callback(ended.set_result)
+        try:
+            await asyncio.wrap_future(ended)
+            return call.result()
+        finally:
+            call.cancel()
+
+    def _passing_trouble(self, method: str, failure: RpcError) -> str:
         """Describes a failure that may pass, and raises any other."""
-        if failure.code is StatusCode.DEADLINE_EXCEEDED:
+        code, text = failure.code(), failure.details() or failure.code().name
+        if code is StatusCode.DEADLINE_EXCEEDED:
             return f"the kubelet at {self.socket} did not answer within {self._timeout:g} s"
         # A server that is stopping cancels the calls in flight.
-        if failure.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
+        if code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
             cause = obstacle(self.socket)
-            problem = f"cannot reach the kubelet: {cause or f'{self.socket}: {failure}'}"
+            problem = f"cannot reach the kubelet: {cause or f'{self.socket}: {text}'}"
             # If it has never answered, a wrong path is likelier than a restart.
             if cause and not self._has_answered:
                 raise Unavailable(problem) from failure
             return problem
         self._has_answered = True
         # An oversized reply has the same code, and will not shrink.
-        if failure.code is StatusCode.RESOURCE_EXHAUSTED and "rate limit" in str(failure):
+        if code is StatusCode.RESOURCE_EXHAUSTED and "rate limit" in text:
             return (
-                f"the kubelet at {self.socket} keeps answering '{failure}'; "
+                f"the kubelet at {self.socket} keeps answering '{text}'; "
                 "its clients share 100 calls a second, so look for one that calls in a loop"
             )
-        raise self._refusal(method.rpartition("/")[2], failure) from failure
+        raise self._refusal(method.rpartition("/")[2], code, text) from failure
 
-    def _refusal(self, call: str, failure: CallFailed) -> KubeletKitError:
+    def _refusal(self, call: str, code: StatusCode, text: str) -> KubeletKitError:
         # The kubelet gives its own errors the code UNKNOWN, so only their text tells them apart.
-        text = str(failure)
-        if failure.code is StatusCode.UNIMPLEMENTED:
+        if code is StatusCode.UNIMPLEMENTED:
             return Unsupported(f"the server at {self.socket} does not have {call}: {text}")
-        if call == "Get" and (failure.code is StatusCode.NOT_FOUND or text.endswith("not found")):
+        if call == "Get" and (code is StatusCode.NOT_FOUND or text.endswith("not found")):
             return PodNotFound(text)
         if call != "List" and text.endswith("disabled"):
             gate = "KubeletPodResources" + call.removesuffix("Resources")
             return Unsupported(f"{text}; turn on the kubelet's feature gate {gate}")
         return KubeletKitError(f"{call} failed at {self.socket}: {text}")
+
+
+def obstacle(path: Path) -> str | None:
+    """Why no connection can be made to `path`, if so. gRPC's own text buries the cause."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except BlockingIOError:
+        return None
+    except PermissionError:
+        return f"permission denied on {path}; the kubelet lets only root in, so run as root"
+    except (FileNotFoundError, NotADirectoryError):
+        return (
+            f"{path} does not exist; if a kubelet runs here with another --root-dir, pass that as "
+            "--kubelet-root or $KUBELET_ROOT, and in a pod, mount the pod-resources directory"
+        )
+    except OSError as error:
+        if error.errno == errno.ECONNREFUSED and path.is_socket():
+            return (
+                f"nothing listens on {path}; the kubelet is down, or it has restarted and this "
+                "container mounts the socket in place of its directory"
+            )
+        return f"{path} is not a usable socket: {error.strerror}"
+    return None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kubeletkit.core import UsageError
 from kubeletkit.internal import plugin_edits as plugin
@@ -246,7 +246,7 @@ def _each(
     name = kind.__name__ + (" (of kubeletkit.deviceplugin or kubeletkit.dra)" if convert else "")
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise CdiError(f"{what} must be a list of {name}, not {type(values).__name__}")
-    items = tuple(map(convert, values) if convert else values)
+    items: tuple[Any, ...] = tuple(map(convert, values) if convert else values)
     for item in items:
         if not isinstance(item, kind):
             problem = f"must hold only {kind.__name__}, not {type(item).__name__}"
