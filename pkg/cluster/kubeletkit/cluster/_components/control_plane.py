@@ -8,7 +8,6 @@ from kubeletkit.cluster._components.component import (
     SERVICE_RANGE,
     Answers,
     Component,
-    Condition,
     Exists,
     Listens,
 )
@@ -45,6 +44,11 @@ _CONTROLLERS = (
 
 # A pod that started before this Service exists would not be told where the API server is.
 _API_SERVICE = Answers("/api/v1/namespaces/default/services/kubernetes")
+# With these a pod can be created at once, while the controller manager is still starting.
+_SERVICE_ACCOUNTS = [
+    Exists(f"/api/v1/namespaces/{namespace}/serviceaccounts", {"metadata": {"name": "default"}})
+    for namespace in ("default", "kube-system")
+]
 
 
 def etcd(setup: Setup) -> Component:
@@ -78,6 +82,15 @@ def api_server(setup: Setup) -> Component:
     pki, run = setup.folder.pki, setup.folder.path / "run"
     egress = setup.folder.config("egress.json")
     admission = podgroups.admission_files(setup)
+    connection = {
+        "proxyProtocol": "HTTPConnect",
+        "transport": {"uds": {"udsName": str(setup.folder.egress_socket)}},
+    }
+    selector = {
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [{"name": "cluster", "connection": connection}],
+    }
     gates = setup.kubernetes_gates
     for node in nodes(setup):
         gates |= node.api_server_gates
@@ -125,10 +138,10 @@ def api_server(setup: Setup) -> Component:
             ),
             *gates_flag(gates),
         ),
-        files={egress: _egress_configuration(setup), **admission},
+        files={egress: json.dumps(selector), **admission},
         directory=run,
         after=(Listens(run / _ETCD_CLIENTS),),
-        ready=(API_READY, _API_SERVICE, *_service_accounts()),
+        ready=(API_READY, _API_SERVICE, *_SERVICE_ACCOUNTS),
         grace=1.0,  # It keeps no state, and would wait a minute for open watches to end.
     )
 
@@ -205,25 +218,3 @@ def claim_controller(setup: Setup) -> Component:
         after=(podgroups.SERVED if groups else API_READY,),
         grace=1.0,
     )
-
-
-def _egress_configuration(setup: Setup) -> str:
-    connection = {
-        "proxyProtocol": "HTTPConnect",
-        "transport": {"uds": {"udsName": str(setup.folder.egress_socket)}},
-    }
-    return json.dumps(
-        {
-            "apiVersion": "apiserver.k8s.io/v1beta1",
-            "kind": "EgressSelectorConfiguration",
-            "egressSelections": [{"name": "cluster", "connection": connection}],
-        }
-    )
-
-
-def _service_accounts() -> list[Condition]:
-    """Lets a pod be created at once, while the controller manager is still starting."""
-    return [
-        Exists(f"/api/v1/namespaces/{namespace}/serviceaccounts", {"metadata": {"name": "default"}})
-        for namespace in ("default", "kube-system")
-    ]

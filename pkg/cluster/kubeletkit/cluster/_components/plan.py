@@ -8,17 +8,16 @@ from kubeletkit.cluster.record import Setup
 
 def plan(setup: Setup) -> dict[str, Component]:
     """Returns the components by name, each after those that it depends on."""
-    declarations = [
-        control_plane.etcd,
-        control_plane.api_server,
-        control_plane.scheduler,
-        control_plane.controller_manager,
+    components = [
+        control_plane.etcd(setup),
+        control_plane.api_server(setup),
+        control_plane.scheduler(setup),
+        control_plane.controller_manager(setup),
     ]
     if podgroups.is_wanted(setup):
-        declarations += [podgroups.layer]
+        components += [podgroups.layer(setup)]
     if control_plane.has_our_claim_controller(setup):
-        declarations += [control_plane.claim_controller]
-    components = [declare(setup) for declare in declarations]
+        components += [control_plane.claim_controller(setup)]
     for node in nodes(setup):
         components += node.components(setup)
     return {component.name: component for component in components}

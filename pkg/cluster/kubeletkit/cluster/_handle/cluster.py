@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._components.node import FIRST_NODE, Node
-from kubeletkit.cluster._components.nodes import node_named
+from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle import control, prepare
@@ -160,7 +160,8 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
-        prepare.check_nodes(options, setup.cgroups)
+        for node in nodes(setup):
+            node.check(options, node.cgroups)
         await prepare.check_gates(dataclasses.replace(setup, options=options))
         await self._ask(do="start", options=to_json(options))
 

@@ -5,7 +5,6 @@ import os
 import random
 import socket
 import sys
-from collections.abc import Mapping
 
 from kubeletkit.cluster import _cgroups, programs
 from kubeletkit.cluster._components.nodes import back_ends
@@ -24,7 +23,8 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
         raise ClusterError("a local cluster needs Linux")
     folder.check_path()
     cgroups = _cgroups.choose() if options.node else {}
-    check_nodes(options, cgroups)
+    for back_end in back_ends(options):
+        back_end.check(options, cgroups)
     found = await programs.find_programs(options)
     version = programs.KUBERNETES
     if options.kubernetes_bin:
@@ -44,11 +44,6 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
         raise UsageError(f"Kubernetes {version} is too old; the oldest is 1.{releases.OLDEST[1]}")
     await check_gates(setup)
     return setup
-
-
-def check_nodes(options: ClusterOptions, cgroups: Mapping[str, str]) -> None:
-    for back_end in back_ends(options):
-        back_end.check(options, cgroups)
 
 
 async def check_gates(setup: Setup) -> None:

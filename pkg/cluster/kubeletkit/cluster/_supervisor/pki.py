@@ -4,9 +4,7 @@ import base64
 import datetime
 import ipaddress
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -16,6 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from kubeletkit.cluster._components.component import SERVICE_IP
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster.record import Setup
+from kubeletkit.internal.store import write_atomic
 
 _PEM = serialization.Encoding.PEM
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -48,18 +47,22 @@ def create(setup: Setup) -> None:
         pki / "front-proxy-client": _issue("front-proxy-client", front_proxy),
         pki / "extension": _issue("extension", authority, hosts=(*_LOOPBACK, "*.kube-system.svc")),
     }
+    files = {
+        pki / "ca.crt": authority.certificate_pem,
+        pki / "front-proxy-ca.crt": front_proxy.certificate_pem,
+        pki / "service-account.key": _issue("service-accounts").key_pem,
+        setup.folder.kubeconfig: _kubeconfig(setup.server, authority, admin),
+    }
     for node in nodes(setup):
         client = _issue(f"system:node:{node.name}", authority, group="system:nodes")
         server = _issue(node.name, authority, hosts=(*_LOOPBACK, node.address, node.name))
         identities |= {node.folder.pki / "node": client, node.folder.pki / "node-server": server}
-        _write(node.folder.pki / "node.kubeconfig", _kubeconfig(setup.server, authority, client))
+        files[node.folder.pki / "node.kubeconfig"] = _kubeconfig(setup.server, authority, client)
     for path, identity in identities.items():
-        _write(path.with_suffix(".crt"), identity.certificate_pem)
-        _write(path.with_suffix(".key"), identity.key_pem)
-    _write(pki / "ca.crt", authority.certificate_pem)
-    _write(pki / "front-proxy-ca.crt", front_proxy.certificate_pem)
-    _write(pki / "service-account.key", _issue("service-accounts").key_pem)
-    _write(setup.folder.kubeconfig, _kubeconfig(setup.server, authority, admin))
+        files[path.with_suffix(".crt")] = identity.certificate_pem
+        files[path.with_suffix(".key")] = identity.key_pem
+    for path, data in files.items():
+        write_atomic(path, data, sync=False)
 
 
 @dataclass(frozen=True)
@@ -136,8 +139,3 @@ def _kubeconfig(server: str, authority: _Identity, user: _Identity) -> bytes:
         "current-context": name,
     }
     return json.dumps(document, indent=1).encode()
-
-
-def _write(path: Path, data: bytes) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(data)
