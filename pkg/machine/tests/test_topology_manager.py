@@ -15,7 +15,7 @@ from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.internal.model import Hint, all_containers, is_sidecar, uid
 from kubeletkit.machine import CpuManager, ResourceConfig, TopologyManager, simulate
-from kubeletkit.machine._alignment import align
+from kubeletkit.machine._topology_manager import align
 
 NIC = "example.com/nic"
 NICS = {"n0": 0, "n1": 1, "n2": 1, "n3": 1}

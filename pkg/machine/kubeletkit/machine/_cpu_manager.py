@@ -26,7 +26,7 @@ class CpuManager(HintProvider):
     """
 
     def __init__(self, machine: Machine, config: ResourceConfig, root: Path) -> None:
-        self._policy = CpuPolicy.configured(machine, config)
+        self._policy = CpuPolicy(machine, config)
         self._checkpoint = Checkpoint(root / "cpu_manager_state", kind="cpu-manager", version=1)
         try:
             self._adopt(self._restore())

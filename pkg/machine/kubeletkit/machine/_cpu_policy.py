@@ -1,8 +1,6 @@
 """The CPU policies as pure decisions: who gets exclusive CPUs, which, and when to refuse."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
 
 from kubeletkit.core import Quantity, Rejection, UsageError
 from kubeletkit.internal.model import (
@@ -28,27 +26,24 @@ Assignments = Mapping[str, Mapping[str, Cpus]]  # by pod UID, then container nam
 NO_CPUS: Cpus = frozenset()
 
 
-@dataclass(frozen=True)
 class CpuPolicy:
     """`static`, or `none`, under which nothing is reserved and nobody is eligible."""
 
-    machine: Machine
-    name: str = "none"
-    reserved: Cpus = NO_CPUS
-    whole_cores_only: bool = False
-    strict_reservation: bool = False
-
-    @classmethod
-    def configured(cls, machine: Machine, config: ResourceConfig) -> Self:
+    def __init__(self, machine: Machine, config: ResourceConfig) -> None:
         """Raises UsageError if the reservation does not suit the policy or the machine."""
+        self.machine = machine
+        self.name = config.cpu_manager_policy
+        self.whole_cores_only = config.full_pcpus_only
+        self.strict_reservation = config.strict_cpu_reservation
         reserved = config.reserved_system_cpus
         if not reserved <= machine.cpus:
             raise UsageError(
                 f"reservedSystemCPUs: {format_cpus(reserved)} is not a subset of "
                 f"online-cpus: {format_cpus(machine.cpus)}"
             )
-        if config.cpu_manager_policy == "none":
-            return cls(machine)
+        if self.name == "none":
+            self.reserved = NO_CPUS
+            return
         count = config.reserved("cpu").value
         if not count:
             raise UsageError(
@@ -60,10 +55,7 @@ class CpuPolicy:
                 f"[cpumanager] unable to reserve the required amount of CPUs: kubeReserved and "
                 f"systemReserved ask for {count}, and the machine has {len(machine.cpus)}"
             )
-        reserved = reserved or take(machine, machine.cpus, count)
-        return cls(
-            machine, "static", reserved, config.full_pcpus_only, config.strict_cpu_reservation
-        )
+        self.reserved = reserved or take(machine, machine.cpus, count)
 
     def allocatable(self) -> Cpus:
         return self.machine.cpus - self.reserved if self.name == "static" else NO_CPUS

@@ -17,7 +17,7 @@ from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node import _server
 from kubeletkit.node._boot import Boot
-from kubeletkit.node._cm import ContainerManager
+from kubeletkit.node._cm.manager import ContainerManager
 from kubeletkit.node._lease import renew_lease
 from kubeletkit.node._node_status import NodeInfo, NodeStatusManager
 from kubeletkit.node._pods.dependencies import Dependencies, Wakeups

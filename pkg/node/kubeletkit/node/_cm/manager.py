@@ -62,11 +62,17 @@ class ContainerManager:
     ) -> None:
         self._paths = paths
         self._gates = config.feature_gates
-        self._allocatable = allocatable
+        self._node_allocatable = allocatable
         self._advertised = advertised
         self._runtime = runtime
-        self._events = events
         self._active: dict[str, Json] = {}  # by UID: admitted, and not yet released
+
+        # With the three methods under "The resizer's host", this makes a `resize.kubelet.Host`.
+        self.allocatable = {key: allocatable[key] for key in ("cpu", "memory")}
+        self.static_cpu_policy = config.cpu_manager_policy == "static"
+        self.active_pods = self._active.values
+        self.wake = wake
+        self.event = events.emit
 
         self.capacity_changed = Signal()
         self._devices = Devices(paths, on_capacity=self.capacity_changed.set, on_health=wake)
@@ -74,16 +80,7 @@ class ContainerManager:
         self._cpus = Cpus(machine, config, paths.root)
         self._managers: list[ResourceManager] = [self._devices, Claims(claims), self._cpus]
         self._topology = TopologyManager(machine, config, self._managers)
-        host = _ResizeHost(
-            allocatable={key: allocatable[key] for key in ("cpu", "memory")},
-            static_cpu_policy=config.cpu_manager_policy == "static",
-            active_pods=self._active.values,
-            wake=wake,
-            event=events.emit,
-            runtime=runtime,
-            enforced=self._enforced,
-        )
-        self._resizer = resizer = Resizer(paths.root, host)
+        self._resizer = resizer = Resizer(paths.root, self)
 
         # The calls that one part answers alone.
         self.device_capacity = self._devices.capacity
@@ -108,7 +105,7 @@ class ContainerManager:
             yield devices.had_checkpoint
 
     def serve_pod_resources(self, pods: Callable[[], Iterable[Json]]) -> PodResourcesServer:
-        source = _Holdings(pods, self._active.values, self._devices, self._cpus, self._claims)
+        source = _Holdings(pods, self.active_pods, self._devices, self._cpus, self._claims)
         return PodResourcesServer(self._paths, source, gates=self._gates)
 
     async def admit(self, pod: Json, running: Collection[str]) -> None:
@@ -136,7 +133,7 @@ class ContainerManager:
             try:
                 pod_requests(pod), pod_limits(pod)
             except UsageError as error:  # an amount so large that only the API server takes it
-                self._events.emit(pod, "Warning", "ResizeInfeasible", str(error))
+                self.event(pod, "Warning", "ResizeInfeasible", str(error))
                 return
             self._active[uid(pod)] = pod
             self._resizer.review(pod)
@@ -182,6 +179,17 @@ class ContainerManager:
                 status["allocatedResourcesStatus"] = health
         return status
 
+    # The resizer's host.
+
+    async def set_pod_limits(self, pod: Json, limits: Limits) -> None:
+        await self._runtime.update_resources(uid(pod), None, self._enforced(pod, None, limits))
+
+    async def set_container_limits(self, pod: Json, name: str, limits: Limits) -> None:
+        await self._runtime.update_resources(uid(pod), name, self._enforced(pod, name, limits))
+
+    def memory_usage(self, pod: Json, name: str | None) -> int | None:
+        return self._runtime.memory_usage(uid(pod), name)
+
     def _enforced(self, pod: Json, name: str | None, limits: Limits) -> Limits:
         """The limits of a container, or of the pod for None. Exclusive CPUs need no quota."""
         names = [name] if name else [container["name"] for container in all_containers(pod)]
@@ -197,7 +205,7 @@ class ContainerManager:
         wanted["pods"] = Quantity(1)
         used = total(pod_requests(self.allocated(other)) for other in self._active.values())
         used["pods"] = Quantity(len(self._active))
-        room = self._allocatable | advertised | quantities(healthy)
+        room = self._node_allocatable | advertised | quantities(healthy)
         if shortage(wanted, used, room) is None:
             return None
         # A device that is in use counts as allocatable, even if it has turned unhealthy since.
@@ -231,25 +239,3 @@ class _Holdings:
 
     def cpus(self, pod: Json, container: Json) -> frozenset[int]:
         return self._cpus.exclusive(uid(pod), container["name"])
-
-
-@dataclass
-class _ResizeHost:
-    """The resizer's `Host`."""
-
-    allocatable: Resources
-    static_cpu_policy: bool
-    active_pods: Callable[[], Iterable[Json]]
-    wake: Callable[[str], None]
-    event: Callable[[Json, str, str, str], None]
-    runtime: Runtime
-    enforced: Callable[[Json, str | None, Limits], Limits]
-
-    async def set_pod_limits(self, pod: Json, limits: Limits) -> None:
-        await self.runtime.update_resources(uid(pod), None, self.enforced(pod, None, limits))
-
-    async def set_container_limits(self, pod: Json, name: str, limits: Limits) -> None:
-        await self.runtime.update_resources(uid(pod), name, self.enforced(pod, name, limits))
-
-    def memory_usage(self, pod: Json, name: str | None) -> int | None:
-        return self.runtime.memory_usage(uid(pod), name)

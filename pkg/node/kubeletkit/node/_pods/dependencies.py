@@ -9,7 +9,7 @@ from kubeletkit.images import ImageStore
 from kubeletkit.internal.kube import Client, Events
 from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._boot import Boot
-from kubeletkit.node._cm import ContainerManager
+from kubeletkit.node._cm.manager import ContainerManager
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.runtime import Runtime
