@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kubeletkit.check.runner import awaiting
+from kubeletkit.check.runner import Failure, awaiting
 from kubeletkit.core import KubeletKitError
 
 _KEPT_BYTES = 16 * 1024
@@ -26,7 +26,8 @@ class Program:
     def __init__(self, on_exit: Callable[[], None]) -> None:
         self.status: int | None = None
         """The exit status, or minus the signal that ended it. None while it runs."""
-        self.asked_to_stop = False
+        self.exit_expected = False
+        """Whether its end is no news: it was asked for, or has been reported."""
         self.started_at = time.monotonic()
         self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
@@ -61,12 +62,12 @@ class Program:
 
     @property
     def running(self) -> bool:
-        return self.status is None and not self.asked_to_stop
+        return self.status is None and not self.exit_expected
 
-    @property
-    def ended_cleanly(self) -> bool:
+    def check_clean_exit(self) -> None:
         """Dying of SIGTERM is as good as catching it. A shell reports that as 128 plus 15."""
-        return self.status in (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+        if self.status not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+            raise Failure(f"the program {self.ending}")
 
     @property
     def ending(self) -> str:
@@ -90,14 +91,14 @@ class Program:
 
     async def stop(self, what: str = "the program and its children to end") -> None:
         """Send SIGTERM, and wait for as long as it takes the program and its children to end."""
-        self.asked_to_stop = True
+        self.exit_expected = True
         self._tell(signal=signal.SIGTERM)
         with awaiting(f"{what} on SIGTERM"):
             await self._gone.wait()
 
     async def kill(self) -> None:
         """End the program and all of its descendants. It can be repeated."""
-        self.asked_to_stop = True
+        self.exit_expected = True
         if not self._gone.is_set():
             self._channel.shutdown(socket.SHUT_WR)
         await self._gone.wait()

@@ -36,9 +36,10 @@ def main(channel: socket.socket) -> None:
     alarm.setblocking(False)
     signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    command = launch["command"]
+    command, variables = launch["command"], dict(os.environ) | launch["changes"]
+    environment = {name: text for name, text in variables.items() if text is not None}
     try:
-        program = linux.spawn(command, _environment(launch["changes"]), {1: 1, 2: 2})
+        program = linux.spawn(command, environment, {1: 1, 2: 2})
     except OSError as error:
         return _send(channel, error=f"cannot run {command[0]}: {error.strerror}")
     try:
@@ -70,10 +71,6 @@ def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.sock
     namespaces.bind(static_cdi, Path("/etc/cdi"))
     linux.bring_up_loopback()
     return [socket.create_server(("127.0.0.1", port)) for port in launch["ports"]]
-
-
-def _environment(changes: dict[str, str | None]) -> dict[str, str]:
-    return {name: text for name, text in (dict(os.environ) | changes).items() if text is not None}
 
 
 def _serve(program: int, channel: socket.socket, wake: socket.socket) -> None:

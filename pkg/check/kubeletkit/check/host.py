@@ -62,7 +62,6 @@ class Host:
         self._env = dict(env or {})
         self._ports = ports
         self._keep = keep
-        self._reported: set[Program] = set()
 
     async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
@@ -160,9 +159,8 @@ class Host:
     def check_alive(self, when: str = "unasked") -> None:
         """Raise Crash, once, for each instance that has ended without being told to."""
         for program in self.programs:
-            ended = program.status is not None and not program.asked_to_stop
-            if ended and program not in self._reported:
-                self._reported.add(program)
+            if program.status is not None and not program.exit_expected:
+                program.exit_expected = True
                 raise Crash(f"the program {program.ending} {when}")
 
     def last_lines(self) -> list[str]:

@@ -176,11 +176,8 @@ class Fixture:
         return dict(sorted(found.items()))
 
     def is_registered(self) -> bool:
+        """Whether every resource has been registered and listed since the last `mark`."""
         return self.current().keys() == self.resources
-
-    async def await_registered(self, what: str, *, seconds: float | None = None) -> bool:
-        """Wait until every resource has been registered and listed since the last `mark`."""
-        return await self.host.until(self.is_registered, what, seconds=seconds)
 
     async def clear(self) -> None:
         """Stop the kubelet and every instance, and remove their sockets."""
@@ -196,7 +193,7 @@ class Fixture:
     async def await_instance(
         self, instance: Instance, what: str = "a new instance to register"
     ) -> None:
-        await self.await_registered(what)
+        await self.host.until(self.is_registered, what)
         instance.plugins = self.current()
 
     async def second_instance(self) -> Instance:

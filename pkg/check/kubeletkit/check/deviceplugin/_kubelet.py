@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -91,9 +92,8 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         paths = self._host.paths
         self._host.remove_sockets(paths.device_plugins)
         self._tasks = await self._running.enter_async_context(Tasks())
-        await self._running.enter_async_context(
-            serve(paths.kubelet_socket, self._add_to, grace=0.05)
-        )
+        add = functools.partial(api_pb2_grpc.add_RegistrationServicer_to_server, self)
+        await self._running.enter_async_context(serve(paths.kubelet_socket, add, grace=0.05))
         watcher = PluginWatcher(paths, {PLUGIN_TYPE: self}, on_failure=self._watcher_failed)
         await self._running.enter_async_context(watcher)
 
@@ -124,9 +124,6 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         for attempt in list(self.attempts):
             if (attempt.resource, attempt.path) == (name, self._host.outside(endpoint)):
                 await self.disconnect(attempt)
-
-    def _add_to(self, server: grpc.aio.Server) -> None:
-        api_pb2_grpc.add_RegistrationServicer_to_server(self, server)
 
     def _watcher_failed(self, path: Path, cause: str) -> None:
         self.watcher_failure = f"{path.name}: {cause}"

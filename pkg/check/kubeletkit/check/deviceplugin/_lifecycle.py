@@ -6,14 +6,7 @@ import time
 from kubeletkit.check._common import quote_some, resolve_cdi
 from kubeletkit.check.deviceplugin._allocation import cdi_devices, sample
 from kubeletkit.check.deviceplugin._fixture import Fixture, Stop, allocate
-from kubeletkit.check.runner import (
-    Advice,
-    Blocked,
-    Failure,
-    Skip,
-    advice,
-    requirement,
-)
+from kubeletkit.check.runner import Advice, Blocked, Failure, Skip, advice, requirement
 from kubeletkit.internal.rpc import socket_id
 
 _OPTIONAL_SECONDS = 1.5
@@ -31,7 +24,7 @@ async def kubelet_restart(fixture: Fixture) -> str:
     fixture.mark()
     await fixture.kubelet.start()
     began = time.monotonic()
-    await fixture.await_registered("it to register with the restarted kubelet")
+    await fixture.host.until(fixture.is_registered, "it to register with the restarted kubelet")
     fixture.reaction = time.monotonic() - began
     return f"after {fixture.reaction:.3f} s"
 
@@ -50,7 +43,7 @@ async def retries(fixture: Fixture) -> None:
     mark, instance = fixture.mark(), await fixture.start()
     await fixture.host.until(lambda: fixture.kubelet.attempts[mark:], "a new instance to register")
     # Exiting is a fair way to retry, as the container is restarted. It is only slower.
-    instance.program.asked_to_stop = True
+    instance.program.exit_expected = True
     await fixture.host.until(
         lambda: instance.program.status is not None or fixture.is_registered(),
         "a second Register call",
@@ -58,7 +51,7 @@ async def retries(fixture: Fixture) -> None:
     )
     if instance.program.status is not None:
         raise Failure(f"the program {instance.program.ending} when Register failed")
-    instance.program.asked_to_stop = False
+    instance.program.exit_expected = False
     if not fixture.is_registered():
         raise Failure(f"it had not registered {_optional_wait(fixture):.1f} s after a failed call")
     await fixture.await_instance(instance)
@@ -75,10 +68,9 @@ async def reconnects(fixture: Fixture) -> None:
     fixture.mark()
     for plugin in plugins:
         await fixture.kubelet.disconnect(plugin)
-    if not await fixture.await_registered("it to register again", seconds=_optional_wait(fixture)):
-        raise Failure(
-            f"it had not registered {_optional_wait(fixture):.1f} s after its stream ended"
-        )
+    seconds = _optional_wait(fixture)
+    if not await fixture.host.until(fixture.is_registered, "it to register again", seconds=seconds):
+        raise Failure(f"it had not registered {seconds:.1f} s after its stream ended")
 
 
 @requirement(
@@ -192,8 +184,7 @@ async def overlap(fixture: Fixture) -> None:
 )
 async def stops(fixture: Fixture) -> str:
     stop = await _stop(fixture)
-    if not stop.program.ended_cleanly:
-        raise Failure(f"the program {stop.program.ending}")
+    stop.program.check_clean_exit()
     return f"after {stop.seconds:.2f} s"
 
 

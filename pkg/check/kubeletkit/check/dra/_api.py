@@ -27,8 +27,25 @@ class Claim:
     uid: str
     allocation: Json
 
-    def results(self, driver: str) -> list[Json]:
-        return [r for r in self.allocation["devices"].get("results", ()) if r["driver"] == driver]
+
+@dataclass(frozen=True)
+class Pool:
+    """The slices of a pool's newest generation."""
+
+    name: str
+    slices: list[Json]
+
+    @property
+    def counts(self) -> set[int]:
+        return {found["spec"]["pool"]["resourceSliceCount"] for found in self.slices}
+
+    @property
+    def complete(self) -> bool:
+        return self.counts == {len(self.slices)}
+
+    @property
+    def devices(self) -> list[str]:
+        return [d["name"] for found in self.slices for d in found["spec"].get("devices") or ()]
 
 
 class Api:
@@ -71,6 +88,16 @@ class Api:
 
     def slices(self) -> list[Json]:
         return sorted(self._slices.objects.values(), key=name)
+
+    def pools(self, driver: str, ignored: set[str]) -> list[Pool]:
+        """As the scheduler reads them, but without the slices whose UIDs are `ignored`."""
+        by_name: dict[str, dict[int, list[Json]]] = {}
+        for found in self.slices():
+            if found["spec"]["driver"] == driver and uid(found) not in ignored:
+                pool = found["spec"]["pool"]
+                generations = by_name.setdefault(pool["name"], {})
+                generations.setdefault(pool["generation"], []).append(found)
+        return [Pool(key, each[max(each)]) for key, each in sorted(by_name.items())]
 
     async def delete_slices(self) -> set[str]:
         """Delete the node's slices as a kubelet does, and return their UIDs."""

@@ -39,7 +39,8 @@ async def devices(fixture: Fixture) -> None:
     async for claim, answer in _each_kind_of_claim(fixture):
         answered |= bool(answer)
         allocated: dict[str, set[str]] = {}
-        for result in claim.results(fixture.driver):
+        results = claim.allocation["devices"].get("results", ())
+        for result in (each for each in results if each["driver"] == fixture.driver):
             requests = allocated.setdefault(f"{result['pool']}/{result['device']}", set())
             requests.add(result["request"].partition("/")[0])
         for device in answer:
@@ -267,9 +268,6 @@ async def _each_kind_of_claim(fixture: Fixture) -> AsyncIterator[tuple[Claim, An
 
 async def _all(*calls: Awaitable[T]) -> list[T]:
     """Unlike a plain `gather`, it leaves no call running when one fails."""
-    results = []
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        results.append(outcome)
-    return results
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

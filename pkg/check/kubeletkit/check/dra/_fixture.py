@@ -17,15 +17,14 @@ from urllib.parse import urlsplit
 
 from kubeletkit.check._common import quote_some
 from kubeletkit.check._program import Program
-from kubeletkit.check.dra._api import Api, Claim
+from kubeletkit.check.dra._api import Api, Claim, Pool
 from kubeletkit.check.dra._inputs import Inputs, Sourced
 from kubeletkit.check.dra._kubelet import Kubelet, Plugin
-from kubeletkit.check.dra._pools import Pool, device_ids, pools
 from kubeletkit.check.host import Host, Settings
 from kubeletkit.check.runner import Blocked, Failure, Skip, awaiting, time_left
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.internal.kube import connect
-from kubeletkit.internal.model import Json, name, uid
+from kubeletkit.internal.model import Json, name
 from kubeletkit.internal.rpc import socket_id
 from kubeletkit.internal.tasks import Tasks
 
@@ -120,11 +119,11 @@ class Fixture:
     # Slices
 
     def pools(self) -> list[Pool]:
-        return pools((s for s in self.api.slices() if uid(s) not in self._deleted), self.driver)
+        return self.api.pools(self.driver, ignored=self._deleted)
 
     def devices(self) -> set[str]:
-        """What the scheduler can allocate now."""
-        return device_ids(pool for pool in self.pools() if pool.complete)
+        """What the scheduler can allocate now, each as `pool/device`."""
+        return {f"{p.name}/{device}" for p in self.pools() if p.complete for device in p.devices}
 
     async def delete_slices(self) -> bool:
         """Returns whether there were any."""

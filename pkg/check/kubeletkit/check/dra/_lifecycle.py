@@ -154,8 +154,7 @@ async def stops(fixture: Fixture) -> str:
     await fixture.connected()
     began = time.monotonic()
     await fixture.program.stop()
-    if not fixture.program.ended_cleanly:
-        raise Failure(f"the program {fixture.program.ending}")
+    fixture.program.check_clean_exit()
     return f"after {time.monotonic() - began:.2f} s"
 
 
