@@ -1,20 +1,23 @@
-"""`//e2e:parity`, or `python -m tools.qa.parity`."""
+"""The `//e2e:parity` program."""
 
 import argparse
 import secrets
-import sys
-import time
 from pathlib import Path
 
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
-from kubeletkit.e2e.settings import Temporary
 from kubeletkit.internal.tasks.program import run_until_terminated
-from kubeletkit.internal.text import printable
 from tools.qa.parity.differences import INTENDED
-from tools.qa.parity.rounds import Run, known_subjects
+from tools.qa.parity.rounds import Run
+from tools.qa.parity.subject import Subject
+from tools.qa.parity.subjects import claims, devices, pod_resources, resizes
 
-_PROGRESS_EVERY = 50
+_SUBJECTS: dict[str, type[Subject]] = {
+    "claims": claims.Claims,
+    "devices": devices.Devices,
+    "pod_resources": pod_resources.PodResources,
+    "resizes": resizes.Resizes,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,33 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    known = known_subjects()
-    if unknown := [name for name in args.subjects if name not in known]:
-        raise UsageError(f"there is no subject {unknown[0]!r}; the subjects are {', '.join(known)}")
+    if unknown := [name for name in args.subjects if name not in _SUBJECTS]:
+        known = ", ".join(_SUBJECTS)
+        raise UsageError(f"there is no subject {unknown[0]!r}; the subjects are {known}")
     if args.operations < 1:
         raise UsageError(f"--operations must be at least 1, not {args.operations}")
-    kinds = [kind for name in args.subjects or known for kind in known[name]]
+    kinds = [_SUBJECTS[name] for name in args.subjects or _SUBJECTS]
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
-    places = [Temporary("builtin", args.kubernetes_bin), Temporary("kubelet", args.kubernetes_bin)]
-    parity = Run(
-        seed, lambda text: print(printable(text, keep="\n\t"), flush=True), verbose=args.trace
-    )
-    started, reported = time.monotonic(), 0
-
-    def progress(done: int) -> None:
-        nonlocal reported
-        if done - reported >= _PROGRESS_EVERY:
-            reported = done
-            print(f"{done} operations in {time.monotonic() - started:.0f} s", file=sys.stderr)
-
+    parity = Run(seed, verbose=args.trace)
     print(f"seed {seed}", flush=True)
-    run_until_terminated(parity.go(places, kinds, args.operations, progress))
+    run_until_terminated(parity.go(kinds, args.operations, args.kubernetes_bin))
     print("Intended differences:")
     for row in INTENDED:
         print(f"  {row.since or 'upstream bug'}: {row.what}")
     counts = ", ".join(f"{count} {name}" for name, count in sorted(parity.operations.items()))
     print(
-        f"{parity.operations.total()} operations ({counts}) in {time.monotonic() - started:.0f} s "
+        f"{parity.operations.total()} operations ({counts}) in {parity.seconds:.0f} s "
         f"with seed {seed}: {parity.differences} unexplained differences"
     )
     return 1 if parity.differences else 0

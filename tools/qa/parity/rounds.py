@@ -1,71 +1,60 @@
 """A parity run: two clusters, the lanes, and the rounds."""
 
 import contextlib
-import importlib
-import inspect
 import itertools
-import pkgutil
+import sys
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
+from pathlib import Path
 from random import Random
 
 from kubeletkit.e2e.harness import Case, Node, container, pod, together
 from kubeletkit.e2e.harness.node import open_node
 from kubeletkit.e2e.settings import Settings, Temporary
-from tools.qa.parity import subjects
+from kubeletkit.internal.text import printable
 from tools.qa.parity.lane import Lane
 from tools.qa.parity.subject import Operation, Subject
 
 _OPERATIONS_IN_A_ROUND = 4
 _RESTART_CHANCE = 0.5
 _MOST_DIFFERENCES = 10
-
-
-def known_subjects() -> dict[str, list[type[Subject]]]:
-    """The subjects by the name of their file."""
-    found = {}
-    for file in pkgutil.iter_modules(subjects.__path__):
-        module = importlib.import_module(f"{subjects.__name__}.{file.name}")
-        found[file.name] = [
-            kind
-            for _, kind in inspect.getmembers(module, inspect.isclass)
-            if issubclass(kind, Subject) and kind.__module__ == module.__name__
-        ]
-    return found
+_PROGRESS_EVERY = 50
 
 
 class Run:
     """A lane that differs is reported and replaced, so that one run can find several faults."""
 
-    def __init__(self, seed: int, say: Callable[[str], None], *, verbose: bool = False) -> None:
+    def __init__(self, seed: int, *, verbose: bool) -> None:
         self.operations = Counter[str]()
         self.differences = 0
         self._seed = seed
-        self._say = say
+        self._began = time.monotonic()
         self._verbose = verbose
         self._nodes: Sequence[Node] = ()
         self._lanes: list[Lane] = []
         self._numbers = itertools.count(1)
 
-    async def go(
-        self,
-        places: Sequence[Temporary],
-        kinds: Sequence[type[Subject]],
-        operations: int,
-        progress: Callable[[int], None],
-    ) -> None:
-        random = Random(self._seed)
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    async def go(self, kinds: list[type[Subject]], operations: int, binaries: Path | None) -> None:
+        random, reported = Random(self._seed), 0
+        places = Temporary("builtin", binaries), Temporary("kubelet", binaries)
         async with contextlib.AsyncExitStack() as stack:
             self._nodes = [await stack.enter_async_context(open_node(Settings(p))) for p in places]
             stack.push_async_callback(self._close)
-            self._say(" against ".join(node.version_text for node in self._nodes))
+            _say(" against ".join(node.version_text for node in self._nodes))
             wanted = [kind for kind in kinds for _ in range(kind.lanes)]
             while self.operations.total() < operations and self.differences < _MOST_DIFFERENCES:
                 await self._fill(wanted)
                 await self._round()
                 if random.random() < _RESTART_CHANCE:
                     await self._restart(kill=random.random() < 0.5)
-                progress(self.operations.total())
+                if self.operations.total() >= reported + _PROGRESS_EVERY:
+                    reported = self.operations.total()
+                    print(f"{reported} operations in {self.seconds:.0f} s", file=sys.stderr)
 
     async def _fill(self, wanted: Sequence[type[Subject]]) -> None:
         missing = Counter(wanted) - Counter(lane.kind for lane in self._lanes)
@@ -92,13 +81,13 @@ class Run:
     async def _perform(self, lane: Lane, drawn: Sequence[Operation]) -> None:
         self.operations[lane.kind.__name__] += 1
         if self._verbose:
-            self._say(f"{lane.name}: {drawn[0].text}")
+            _say(f"{lane.name}: {drawn[0].text}")
         await lane.perform(drawn)
 
     async def _restart(self, *, kill: bool) -> None:
         self.operations["node restart"] += 1
         if self._verbose:
-            self._say("the node is killed" if kill else "the node restarts")
+            _say("the node is killed" if kill else "the node restarts")
         await together(*(self._judge(lane, lane.restarting()) for lane in self._lanes))
         await together(*(_restart(node, kill=kill) for node in self._nodes))
         await together(*(self._judge(lane, lane.restarted()) for lane in self._lanes))
@@ -108,7 +97,7 @@ class Run:
             await step
         except AssertionError as difference:
             self.differences += 1
-            self._say(f"\n--- {lane.name}: {difference}\n\n{await lane.account(self._verbose)}\n")
+            _say(f"\n--- {lane.name}: {difference}\n\n{await lane.account(self._verbose)}\n")
             self._lanes.remove(lane)
             await lane.close(tidy=True)
 
@@ -126,3 +115,7 @@ async def _restart(node: Node, *, kill: bool) -> None:
         await case.finished(await case.create(probe))
     finally:
         await case.close()
+
+
+def _say(text: str) -> None:
+    print(printable(text, keep="\n\t"), flush=True)

@@ -1,13 +1,17 @@
 """What a subsystem writes to take part in parity."""
 
 import abc
+import contextlib
+import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import ClassVar
 
+from kubeletkit.core import KubeletKitError
 from kubeletkit.e2e.harness import Case, pods
-from kubeletkit.internal.model import Json
+from kubeletkit.internal.model import Json, is_finished
 
 Observation = dict[str, object]
 """What a user can see, under flat keys such as `pod/p3/phase`. Values are compared with `==`."""
@@ -35,6 +39,11 @@ class Subject(abc.ABC):
     def __init__(self, case: Case, lane: int) -> None:
         self.case = case
         self.lane = lane
+        self.numbers = itertools.count(1)
+
+    @property
+    def running(self) -> list[str]:
+        return sorted(name for name, pod in self.case.pods.objects.items() if pods.is_ready(pod))
 
     async def set_up(self) -> None:  # noqa: B027 - optional
         """Called once. Leave the clean-up to `case.defer` and `case.enter`."""
@@ -42,6 +51,25 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def draw(self, random: Random) -> Operation:
         """The next operation. It may depend on `random` and on anything that `observe` covers."""
+
+    def draw_finish(self, random: Random) -> Operation:
+        """For pods whose containers run `until_signalled`."""
+        chosen = random.choice(self.running)
+        signal, how = random.choice([("USR1", "succeeds"), ("USR2", "fails")])
+
+        async def finish() -> None:
+            for member in self.case.pods.objects[chosen]["spec"]["containers"]:
+                # The container may end before the command does, and take it along.
+                with contextlib.suppress(KubeletKitError):
+                    command = f"kill -{signal} 1"
+                    await self.case.run(chosen, "sh", "-c", command, container=member["name"])
+            await self.case.until(chosen, has_ended, "at its end")
+
+        return Operation(f"{chosen} {how}", finish)
+
+    def draw_delete(self, random: Random) -> Operation:
+        chosen = random.choice(sorted(self.case.pods.objects))
+        return Operation(f"{chosen} is deleted", partial(self.case.delete, chosen))
 
     async def restarting(self) -> None:  # noqa: B027 - optional
         """Called before the node restarts."""
@@ -56,6 +84,15 @@ class Subject(abc.ABC):
             for name, pod in self.case.pods.objects.items()
             for key, value in visible(pod).items()
         }
+
+
+def until_signalled(script: str) -> str:
+    return f"trap 'exit 0' TERM USR1; trap 'exit 3' USR2; {script}; sleep 86400 & wait"
+
+
+def has_ended(pod: Json) -> bool:
+    statuses = pods.container_statuses(pod)
+    return is_finished(pod) and not any("running" in status["state"] for status in statuses)
 
 
 def visible(pod: Json) -> Observation:

@@ -1,1 +1,1 @@
-"""One file for each subsystem. Every `Subject` defined in a file here takes part."""
+"""One file for each subsystem."""

@@ -4,12 +4,10 @@ Beside the real kubelet runs upstream's claim controller, so this judges ours as
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from kubeletkit.core import KubeletKitError
 from kubeletkit.dra import rules
 from kubeletkit.e2e.harness import container, is_ready
 from kubeletkit.e2e.programs.sample_driver import Sample
@@ -17,12 +15,12 @@ from kubeletkit.e2e.suites.drivers import API, SampleDriver, pod_with
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, is_finished, name
 from kubeletkit.podresources import AsyncClient
-from tools.qa.parity.subject import Observation, Operation, Subject
+from tools.qa.parity.subject import Observation, Operation, Subject, until_signalled
 
 _DEVICES = 3
 _MOST_PODS = 5
 _REPORT = 'echo "$user_a $user_b $PREPARED_BY $PREPARE_CALLS" $(ls /dev | grep -c "^dev-")'
-_SCRIPT = f"trap 'exit 0' TERM USR1; trap 'exit 3' USR2; {_REPORT}; sleep 86400 & wait"
+_SCRIPT = until_signalled(_REPORT)
 _TEMPLATE = "template"
 _MISCONFIGURED = "misconfigured"
 
@@ -41,12 +39,10 @@ class Claims(Subject):
         self._driver = driver
         self._resources = await self.case.enter(AsyncClient(self.case.node.paths))
         self._serving = await self.case.enter(contextlib.AsyncExitStack())
-        self._numbers = itertools.count(1)
         await self._start_driver()
 
     def draw(self, random: Random) -> Operation:
         pods = self.case.pods.objects
-        running = sorted(each for each in pods if is_ready(pods[each]))
         taken = {_claim_of(pod) for pod in pods.values() if not is_finished(pod)}
         sources = [
             source
@@ -55,14 +51,14 @@ class Claims(Subject):
         ]
         weights: dict[Callable[[Random], Operation], float] = {
             partial(self._draw_pod, sources): (len(pods) < _MOST_PODS and bool(sources)) * 8,
-            partial(self._draw_finish, running): len(running),
-            partial(self._draw_delete, sorted(pods)): len(pods) * 1.5,
+            self.draw_finish: len(self.running),
+            self.draw_delete: len(pods) * 1.5,
             self._draw_replacement: 1,
         }
         return random.choices(list(weights), list(weights.values()))[0](random)
 
     def _draw_pod(self, sources: list[str], random: Random) -> Operation:
-        source, member = random.choice(sources), f"p{next(self._numbers)}"
+        source, member = random.choice(sources), f"p{next(self.numbers)}"
         origin = {"template" if source == _TEMPLATE else "claim": source}
         manifest = pod_with(member, restart="Never", **origin)
         manifest["spec"]["containers"][0]["command"] = container(script=_SCRIPT)["command"]
@@ -75,22 +71,6 @@ class Claims(Subject):
             return await self.case.logged(member, "\n")
 
         return Operation(f"{member} is created, using {source}", create)
-
-    def _draw_finish(self, running: list[str], random: Random) -> Operation:
-        chosen = random.choice(running)
-        signal, how = random.choice([("USR1", "succeeds"), ("USR2", "fails")])
-
-        async def finish() -> None:
-            # The container may end before the command does, and take it along.
-            with contextlib.suppress(KubeletKitError):
-                await self.case.run(chosen, "sh", "-c", f"kill -{signal} 1")
-            await self.case.finished(chosen)
-
-        return Operation(f"{chosen} {how}", finish)
-
-    def _draw_delete(self, present: list[str], random: Random) -> Operation:
-        chosen = random.choice(present)
-        return Operation(f"{chosen} is deleted", partial(self.case.delete, chosen))
 
     def _draw_replacement(self, _: Random) -> Operation:
         async def replace() -> None:
@@ -111,7 +91,7 @@ class Claims(Subject):
         old = dict(driver.slices.objects)
         selector = f"spec.driver={driver.name}"
         await self.case.client.delete(url("resourceslices", api=API), fieldSelector=selector)
-        instance = Sample(driver.name, _DEVICES, f"driver-{next(self._numbers)}")
+        instance = Sample(driver.name, _DEVICES, f"driver-{next(self.numbers)}")
         await self._serving.enter_async_context(
             instance.serve(paths=node.paths, node_name=node.name, kubeconfig=node.target.kubeconfig)
         )

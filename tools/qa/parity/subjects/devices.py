@@ -1,7 +1,6 @@
 """Device plugins come and go, health flips, and pods that want devices start, end and go."""
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,11 +11,12 @@ from kubeletkit.e2e.harness import container, is_ready, pod, pods, sidecar
 from kubeletkit.e2e.programs.bare_plugin import BarePlugin
 from kubeletkit.internal.model import Json, all_containers, is_finished, name
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
-from tools.qa.parity.subject import Observation, Operation, Subject
+from tools.qa.parity.subject import Observation, Operation, Subject, has_ended, until_signalled
 
 _MOST_PODS = 4
 _REPORT = 'echo "${SERVED_BY:-nobody}" $DEVICES $(ls /dev | grep "^parity" || true)'
-_END_ON_REQUEST = f"trap 'exit 0' TERM USR1; trap 'exit 3' USR2; {_REPORT}; sleep 86400 & wait"
+_SCRIPT = until_signalled(_REPORT)
+_HEALTH = "allocatedResourcesStatus"
 
 
 class Devices(Subject):
@@ -30,12 +30,10 @@ class Devices(Subject):
         self._plugin: BarePlugin | None = None
         self._serving = await self.case.enter(contextlib.AsyncExitStack())
         self._lost_in_a_restart: set[str] = set()
-        self._numbers = itertools.count(1)
         self._received: dict[tuple[str, str], Sequence[str]] = {}
 
     def draw(self, random: Random) -> Operation:
-        present = sorted(self.case.pods.objects)
-        running = [each for each in present if is_ready(self.case.pods.objects[each])]
+        present = self.case.pods.objects
         plugged = self._plugin is not None
         weights: dict[Callable[[Random], Operation], float] = {
             self._draw_start: 0 if plugged else 12,
@@ -45,8 +43,8 @@ class Devices(Subject):
             self._draw_growth: plugged * (len(self._health) < 8) * 1,
             self._draw_refusal: plugged * 0.5,
             self._draw_pod: (len(present) < _MOST_PODS) * 10,
-            partial(self._draw_finish, running): len(running) * 1.5,
-            partial(self._draw_delete, present): len(present) * 1.5,
+            self.draw_finish: len(self.running) * 1.5,
+            self.draw_delete: len(present) * 1.5,
         }
         return random.choices(list(weights), list(weights.values()))[0](random)
 
@@ -98,7 +96,7 @@ class Devices(Subject):
         return Operation("a faulty plugin tries to register, and then a good one", register)
 
     async def _start_plugin(self) -> None:
-        give = partial(_give, f"plugin-{next(self._numbers)}")
+        give = partial(_give, f"plugin-{next(self.numbers)}")
         plugin = self._plugin = BarePlugin(self.resource, self._health, give)
         directory = self.case.node.paths.device_plugins
         await plugin.register(await self._serving.enter_async_context(plugin.serving(directory)))
@@ -134,13 +132,13 @@ class Devices(Subject):
 
         def build(member: str) -> Json:
             resources = {self.resource: counts[member]} if counts[member] else {}
-            script = f"{_REPORT}; exit {int(init_fails)}" if member == "init" else _END_ON_REQUEST
+            script = f"{_REPORT}; exit {int(init_fails)}" if member == "init" else _SCRIPT
             kind = sidecar if member == "sidecar" else container
             return kind(member, script, stay=False, resources=resources)
 
         # Bound at once, so that the node and not the scheduler has to refuse what does not fit.
         manifest = pod(
-            f"p{next(self._numbers)}",
+            f"p{next(self.numbers)}",
             *map(build, apps),
             init=[build(member) for member in early],
             restart="Never",
@@ -159,24 +157,6 @@ class Devices(Subject):
         remarks = [" (init fails)"] * init_fails + [" (Allocate fails)"] * refused
         return Operation(f"{name(manifest)} is created, wanting {counts}{''.join(remarks)}", create)
 
-    def _draw_finish(self, running: Sequence[str], random: Random) -> Operation:
-        chosen = random.choice(running)
-        signal, how = random.choice([("USR1", "succeeds"), ("USR2", "fails")])
-
-        async def finish() -> None:
-            for member in self.case.pods.objects[chosen]["spec"]["containers"]:
-                # The container may end before the command does, and take it along.
-                with contextlib.suppress(KubeletKitError):
-                    command = f"kill -{signal} 1"
-                    await self.case.run(chosen, "sh", "-c", command, container=member["name"])
-            await self.case.until(chosen, _has_ended, "at its end")
-
-        return Operation(f"{chosen} {how}", finish)
-
-    def _draw_delete(self, present: Sequence[str], random: Random) -> Operation:
-        chosen = random.choice(present)
-        return Operation(f"{chosen} is deleted", partial(self.case.delete, chosen))
-
     async def _read_reports(self, settled: Json) -> None:
         for status in pods.container_statuses(settled):
             if status.get("containerID"):
@@ -185,17 +165,14 @@ class Devices(Subject):
 
     # Observations
 
-    def holders(self, id: str) -> tuple[str, ...]:
-        """The containers of unfinished pods that were given this device."""
+    def _role(self, id: str) -> tuple[bool, tuple[str, ...]]:
+        """A device's health, and the containers of unfinished pods that were given it."""
         present = self.case.pods.objects
-        return tuple(
+        return self._health[id], tuple(
             f"{owner}/{member}"
             for (owner, member), words in sorted(self._received.items())
             if id in words and owner in present and not is_finished(present[owner])
         )
-
-    def _role(self, id: str) -> tuple[bool, tuple[str, ...]]:
-        return self._health[id], self.holders(id)
 
     async def observe(self) -> Observation:
         seen = await super().observe()
@@ -212,19 +189,11 @@ class Devices(Subject):
         return seen
 
 
-_HEALTH = "allocatedResourcesStatus"
-
-
 def _give(plugin: str, ids: Sequence[str]) -> api_pb2.ContainerAllocateResponse:
     node = api_pb2.DeviceSpec(container_path="/dev/parity", host_path="/dev/null", permissions="rw")
     envs = {"SERVED_BY": plugin, "DEVICES": " ".join(ids)}
     return api_pb2.ContainerAllocateResponse(envs=envs, devices=[node])
 
 
-def _has_ended(pod: Json) -> bool:
-    statuses = pods.container_statuses(pod)
-    return is_finished(pod) and not any("running" in status["state"] for status in statuses)
-
-
 def _is_settled(pod: Json) -> bool:
-    return is_ready(pod) or _has_ended(pod)
+    return is_ready(pod) or has_ended(pod)

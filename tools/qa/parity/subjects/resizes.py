@@ -1,10 +1,9 @@
 """Resizes of random pods: accepted, restarting, deferred, infeasible and taken back."""
 
-import itertools
 from random import Random
 
 from kubeletkit.core import Quantity
-from kubeletkit.e2e.harness import Case, container, pod, pods, sidecar
+from kubeletkit.e2e.harness import container, pod, pods, sidecar
 from kubeletkit.internal.kube import ApiError
 from kubeletkit.internal.model import Json, all_containers, limits
 from kubeletkit.resize import Outcome, resized, verdict
@@ -18,10 +17,6 @@ _MEMORY = ("24Mi", "32Mi", "40Mi", "50M")
 
 class Resizes(Subject):
     lanes = 3
-
-    def __init__(self, case: Case, lane: int) -> None:
-        super().__init__(case, lane)
-        self._names = (f"p{number}" for number in itertools.count())
 
     def draw(self, random: Random) -> Operation:
         present = sorted(self.case.pods.objects)
@@ -56,7 +51,7 @@ class Resizes(Subject):
 
         apps = [container(f"c{i}", **options()) for i in range(random.randint(1, 2))]
         sidecars = [sidecar("s", **options())] if random.random() < 0.4 else []
-        manifest = pod(next(self._names), *apps, init=sidecars, grace=1)
+        manifest = pod(f"p{next(self.numbers)}", *apps, init=sidecars, grace=1)
         sizes = {c["name"]: c["resources"] for c in all_containers(manifest)}
 
         async def run() -> None:
