@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from kubeletkit.core import UsageError
@@ -56,8 +57,8 @@ def _run(args: argparse.Namespace) -> int:
     }
     print(*(f"{key}: {value}" for key, value in setting.items()), "", table(figures), sep="\n")
     if report:
-        results = {"setting": setting, "figures": [figure.as_json() for figure in figures]}
-        report.write_text(json.dumps(results, indent=2))
+        results = [asdict(figure) | {"result": figure.result} for figure in figures]
+        report.write_text(json.dumps({"setting": setting, "figures": results}, indent=2))
     return 0
 
 

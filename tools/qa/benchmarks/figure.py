@@ -2,10 +2,8 @@
 
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
-
-Kind = Literal["speed-up", "ratio", "difference"]
+from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Figure:
     ours: Sequence[float]
     beside: str
     theirs: Sequence[float]
-    kind: Kind = "ratio"
+    kind: Literal["speed-up", "ratio", "difference"] = "ratio"
 
     @property
     def result(self) -> float:
@@ -25,9 +23,6 @@ class Figure:
         if self.kind == "difference":
             return ours - theirs
         return theirs / ours if self.kind == "speed-up" else ours / theirs
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"result": self.result}
 
     def row(self) -> list[str]:
         shapes = {"speed-up": "{:.1f}x faster", "ratio": "{:.2f}x", "difference": "{:+.0f} ms"}

@@ -1,4 +1,4 @@
-"""The README's plugin. With the argument `def`, its `allocate` is a plain function."""
+"""A plugin like the README's. With the argument `def`, its `allocate` is a plain function."""
 
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -7,20 +7,19 @@ from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 
 
 class Widgets(DevicePlugin):
-    resource = "example.com/widget"
+    def __init__(self, resource: str = "example.com/widget", count: int = 2) -> None:
+        self.resource = resource
+        self._count = count
 
     async def devices(self) -> AsyncIterator[list[Device]]:
-        yield [Device("w0"), Device("w1", numa_nodes=[1])]
+        yield [Device(f"w{n}") for n in range(self._count)]
 
     async def allocate(self, devices: Sequence[Device]) -> Allocation:
         return Allocation(env={"WIDGETS": ",".join(d.id for d in devices)})
 
 
-class BlockingWidgets(DevicePlugin):
-    resource = Widgets.resource
-    devices = Widgets.devices
-
-    def allocate(self, devices: Sequence[Device]) -> Allocation:
+class BlockingWidgets(Widgets):
+    def allocate(self, devices: Sequence[Device]) -> Allocation:  # type: ignore[override]
         return Allocation(env={"WIDGETS": ",".join(d.id for d in devices)})
 
 

@@ -12,8 +12,9 @@ from kubeletkit.cluster import ClusterOptions
 from kubeletkit.e2e.harness import container, phase
 from kubeletkit.internal.kube import url
 from tools.qa.benchmarks.figure import Figure, alternate
+from tools.qa.benchmarks.library_plugin import Widgets
 from tools.qa.benchmarks.processes import KUBELETKIT, memory, python_time, since
-from tools.qa.benchmarks.rig import Rig, Widgets, rig
+from tools.qa.benchmarks.rig import Rig, rig
 
 KUBELET_SETTINGS = {
     "nodeStatusUpdateFrequency": "1s",

@@ -1,12 +1,11 @@
 """A cluster under measurement, with its pods and its Node under a watch."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.core import Quantity
-from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.e2e.harness import Watched, pod
 from kubeletkit.e2e.harness.api import Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
@@ -47,15 +46,3 @@ async def rig(options: ClusterOptions) -> AsyncIterator[Rig]:
             tasks.spawn(watch.run())
             await watch.synced.wait()
         yield Rig(cluster, client, *watches)
-
-
-class Widgets(DevicePlugin):
-    def __init__(self, resource: str, count: int) -> None:
-        self.resource = resource
-        self._count = count
-
-    async def devices(self) -> AsyncIterator[list[Device]]:
-        yield [Device(f"w{n}") for n in range(self._count)]
-
-    async def allocate(self, devices: Sequence[Device]) -> Allocation:
-        return Allocation(env={"WIDGETS": ",".join(device.id for device in devices)})

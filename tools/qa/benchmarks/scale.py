@@ -7,8 +7,9 @@ from kubeletkit.cluster import ClusterOptions
 from kubeletkit.e2e.harness import container, phase
 from kubeletkit.internal.kube import url
 from tools.qa.benchmarks.figure import Figure
+from tools.qa.benchmarks.library_plugin import Widgets
 from tools.qa.benchmarks.processes import cpu_time, since
-from tools.qa.benchmarks.rig import Widgets, rig
+from tools.qa.benchmarks.rig import rig
 
 _RESOURCE = "example.com/widget"
 _DEVICES_A_POD = 40

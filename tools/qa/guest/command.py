@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from kubeletkit.cluster import ClusterOptions
@@ -24,7 +23,6 @@ from tools.qa.guest.verdict import shortfalls
 _SUITES = ("device_plugin_multiple", "pod_resize")
 _CASES = "DP-1,RS-G03,RS-G19,RS-M2,RS-B18,RS-U1"
 _OWN_SCENARIOS = Path(__file__).with_name("scenarios.py")
-_INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,39 +56,26 @@ def run(args: argparse.Namespace) -> int:
         f"--patience={args.patience}",
     ]
     qemu = machine.find_qemu()
-    plan = machine.attempts(kvm=machine.has_kvm() and not args.no_kvm, patience=args.patience)
-    try:
-        asyncio.run(find_programs(ClusterOptions(node=args.node)))  # The guest cannot download.
-        with tempfile.TemporaryDirectory(prefix="kubeletkit-guest-") as folder:
-            image = Image.build(fetch_parts(cache_directory()), Path(folder))
-            booting = machine.boot(qemu, image, Path(folder, "console"), plan)
-            verdicts = asyncio.run(_run_all(booting, callers, flags))
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    plan = machine.attempts(kvm=not args.no_kvm, patience=args.patience)
+    asyncio.run(find_programs(ClusterOptions(node=args.node)))  # The guest cannot download.
+    with tempfile.TemporaryDirectory(prefix="kubeletkit-guest-") as folder:
+        image = Image.build(fetch_parts(cache_directory()), Path(folder))
+
+        async def run_all() -> dict[str, list[str]]:
+            async with machine.boot(qemu, image, Path(folder, "console"), plan) as guest:
+                return {caller: await _run_as(caller, guest, flags) for caller in callers}
+
+        verdicts = asyncio.run(run_all())
     print()
     for caller, faults in verdicts.items():
         print(printable(f"cgroup v2, as {caller}: {'; '.join(faults) or 'passed'}"))
     return int(any(verdicts.values()))
 
 
-async def _run_all(
-    booting: AbstractAsyncContextManager[machine.Guest],
-    callers: Sequence[str],
-    flags: Sequence[str],
-) -> dict[str, list[str]]:
-    verdicts = {}
-    async with booting as guest:
-        for caller in callers:
-            print(f"\n=== As {caller}, in a guest run by {guest.accelerator}", flush=True)
-            junit = f"{SCRATCH}/{caller}.xml"
-            e2e = [sys.executable, "-m", "kubeletkit.e2e", *flags, f"--junit={junit}"]
-            status = await guest.run(as_caller(caller, e2e), _show)
-            verdicts[caller] = shortfalls(status, await guest.read(junit))
-    return verdicts
-
-
-def as_caller(caller: str, command: Sequence[str]) -> list[str]:
-    """A command line for the guest that runs `command` with this Python environment."""
+async def _run_as(caller: str, guest: machine.Guest, flags: Sequence[str]) -> list[str]:
+    """Runs the cases with this Python environment, and returns their shortfalls."""
+    print(f"\n=== As {caller}, in a guest run by {guest.accelerator}", flush=True)
+    junit = f"{SCRATCH}/{caller}.xml"
     uid = 0 if caller == "root" else os.getuid() or 1000
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),
@@ -98,14 +83,13 @@ def as_caller(caller: str, command: Sequence[str]) -> list[str]:
         "PYTHONUNBUFFERED": "1",
         "KUBELETKIT_CACHE": cache_directory(),
     }
-    return [
+    command = [
         *("/usr/bin/env", *(f"{name}={value}" for name, value in environment.items())),
-        *(sys.executable, "-m", "tools.qa.guest.inside", str(uid), *command),
+        *(sys.executable, "-m", "tools.qa.guest.inside", str(uid)),
+        *(sys.executable, "-m", "kubeletkit.e2e", *flags, f"--junit={junit}"),
     ]
-
-
-def _show(line: str) -> None:
-    print(printable(line, keep="\n\t"), flush=True)
+    status = await guest.run(command, lambda line: print(printable(line, keep="\n\t"), flush=True))
+    return shortfalls(status, await guest.read(junit))
 
 
 def main() -> None:

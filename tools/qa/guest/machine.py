@@ -20,6 +20,7 @@ from tools.qa.guest.image import READY, SHARE, Image
 _QEMU = "qemu-system-x86_64"
 _CPUS = 2
 _MEMORY = "4G"
+_SHARING = "security_model=none,multidevs=remap"
 _LONGEST_LINE = 16 << 20
 
 
@@ -37,11 +38,8 @@ class Attempt:
 
 def attempts(*, kvm: bool, patience: float) -> list[Attempt]:
     """KVM can open and still not run a guest, and an emulated boot hangs now and then."""
+    kvm = kvm and os.access("/dev/kvm", os.R_OK | os.W_OK)
     return [Attempt("kvm", 20)] * kvm + [Attempt("tcg", 30 * patience)] * 3
-
-
-def has_kvm() -> bool:
-    return os.access("/dev/kvm", os.R_OK | os.W_OK)
 
 
 def find_qemu() -> str:
@@ -128,9 +126,6 @@ def arguments(image: Image, accelerator: str) -> list[str]:
         *("-chardev", "stdio,id=shell,signal=off", "-device", "virtio-serial-pci"),
         *("-device", "virtserialport,chardev=shell"),
     ]
-
-
-_SHARING = "security_model=none,multidevs=remap"
 
 
 @contextlib.asynccontextmanager

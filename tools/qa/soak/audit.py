@@ -57,10 +57,8 @@ class Audit:
         before, self._running = self._running, {}
         for held in listed:
             pod = pods[held.name]
-            self._running[held.name] = now = (
-                held,
-                [c["containerID"] for c in container_statuses(pod)],
-            )
+            ids = [status["containerID"] for status in container_statuses(pod)]
+            self._running[held.name] = now = held, ids
             if held.name in before:
                 assert now == before[held.name], f"{held.name} was {before[held.name]}, is {now}"
             else:

@@ -19,9 +19,6 @@ class Controls:
 
     folder: Path
 
-    def flags(self) -> set[str]:
-        return {file.name for file in self.folder.glob("*.*")}
-
     def flip(self, flag: str) -> None:
         file = self.folder / flag
         file.unlink() if file.exists() else file.touch()
@@ -49,7 +46,7 @@ class Controls:
         """For `devices`: the flags now, and again at each change."""
         before = None
         while True:
-            if (flags := self.flags()) != before:
+            if (flags := {file.name for file in self.folder.glob("*.*")}) != before:
                 yield (before := flags)
             time.sleep(_POLL_SECONDS)
             # Not before the first list, without which no other hook would be called.

@@ -17,14 +17,6 @@ Fault = Callable[[World], Awaitable[None]]
 _FULL_SECONDS = 1.5
 
 
-async def _kill_component(name: str, world: World) -> None:
-    await world.cluster.restart(name, kill=True)
-
-
-async def _kill_programs(names: tuple[str, ...], world: World) -> None:
-    await world.restart(*names)
-
-
 async def _fill_state_folder(world: World) -> None:
     ballast = world.cluster.paths.root / "ballast"
     loop = asyncio.get_running_loop()
@@ -71,7 +63,7 @@ def _etcdctl(world: World, *arguments: str) -> bytes:
 
 
 OUTAGES: dict[str, Fault] = {
-    "API server killed": functools.partial(_kill_component, "apiserver"),
+    "API server killed": lambda world: world.cluster.restart("apiserver", kill=True),
     "watches expired": _expire_watches,
     "state folder full": _fill_state_folder,
     "holder force-deleted": contests.force_delete,
@@ -82,11 +74,11 @@ OUTAGES: dict[str, Fault] = {
 """Faults that the processes under test outlive."""
 
 KILLS: dict[str, Fault] = {
-    "node killed": functools.partial(_kill_component, "node"),
-    "claim controller killed": functools.partial(_kill_component, "claim-controller"),
-    "one plugin killed": functools.partial(_kill_programs, ("plugin-a",)),
-    "both plugins killed": functools.partial(_kill_programs, PLUGINS),
-    "driver killed": functools.partial(_kill_programs, ("driver",)),
+    "node killed": lambda world: world.cluster.restart("node", kill=True),
+    "claim controller killed": lambda world: world.cluster.restart("claim-controller", kill=True),
+    "one plugin killed": lambda world: world.restart("plugin-a"),
+    "both plugins killed": lambda world: world.restart(*PLUGINS),
+    "driver killed": lambda world: world.restart("driver"),
     "holder force-deleted with the node down": functools.partial(contests.force_delete, kill=True),
     "driver killed with partitions failed": functools.partial(contests.fail_partitions, kill=True),
     "driver killed in hung hooks": functools.partial(contests.hang_driver, kill=True),

@@ -49,7 +49,10 @@ class Operations:
 
     async def create(self) -> None:
         pick, name = self._chance.choice, f"pod-{next(self._numbers)}"
-        role = pick([None, None, None, "shared", "plain", *self._card_roles()])
+        # Each pod may take a card to itself, and the first card may be broken.
+        taken = sum(each.role in _CARD_ROLES for each in self.wanted.values())
+        cards = _CARD_ROLES if taken < len(COMMON_CARDS) - 1 else ()
+        role = pick([None, None, None, "shared", "plain", *cards])
         wanted = Wanted(pick([0, 1, 2]), pick([0, 0, 1]), role, ends=pick([0, 1, 2, 3]) == 0)
         size = {"cpu": "1" if wanted.cpus else "10m/-", "memory": wanted.memory}
         main = container(
@@ -87,11 +90,6 @@ class Operations:
         device = self._chance.choice(["w0", "w0", "plain0", card, f"{card}-0"])
         for program in PLUGINS if device == "w0" else ["driver"]:
             self._world.controls(program).flip(f"unhealthy.{device}")
-
-    def _card_roles(self) -> tuple[str, ...]:
-        # Each pod may take a card to itself, and the first card may be broken.
-        taken = sum(wanted.role in _CARD_ROLES for wanted in self.wanted.values())
-        return _CARD_ROLES if taken < len(COMMON_CARDS) - 1 else ()
 
     def _resizable(self) -> list[str]:
         # The 1.34 API server refuses to resize a container that has a claim.
