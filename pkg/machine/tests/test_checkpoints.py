@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.machine import CpuManager, ResourceConfig, simulate
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.cpu_manager import CpuManager
+from kubeletkit.machine.hardware import simulate
 
 WORDS = ["", "a", "static", "0-3", "0,2", "3-1", "9", "2025-01-01T00:00:00+00:00"]
 VALUES = st.recursive(

@@ -7,9 +7,10 @@ import pytest
 from kubeletkit.core import KubeletKitError, Quantity, Rejection, UsageError
 from kubeletkit.internal.model import Hint, all_containers, quantities
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.machine import CpuManager, ResourceConfig, allocatable, discover, simulate
-from kubeletkit.machine._machine import Machine, Place
 from kubeletkit.machine._take import take
+from kubeletkit.machine.config import ResourceConfig, allocatable
+from kubeletkit.machine.cpu_manager import CpuManager
+from kubeletkit.machine.hardware import Machine, Place, discover, simulate
 
 STATIC = {"cpu_manager_policy": "static", "reserved_system_cpus": frozenset({1})}
 WHOLE_CORES = {"full_pcpus_only": True}

@@ -1,6 +1,8 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
-from kubeletkit.machine import CpuManager, ResourceConfig, simulate
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.cpu_manager import CpuManager
+from kubeletkit.machine.hardware import simulate
 
 POD = "0e425bd6-c48d-4c60-b07c-d329e8f4f343"
 

@@ -14,8 +14,10 @@ from kubeletkit.core import KubeletPaths, Rejection, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.internal.model import Hint, all_containers, is_sidecar, uid
-from kubeletkit.machine import CpuManager, ResourceConfig, TopologyManager, simulate
-from kubeletkit.machine._topology_manager import align
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.cpu_manager import CpuManager
+from kubeletkit.machine.hardware import simulate
+from kubeletkit.machine.topology_manager import TopologyManager, align
 
 NIC = "example.com/nic"
 NICS = {"n0": 0, "n1": 1, "n2": 1, "n3": 1}

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kubeletkit import machine
 from kubeletkit.deviceplugin import Device
 from kubeletkit.internal.cgroups import Limits
+from kubeletkit.machine import hardware
 from kubeletkit.podresources import AsyncClient
 
 from .harness import STATIC, WIDGET, Gadgets, condition, container, until
@@ -17,8 +17,8 @@ MI = 2**20
 @pytest.fixture
 async def pinning_node(stopped_node, monkeypatch):
     """CPU sets are applied only on a machine that the node takes for real."""
-    hardware = replace(machine.simulate("1x4x1"), simulated=False)
-    monkeypatch.setattr(machine, "discover", lambda: hardware)
+    machine = replace(hardware.simulate("1x4x1"), simulated=False)
+    monkeypatch.setattr(hardware, "discover", lambda: machine)
     await stopped_node.start(simulated=False, **STATIC)
     return stopped_node
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from kubeletkit.machine import ResourceConfig, simulate
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.hardware import simulate
 from kubeletkit.node._cm.cpus import Cpus
 from kubeletkit.podresources.numa import numa_node_of_cpus
 

@@ -16,9 +16,9 @@ from kubeletkit.internal.model import (
     requests,
     uid,
 )
-from kubeletkit.machine._config import ResourceConfig
-from kubeletkit.machine._machine import Machine
 from kubeletkit.machine._take import take
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.hardware import Machine
 
 Cpus = frozenset[int]
 Assignments = Mapping[str, Mapping[str, Cpus]]  # by pod UID, then container name

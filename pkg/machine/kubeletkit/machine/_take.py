@@ -7,7 +7,7 @@ That leaves large free units for large requests.
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from kubeletkit.machine._machine import Machine
+from kubeletkit.machine.hardware import Machine
 
 _Path = tuple[int, ...]  # from the upper level down to a core; a prefix names a larger unit
 

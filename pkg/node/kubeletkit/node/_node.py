@@ -9,12 +9,13 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kubeletkit import machine as _hardware
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.images import ImageStore
 from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
+from kubeletkit.machine import hardware
+from kubeletkit.machine.config import allocatable, capacity
 from kubeletkit.node import _server
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
@@ -54,9 +55,9 @@ async def running_node(
 
     config = load_config(options.config)
     gates = config.feature_gates
-    machine = _hardware.simulate(options.machine) if options.machine else _hardware.discover()
+    machine = hardware.simulate(options.machine) if options.machine else hardware.discover()
     storage = shutil.disk_usage(paths.root).total
-    allocatable = _hardware.allocatable(machine, config, storage)
+    for_pods = allocatable(machine, config, storage)
     root, runtime_dir = paths.root.absolute(), options.runtime_dir.absolute()
     images = ImageStore(options.image_dir.absolute())
     wakeups = Wakeups()
@@ -89,7 +90,7 @@ async def running_node(
             paths=paths,
             config=config,
             machine=machine,
-            allocatable=allocatable,
+            allocatable=for_pods,
             advertised=lambda: node_status.extended_resources(),
             claims=claims,
             runtime=runtime,
@@ -107,8 +108,8 @@ async def running_node(
             ip=options.ip,
             port=config.port,
             boot_id=boot.id,
-            capacity=_hardware.capacity(machine, config, storage),
-            allocatable=allocatable,
+            capacity=capacity(machine, config, storage),
+            allocatable=for_pods,
             enforces_limits=runtime.enforces_limits,
         )
         node_status: NodeStatusManager = NodeStatusManager(

@@ -37,7 +37,7 @@ class BuiltinNode(Node):
 
             parse_config(dict(options.config), for_ours(options.feature_gates, "node"))
         if options.machine is not None:
-            from kubeletkit.machine import simulate
+            from kubeletkit.machine.hardware import simulate
 
             simulate(options.machine)
 

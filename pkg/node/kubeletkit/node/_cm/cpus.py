@@ -7,7 +7,9 @@ from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.model import Json, all_containers, uid
-from kubeletkit.machine import CpuManager, Machine, ResourceConfig
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.cpu_manager import CpuManager
+from kubeletkit.machine.hardware import Machine
 from kubeletkit.node._cm.resource_manager import ResourceManager
 from kubeletkit.podresources.numa import note_simulated_cpus
 from kubeletkit.runtime import RunContainerOptions, Runtime

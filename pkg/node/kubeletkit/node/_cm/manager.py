@@ -31,7 +31,8 @@ from kubeletkit.internal.model import (
 )
 from kubeletkit.internal.rpc import PluginWatcher
 from kubeletkit.internal.tasks import Signal
-from kubeletkit.machine import Machine, TopologyManager
+from kubeletkit.machine.hardware import Machine
+from kubeletkit.machine.topology_manager import TopologyManager
 from kubeletkit.node._cm.cpus import Cpus
 from kubeletkit.node._cm.devices import Claims, Devices
 from kubeletkit.node._cm.resource_manager import ResourceManager

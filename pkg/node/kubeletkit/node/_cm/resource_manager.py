@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from kubeletkit.internal.model import Json
-from kubeletkit.machine import HintProvider
+from kubeletkit.machine.topology_manager import HintProvider
 from kubeletkit.runtime import RunContainerOptions
 
 

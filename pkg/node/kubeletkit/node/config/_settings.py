@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kubeletkit.machine import ResourceConfig
+from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.node.config._gates import DEFAULTS
 
 

@@ -10,10 +10,10 @@ from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.internal.convert import Via
 from kubeletkit.internal.model import Json, format_cpus, parse_cpus, uid
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
-from kubeletkit.machine._config import ResourceConfig
 from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
-from kubeletkit.machine._machine import Machine
-from kubeletkit.machine._topology_manager import HintProvider, Hints
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.hardware import Machine
+from kubeletkit.machine.topology_manager import HintProvider, Hints
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.machine._machine import Machine
+from kubeletkit.machine.hardware import Machine
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kubeletkit.core import Rejection, UsageError
 from kubeletkit.internal.model import Hint, Json, all_containers, uid
-from kubeletkit.machine._config import ResourceConfig
-from kubeletkit.machine._machine import Machine
+from kubeletkit.machine.config import ResourceConfig
+from kubeletkit.machine.hardware import Machine
 
 MAX_NUMA_NODES = 8
 """The kubelet's limit: there is a hint for every subset of the nodes."""
