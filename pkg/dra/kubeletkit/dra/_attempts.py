@@ -16,16 +16,11 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._ownership import StillHeld
 from kubeletkit.internal.hooks import error_text
 from kubeletkit.internal.tasks import Tasks
+from kubeletkit.proto.dra.v1.api_pb2 import Claim
 
 _log = logging.getLogger(__name__)
 
-
-class Job(NamedTuple):
-    """`work` for the claim with this UID, which is `title` in the log."""
-
-    uid: str
-    title: str
-    work: Callable[[], Awaitable[Any]]
+_Work = Callable[[Claim], Awaitable[Any]]
 
 
 class Outcome(NamedTuple):
@@ -44,9 +39,9 @@ class Attempts:
         # Only a claim's latest attempt may be joined, or a prepare could overtake an unprepare.
         self._latest: dict[str, tuple[str, asyncio.Task[Outcome]]] = {}
 
-    async def run(self, operation: str, jobs: Iterable[Job]) -> dict[str, Outcome]:
-        """Each job's outcome, by UID. Cancelling this leaves the work running."""
-        attempts = {job.uid: self._start(operation, job) for job in jobs}
+    async def run(self, operation: str, claims: Iterable[Claim], work: _Work) -> dict[str, Outcome]:
+        """The outcome of `work` for each claim, by UID. Cancelling this leaves the work running."""
+        attempts = {claim.uid: self._start(operation, claim, work) for claim in claims}
         outcomes = {uid: await asyncio.shield(task) for uid, task in attempts.items()}
         for uid, task in attempts.items():
             self._forget(uid, task)
@@ -59,30 +54,31 @@ class Attempts:
                 while self._running:
                     await asyncio.wait(self._running)
 
-    def _start(self, operation: str, job: Job) -> asyncio.Task[Outcome]:
-        match self._latest.get(job.uid):
+    def _start(self, operation: str, claim: Claim, work: _Work) -> asyncio.Task[Outcome]:
+        match self._latest.get(claim.uid):
             case (latest, task) if latest == operation:
-                self._on_repeat(job.uid)
+                self._on_repeat(claim.uid)
                 return task
-        task = self._tasks.spawn(self._attempt(operation, job))
-        self._latest[job.uid] = operation, task
+        task = self._tasks.spawn(self._attempt(operation, claim, work))
+        self._latest[claim.uid] = operation, task
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
 
-    async def _attempt(self, operation: str, job: Job) -> Outcome:
+    async def _attempt(self, operation: str, claim: Claim, work: _Work) -> Outcome:
         keep = False
         try:
-            outcome = Outcome(await job.work())
+            outcome = Outcome(await work(claim))
         except Exception as error:
             outcome = Outcome(error=error_text(error))
             unexpected = not isinstance(error, KubeletKitError)
-            _log.error("cannot %s %r: %s", operation, job.title, outcome.error, exc_info=unexpected)
+            title = f"{claim.namespace}/{claim.name}"
+            _log.error("cannot %s %r: %s", operation, title, outcome.error, exc_info=unexpected)
             # The device may be free by the time of the retry.
             keep = not isinstance(error, StillHeld)
         self.counts[operation, "error" if outcome.error else "ok"] += 1
         if not keep:
-            self._forget(job.uid, asyncio.current_task())
+            self._forget(claim.uid, asyncio.current_task())
         return outcome
 
     def _forget(self, uid: str, task: object) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 
@@ -10,9 +9,9 @@ import grpc
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import _socket
-from kubeletkit.dra._attempts import Attempts, Job
+from kubeletkit.dra._attempts import Attempts
 from kubeletkit.dra._inventory import Inventory
-from kubeletkit.dra._journal import Entry, Journal
+from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._orphans import Orphans
 from kubeletkit.dra._preparer import Hooks, Preparer
@@ -21,10 +20,11 @@ from kubeletkit.dra._services import Services
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
 from kubeletkit.internal.hooks import HookRunner
 from kubeletkit.internal.kube import Client
-from kubeletkit.internal.model import uid
+from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.internal.rpc import DirectoryWatch, Listener, Registration, serve
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.internal.tasks.status import Metric
+from kubeletkit.proto.dra.v1 import api_pb2
 
 _log = logging.getLogger(__name__)
 
@@ -124,9 +124,11 @@ class Instance:
         for holder in holders:
             self._preparer.waits_for(holder)
 
-    async def _clean_up(self, entry: Entry) -> None:
-        work = functools.partial(self._preparer.unprepare, uid(entry.claim), if_orphaned=True)
-        await self._attempts.run("cleanup", [Job(uid(entry.claim), entry.title, work)])
+    async def _clean_up(self, claim: Json) -> None:
+        orphan = api_pb2.Claim(namespace=namespace(claim), name=name(claim), uid=uid(claim))
+        await self._attempts.run(
+            "cleanup", [orphan], lambda _: self._preparer.unprepare(orphan.uid, if_orphaned=True)
+        )
 
     async def _listen(self, sockets: contextlib.AsyncExitStack) -> Listener:
         path = _socket.fresh_path(self._paths.plugins_registry, self._name)

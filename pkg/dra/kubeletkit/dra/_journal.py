@@ -13,9 +13,9 @@ from typing import NamedTuple
 from kubeletkit.core import UsageError
 from kubeletkit.dra import rules
 from kubeletkit.dra._device import Device
-from kubeletkit.dra._ownership import Hold, consumption
+from kubeletkit.dra._ownership import Hold, counts
 from kubeletkit.internal import model
-from kubeletkit.internal.model import Json, quantities
+from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint, discard
 
 _log = logging.getLogger(__name__)
@@ -52,18 +52,14 @@ class Entry:
     def title(self) -> str:
         return f"{model.namespace(self.claim)}/{model.name(self.claim)}"
 
-    def results(self, driver: str) -> list[Json]:
-        """The scheduler's results for `driver`."""
-        return [r for r in rules.allocated_devices(self.claim) if r["driver"] == driver]
-
     def described(self, driver: str, offered: Mapping[str, Device]) -> "Entry":
         """This entry, with what `offered` says of the devices that it has no record of."""
-        names = (result["device"] for result in self.results(driver))
+        names = (result["device"] for result in rules.results_for(self.claim, driver))
         found = {device: _describe(offered[device]) for device in names if device in offered}
         return replace(self, devices=found | self.devices)
 
     def holds(self, driver: str) -> Iterator[Hold]:
-        for result in self.results(driver):
+        for result in rules.results_for(self.claim, driver):
             if not result.get("adminAccess"):
                 known = self.devices.get(result["device"], {})
                 yield Hold(
@@ -72,14 +68,14 @@ class Entry:
                     model.name(self.claim),
                     model.uid(self.claim),
                     shared=bool(result.get("shareID") or known.get("shared")),
-                    consumes={key: quantities(v) for key, v in known.get("consumes", {}).items()},
+                    consumes=counts(known.get("consumes", {})),
                 )
 
 
 def _describe(device: Device) -> Json:
     consumes = {
-        source: {counter: str(amount) for counter, amount in amounts.items()}
-        for source, amounts in consumption(device).items()
+        source.name: {counter: str(amount) for counter, amount in amounts.items()}
+        for source, amounts in device.consumes.items()
     }
     return {"shared": device.shared, "consumes": consumes}
 
@@ -122,9 +118,8 @@ class Journal:
                 return None
             entry = replace(entry, devices=entry.claim.pop(_DEVICES, {}))
             list(entry.holds(self._driver))  # So that a malformed entry fails on loading.
-            return (
-                replace(entry, boot=None) if checkpoint.path.stat().st_mode & _HALF_DONE else entry
-            )
+            half_done = checkpoint.path.stat().st_mode & _HALF_DONE
+            return replace(entry, boot=None) if half_done else entry
         except FileNotFoundError:
             return None
         except (CorruptCheckpoint, TypeError, ValueError, KeyError, AttributeError) as error:

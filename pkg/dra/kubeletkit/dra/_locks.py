@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -63,36 +63,31 @@ class Locks:
 async def _flock(path: Path, flags: int, wait: bool, who: str) -> AsyncIterator[None]:
     # A blocking flock would need a thread, and could not be cancelled.
     backoff, began, long = Backoff(0.005, 0.2), time.monotonic(), _LONG_WAIT
-    while (descriptor := _try_lock(path, flags)) is None:
+    while True:
+        with _try_lock(path, flags) as locked:
+            if locked:
+                yield
+                return
         if not wait:
             raise BlockingIOError
         if who and time.monotonic() - began > long:
             _log.warning("%s has waited %.0f s for another instance to free %s", who, long, path)
             long *= 2
         await backoff.sleep()
-    try:
-        yield
-    finally:
-        _unlock(descriptor)
 
 
-def _try_lock(path: Path, flags: int) -> int | None:
+@contextlib.contextmanager
+def _try_lock(path: Path, flags: int) -> Iterator[bool]:
     import fcntl  # Not on every platform that may import a driver's module.
 
-    with contextlib.ExitStack() as cleanup, contextlib.suppress(BlockingIOError):
-        descriptor = os.open(path, flags, 0o600)
-        cleanup.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last holder may have removed this file between our open and our lock.
-        if os.fstat(descriptor).st_nlink:
-            cleanup.pop_all()
-            return descriptor
-    return None
-
-
-def _unlock(descriptor: int) -> None:
-    import fcntl
-
-    # Closing is not enough: a child that a hook forked has the descriptor too.
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+    descriptor, locked = os.open(path, flags, 0o600), False
+    try:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed this file between our open and our lock.
+            locked = os.fstat(descriptor).st_nlink > 0
+        yield locked
+    finally:
+        if locked:  # Closing is not enough: a child that a hook forked has the descriptor too.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

@@ -23,11 +23,11 @@ from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.dra import rules
-from kubeletkit.dra._journal import Entry, Journal
+from kubeletkit.dra._journal import Journal
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.hooks import error_text
 from kubeletkit.internal.kube import ApiError, Client, url
-from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.model import Json, is_finished, name, namespace, uid
 from kubeletkit.internal.tasks import Signal, Tasks
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _InUse(KubeletKitError):
 
 
 class Orphans:
-    """Calls `clean_up(entry)` for each orphan in `journal`, while `run` runs."""
+    """Calls `clean_up(claim)` for each orphan in `journal`, while `run` runs."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Orphans:
         client: Client,
         paths: KubeletPaths,
         node: str,
-        clean_up: Callable[[Entry], Awaitable[object]],
+        clean_up: Callable[[Json], Awaitable[object]],
     ) -> None:
         self._journal = journal
         self._client = client
@@ -81,11 +81,14 @@ class Orphans:
             try:
                 if (entry := self._journal.load(claim_uid)) is None:
                     break
-                if (first := await self._look(entry, pods)) is not None:
+                if (first := await self._look(entry.claim, pods)) is not None:
                     _log.info("%s is orphaned, and is cleaned up in %g s", entry.title, delay)
                     await asyncio.sleep(delay)
-                    if self._journal.load(claim_uid) and await self._look(entry, pods) == first:
-                        await self._clean_up(entry)
+                    if (
+                        self._journal.load(claim_uid)
+                        and await self._look(entry.claim, pods) == first
+                    ):
+                        await self._clean_up(entry.claim)
                 reported = None
             except Exception as error:
                 if (reason := error_text(error)) != reported:
@@ -94,12 +97,11 @@ class Orphans:
             await self._followed[claim_uid].wait(max(delay, _MIN_PERIOD))
         del self._followed[claim_uid]
 
-    async def _look(self, entry: Entry, pods: set[str]) -> str | None:
+    async def _look(self, claim: Json, pods: set[str]) -> str | None:
         """None if the claim is in order. For an orphan, since when the node has been Ready.
 
         `pods` gathers the UIDs of those that the claim has been seen reserved for.
         """
-        claim = entry.claim
         pods.update(_consumers(claim))
         async with self._one_at_a_time:
             current = await find_claim(self._client, claim)
@@ -148,11 +150,11 @@ def may_use(pod: Json, claim_name: str, known: Collection[str], successor: Json 
     `known` pods were reserved for it. Others may have joined them unseen, since a kubelet prepares
     a claim only for its first pod. `successor` is what has the claim's name now.
     """
-    status = pod.get("status") or {}
-    if status.get("phase") in ("Succeeded", "Failed"):
+    if is_finished(pod):
         return False
     if uid(pod) in known:
         return True
+    status = pod.get("status") or {}
     sources = [
         *rules.entries(pod),
         *(status.get("resourceClaimStatuses") or ()),

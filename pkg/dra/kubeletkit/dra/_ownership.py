@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.dra._device import Device
+from kubeletkit.dra._device import Amounts, Device
 from kubeletkit.internal.model import Quantity
 
-Counters = Mapping[str, Mapping[str, Quantity]]
-"""Amounts by counter set and counter."""
+Counts = Mapping[tuple[str, str], Quantity]
+"""Amounts by the names of a counter set and of a counter in it."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Hold:
     name: str
     uid: str
     shared: bool = False
-    consumes: Counters = field(default_factory=dict, hash=False)
+    consumes: Counts = field(default_factory=dict, hash=False)
 
     def of(self, offered: Mapping[str, Device]) -> "Hold":
         """A hold that was recorded by name alone, with what `offered` says of its device."""
         if (device := offered.get(self.device)) is None:
             return self
-        return replace(self, shared=self.shared or device.shared, consumes=consumption(device))
+        return replace(self, shared=self.shared or device.shared, consumes=consumed(device))
 
 
 class StillHeld(KubeletKitError):
@@ -47,11 +47,23 @@ class StillHeld(KubeletKitError):
         self.holders = set(claims)
 
 
-def consumption(device: Device) -> Counters:
+def counts(by_set: Mapping[str, Amounts]) -> Counts:
     return {
-        source.name: {counter: Quantity(amount) for counter, amount in amounts.items()}
-        for source, amounts in device.consumes.items()
+        (source, counter): Quantity(amount)
+        for source, amounts in by_set.items()
+        for counter, amount in amounts.items()
     }
+
+
+def counters(devices: Iterable[Device]) -> Counts:
+    """The full size of each counter that `devices` draw on."""
+    return counts(
+        {source.name: source.counters for device in devices for source in device.consumes}
+    )
+
+
+def consumed(device: Device) -> Counts:
+    return counts({source.name: amounts for source, amounts in device.consumes.items()})
 
 
 def check(wanted: Sequence[Hold], others: Sequence[Hold], offered: Mapping[str, Device]) -> None:
@@ -62,17 +74,14 @@ def check(wanted: Sequence[Hold], others: Sequence[Hold], offered: Mapping[str, 
             raise StillHeld(f"the device {hold.device}", rivals)
 
     taken = {other.device for other in others}
+    sizes = counters(offered[hold.device] for hold in wanted)
     for hold in wanted:
         if hold.device in taken:
             continue
-        for source, amounts in offered[hold.device].consumes.items():
-            for counter in filter(amounts.get, amounts):
-                rivals = [other for other in others if _draw(other, source.name, counter)]
-                draws = {h.device: _draw(h, source.name, counter) for h in (*rivals, *wanted)}
-                if rivals and sum(draws.values(), Quantity()) > Quantity(source.counters[counter]):
-                    what = f"the {counter} of {source.name} that the device {hold.device} needs"
-                    raise StillHeld(what, rivals)
-
-
-def _draw(hold: Hold, counter_set: str, counter: str) -> Quantity:
-    return hold.consumes.get(counter_set, {}).get(counter, Quantity())
+        for key in filter(hold.consumes.get, hold.consumes):
+            rivals = [other for other in others if other.consumes.get(key)]
+            draws = {h.device: h.consumes.get(key, Quantity()) for h in (*rivals, *wanted)}
+            if rivals and sum(draws.values(), Quantity()) > sizes[key]:
+                source, counter = key
+                what = f"the {counter} of {source} that the device {hold.device} needs"
+                raise StillHeld(what, rivals)

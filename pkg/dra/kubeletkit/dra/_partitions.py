@@ -18,16 +18,17 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Annotated
 
 from kubeletkit.dra import _slices, rules
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._journal import Journal
-from kubeletkit.dra._ownership import Hold
-from kubeletkit.dra._slices import Counts, consumed, total
+from kubeletkit.dra._ownership import Counts, Hold, consumed, counters
 from kubeletkit.dra.protocol import RESOURCE_API
+from kubeletkit.internal.convert import Via
 from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
-from kubeletkit.internal.model import Json, Quantity, uid
+from kubeletkit.internal.model import Json, Quantity, total, uid
 from kubeletkit.internal.rpc import DirectoryWatch
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.internal.tasks import Backoff, Signal, Tasks
@@ -39,6 +40,10 @@ _GRACE_SECONDS = 30.0
 _NONE = Quantity(0)
 
 
+def _from_rows(rows: list[list[str]]) -> Counts:
+    return {(source, counter): Quantity(amount) for source, counter, amount in rows}
+
+
 @dataclass
 class _Partition:
     """A device that consumes counters, and is or was on offer.
@@ -48,10 +53,10 @@ class _Partition:
         withdrawn: when this process saw slices without it stored.
     """
 
-    consumes: Counts
+    consumes: Annotated[Counts, Via(list[list[str]], _from_rows)]
     shared: bool
     claim: Sequence[str] | None = None
-    withdrawn: float | None = None
+    withdrawn: float | None = field(default=None, init=False)
 
 
 class Partitions:
@@ -63,7 +68,7 @@ class Partitions:
         self._on_change = on_change
         path = journal.directory.with_name("partitions.json")
         self._checkpoint = Checkpoint(path, kind="Partitions", version=1)
-        self._saved: Json = {}
+        self._saved: Json | None = None
         self._known: dict[str, _Partition] = {}
         self._listed: Mapping[str, Device] = {}
         # Whether each prepared claim was still allocated at some time since the last withdrawal.
@@ -79,12 +84,9 @@ class Partitions:
                         shared = bool(device.get("allowMultipleAllocations"))
                         self._known[device["name"]] = _Partition(consumes, shared)
         try:
-            self._saved = self._checkpoint.load() or {}
+            self._known |= self._checkpoint.load_as(dict[str, _Partition]) or {}
         except CorruptCheckpoint as error:
             _log.warning("%s; going by the ResourceSlices and the prepared claims", error)
-        for key, saved in self._saved.items():
-            consumes = {(source, counter): Quantity(n) for source, counter, n in saved["consumes"]}
-            self._known[key] = _Partition(consumes, saved["shared"], saved["claim"])
 
     def withheld(self, devices: Sequence[Device]) -> Counts:
         """What to take off the counter sets, in slices that offer the healthy `devices`."""
@@ -97,8 +99,12 @@ class Partitions:
         self._due.set()
         # What was verified says nothing about a device that is only now being withdrawn.
         verified = () if self._withdrawing() else filter(self._verified.get, holds)
-        known = {key: partition.consumes for key, partition in self._known.items()}
-        return _withheld(devices, known, {hold.device for hold in verified})
+        held = {hold.device for hold in verified}
+        offered = {device.name: consumed(device) for device in devices if device.healthy}
+        unseen = total(_minus(p.consumes, offered.get(key, {})) for key, p in self._known.items())
+        # A counter that falls below what is allocated stops the scheduler for the other cards too.
+        room = _minus(counters(devices), total(offered.get(key, {}) for key in held))
+        return {counter: min(n, room.get(counter, _NONE)) for counter, n in unseen.items()}
 
     def published(self) -> None:
         """The slices that `withheld` was last asked about are stored."""
@@ -131,9 +137,9 @@ class Partitions:
                 self._known[device.name] = _Partition(consumed(device), device.shared)
         for hold in holds:
             # A claim consumes the counters that it was prepared with, even if the list has changed.
-            if consumes := _slices.counts(hold.consumes):
-                self._known.setdefault(hold.device, _Partition(consumes, hold.shared))
-                self._known[hold.device].consumes = consumes
+            if hold.consumes:
+                self._known.setdefault(hold.device, _Partition(hold.consumes, hold.shared))
+                self._known[hold.device].consumes = hold.consumes
         self._known = {key: p for key, p in self._known.items() if p.consumes}
 
     async def _settle(self) -> None:
@@ -160,19 +166,19 @@ class Partitions:
         withdrawn, verified = self._withdrawn(), self._verified
         if not withdrawn:
             return
-        counters = {counter for partition in withdrawn.values() for counter in partition.consumes}
+        affected = {counter for partition in withdrawn.values() for counter in partition.consumes}
         holds = self._journal.holds(self._listed)
         for gone in verified.keys() - holds:
             del verified[gone]
         for hold in holds:
-            near = hold.device in withdrawn or counters & _slices.counts(hold.consumes).keys()
+            near = hold.device in withdrawn or affected & hold.consumes.keys()
             if near and hold not in verified:
                 verified[hold] = await self._allocated(hold.device, _claim(hold))
                 self._on_change()
         held = {hold.device: hold for hold in holds if verified.get(hold)}
-        taken = total(_slices.counts(hold.consumes) for hold in held.values())
+        taken = total(hold.consumes for hold in held.values())
         # Count only counters that claims consume: a set that has merely shrunk may grow again.
-        free = _minus(_slices.counters(self._listed.values()), taken)
+        free = _minus(counters(self._listed.values()), taken)
         free = {counter: amount for counter, amount in free.items() if counter in taken}
         prepared = {hold.device for hold in holds}
         for key, partition in withdrawn.items():
@@ -235,16 +241,6 @@ class Partitions:
 
 def _claim(hold: Hold) -> list[str]:
     return [hold.namespace, hold.name, hold.uid]
-
-
-def _withheld(
-    devices: Sequence[Device], known: Mapping[str, Counts], held: Iterable[str]
-) -> Counts:
-    offered = {device.name: consumed(device) for device in devices if device.healthy}
-    unseen = total(_minus(consumes, offered.get(key, {})) for key, consumes in known.items())
-    # A counter that falls below what is allocated stops the scheduler for the other cards too.
-    room = _minus(_slices.counters(devices), total(offered.get(key, {}) for key in held))
-    return {counter: min(amount, room.get(counter, _NONE)) for counter, amount in unseen.items()}
 
 
 def _minus(have: Counts, take: Counts) -> Counts:

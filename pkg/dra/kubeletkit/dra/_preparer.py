@@ -25,10 +25,10 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.dra import _journal, _orphans, _ownership
+from kubeletkit.dra import _journal, _orphans, _ownership, rules
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
 from kubeletkit.dra._config import config_reader, parameters_for
 from kubeletkit.dra._device import Device
@@ -60,13 +60,6 @@ class Hooks(Protocol):
 
     def prepare(self, claim: Claim) -> object: ...
     def unprepare(self, claim: Claim) -> object: ...
-
-
-class Prepared(NamedTuple):
-    """One of the scheduler's results, and the CDI names that hand its device to a container."""
-
-    result: Json
-    cdi_names: list[str]
 
 
 @dataclass
@@ -123,7 +116,8 @@ class Preparer:
 
     async def prepare(
         self, claim_namespace: str, claim_name: str, claim_uid: str
-    ) -> list[Prepared]:
+    ) -> list[tuple[Json, list[str]]]:
+        """Each of the scheduler's results, and the CDI names that hand it to a container."""
         # Taken before the first wait, so that a later unprepare cannot overtake this call.
         async with self._in_order(claim_uid):
             claim = await self._fetch(claim_namespace, claim_name, claim_uid)
@@ -137,7 +131,7 @@ class Preparer:
                         entry = None
                     if entry is None or not self._in_effect(entry):
                         entry = await self._do(entry or Entry(claim), await self._devices())
-        return list(map(Prepared, self._results(entry), entry.cdi_names))
+        return list(zip(self._results(entry.claim), entry.cdi_names, strict=False))
 
     async def unprepare(self, claim_uid: str, *, if_orphaned: bool = False) -> None:
         async with self._in_order(claim_uid):
@@ -175,7 +169,7 @@ class Preparer:
 
     async def _do(self, entry: Entry, offered: Mapping[str, Device]) -> Entry:
         devices = []
-        for result in self._results(entry):
+        for result in self._results(entry.claim):
             if result["pool"] != self._node or result["device"] not in offered:
                 raise KubeletKitError(
                     f"the device {result['pool']}/{result['device']} is not among those that "
@@ -217,7 +211,7 @@ class Preparer:
 
     async def _undo(self, entry: Entry, offered: Mapping[str, Device]) -> None:
         devices = []
-        for result in self._results(entry):
+        for result in self._results(entry.claim):
             config = None
             # Only a newer version of the driver can refuse it now, and that must not strand a pod.
             with contextlib.suppress(InvalidValue):
@@ -304,7 +298,7 @@ class Preparer:
             raise KubeletKitError(f"cannot read {what}: {error}") from error
         if uid(claim) != claim_uid:
             raise KubeletKitError(f"{what} was replaced: its UID is {uid(claim)}, not {claim_uid}")
-        if not self._results(Entry(claim)):
+        if not self._results(claim):
             raise KubeletKitError(f"{what} is not allocated any device of {self._hooks.name}")
         claim["metadata"].pop("managedFields", None)
         return claim
@@ -333,12 +327,12 @@ class Preparer:
     def _guards_a_claim(self, lock: str) -> bool:
         return lock in map(self._lock_name, self._journal.uids())
 
-    def _results(self, entry: Entry) -> list[Json]:
-        return entry.results(self._hooks.name)
+    def _results(self, claim: Json) -> list[Json]:
+        return rules.results_for(claim, self._hooks.name)
 
     def _differ(self, entry: Entry, claim: Json) -> bool:
         """A claim whose pod was force-deleted can be allocated anew before it is unprepared."""
-        return self._results(entry) != self._results(Entry(claim))
+        return self._results(entry.claim) != self._results(claim)
 
     def _config(self, claim: Json, result: Json) -> Any:
         entries = claim["status"]["allocation"]["devices"].get("config") or ()

@@ -22,7 +22,6 @@ _log = logging.getLogger(__name__)
 
 _SLICES = url("resourceslices", api=RESOURCE_API)
 
-
 # Changes are written at once up to a burst of this many, and then one at each interval.
 _BURST = 8
 _INTERVAL = 2.0
@@ -130,7 +129,8 @@ class Publisher:
         self._confirmed = wanted
         listed = await self._client.list(_SLICES, fieldSelector=self._selector)
         existing = {name(found): found for found in listed}
-        plan = _slices.plan(self._as_stored(wanted), listed, self._generation)
+        trimmed = {k: kept for k, (sent, kept) in self._trimmed.items() if wanted.get(k) == sent}
+        plan = _slices.plan(wanted | trimmed, listed, self._generation)
         self._generation = plan.generation
         pool = {"name": self._node, "generation": plan.generation}
         for key in plan.write:
@@ -159,12 +159,6 @@ class Publisher:
         owner = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": uid(node)}
         metadata = {"name": key, "ownerReferences": [{**owner, "controller": True}]}
         return await self._client.create(_SLICES, {**body, "metadata": metadata})
-
-    def _as_stored(self, wanted: Mapping[str, Json]) -> dict[str, Json]:
-        trimmed = {
-            key: kept for key, (sent, kept) in self._trimmed.items() if wanted.get(key) == sent
-        }
-        return {**wanted, **trimmed}
 
     def _note_trimmed(self, key: str, sent: Json, stored: Json) -> None:
         self._trimmed[key] = sent, stored

@@ -1,19 +1,19 @@
 """The gRPC services that a kubelet calls on a driver."""
 
-import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
 
-from kubeletkit.dra._attempts import Attempts, Job, Outcome
+from kubeletkit.dra._attempts import Attempts
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._inventory import Inventory
 from kubeletkit.dra._ownership import StillHeld
-from kubeletkit.dra._preparer import Prepared, Preparer
+from kubeletkit.dra._preparer import Preparer
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES
 from kubeletkit.internal.hooks import clip
+from kubeletkit.internal.model import Json
 from kubeletkit.internal.rpc import MAX_MESSAGE, Context
 from kubeletkit.proto.dra.v1 import api_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2
@@ -74,7 +74,7 @@ class Services:
     async def _prepare(
         self, request: api_pb2.NodePrepareResourcesRequest, context: Context
     ) -> api_pb2.NodePrepareResourcesResponse:
-        async def prepare(claim: api_pb2.Claim) -> list[Prepared]:
+        async def prepare(claim: api_pb2.Claim) -> list[tuple[Json, list[str]]]:
             try:
                 return await self._preparer.prepare(claim.namespace, claim.name, claim.uid)
             except StillHeld as refusal:
@@ -82,10 +82,10 @@ class Services:
                 raise
 
         reply = api_pb2.NodePrepareResourcesResponse()
-        outcomes = await self._each("prepare", request.claims, prepare)
+        outcomes = await self._attempts.run("prepare", request.claims, prepare)
         for uid, (prepared, error) in outcomes.items():
             reply.claims[uid].error = error
-            reply.claims[uid].devices.extend(map(_device, prepared or ()))
+            reply.claims[uid].devices.extend(_device(*each) for each in prepared or ())
         await _fit(reply, context)
         return reply
 
@@ -93,22 +93,13 @@ class Services:
         self, request: api_pb2.NodeUnprepareResourcesRequest, context: Context
     ) -> api_pb2.NodeUnprepareResourcesResponse:
         reply = api_pb2.NodeUnprepareResourcesResponse()
-        outcomes = await self._each(
+        outcomes = await self._attempts.run(
             "unprepare", request.claims, lambda claim: self._preparer.unprepare(claim.uid)
         )
         for uid, (_, error) in outcomes.items():
             reply.claims[uid].error = error
         await _fit(reply, context)
         return reply
-
-    async def _each(
-        self,
-        operation: str,
-        claims: Iterable[api_pb2.Claim],
-        work: Callable[[api_pb2.Claim], Awaitable[object]],
-    ) -> dict[str, Outcome]:
-        jobs = (Job(c.uid, f"{c.namespace}/{c.name}", functools.partial(work, c)) for c in claims)
-        return await self._attempts.run(operation, jobs)
 
     async def _watch(
         self, request: health_pb2.NodeWatchResourcesRequest, context: Context
@@ -169,13 +160,12 @@ def _share(room: int, texts: int) -> int:
     return max(_MIN_TEXT, min(_MAX_TEXT, room // max(texts, 1)))
 
 
-def _device(prepared: Prepared) -> api_pb2.Device:
-    result = prepared.result
+def _device(result: Json, cdi_names: list[str]) -> api_pb2.Device:
     return api_pb2.Device(
         # A container can name only a main request, never one of its alternatives.
         request_names=[result["request"].partition("/")[0]],
         pool_name=result["pool"],
         device_name=result["device"],
-        cdi_device_ids=prepared.cdi_names,
+        cdi_device_ids=cdi_names,
         share_id=result.get("shareID"),
     )

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kubeletkit.dra._device import Amounts, Device, Version
-from kubeletkit.dra._ownership import consumption
-from kubeletkit.internal.model import Json, Quantity, name
+from kubeletkit.dra._ownership import Counts, consumed, counters
+from kubeletkit.internal.model import Json, Quantity, name, total
 
 T = TypeVar("T")
-Counts = Mapping[tuple[str, str], Quantity]
-"""Amounts by the names of a counter set and of a counter in it."""
 
 _MAX_DEVICES = 128
 _MAX_DEVICES_WITH_COUNTERS = 64
@@ -43,39 +41,12 @@ def contents(
     return slices or [{}]
 
 
-def counts(by_set: Mapping[str, Amounts]) -> Counts:
-    return {
-        (source, counter): Quantity(amount)
-        for source, amounts in by_set.items()
-        for counter, amount in amounts.items()
-    }
-
-
-def counters(devices: Iterable[Device]) -> Counts:
-    """The full size of each counter that `devices` draw on."""
-    return counts(
-        {source.name: source.counters for device in devices for source in device.consumes}
-    )
-
-
-def consumed(device: Device) -> Counts:
-    return counts(consumption(device))
-
-
 def consumed_by_published(device: Json) -> Counts:
     return {
         (use["counterSet"], counter): Quantity(amount["value"])
         for use in device.get("consumesCounters") or ()
         for counter, amount in use["counters"].items()
     }
-
-
-def total(parts: Iterable[Counts]) -> Counts:
-    sums: dict[tuple[str, str], Quantity] = {}
-    for part in parts:
-        for counter, amount in part.items():
-            sums[counter] = sums.get(counter, Quantity(0)) + amount
-    return sums
 
 
 def slice_name(driver: str, node: str, position: int) -> str:

@@ -34,18 +34,23 @@ def is_generated(entry: Json) -> bool:
     return not entry.get("resourceClaimName")
 
 
+def recorded(owner: Json) -> dict[str, str | None]:
+    """The generated claims that the status of a pod or a PodGroup names, by entry."""
+    statuses = (owner.get("status") or {}).get("resourceClaimStatuses") or ()
+    return {status["name"]: status.get("resourceClaimName") for status in statuses}
+
+
 def claim_name(owner: Json, entry: Json) -> str | None:
     """The ResourceClaim behind an entry of a pod or a PodGroup, or None if it needs none.
 
     Raises:
         ClaimError: the claim has still to be generated.
     """
-    statuses = (owner.get("status") or {}).get("resourceClaimStatuses") or ()
-    for source in statuses if is_generated(entry) else [entry]:
-        if source["name"] == entry["name"]:
-            name: str | None = source.get("resourceClaimName")
-            return name
-    raise ClaimError(f'pod "{_key(owner)}": ResourceClaim not created yet')
+    if not is_generated(entry):
+        return str(entry["resourceClaimName"])
+    if entry["name"] not in (names := recorded(owner)):
+        raise ClaimError(f'pod "{_key(owner)}": ResourceClaim not created yet')
+    return names[entry["name"]]
 
 
 def controller_of(claim: Json) -> Json | None:
@@ -101,6 +106,10 @@ def allocation(claim: Json) -> Json | None:
 def allocated_devices(claim: Json) -> list[Json]:
     """The scheduler's results: one for each device, of whichever driver."""
     return ((allocation(claim) or {}).get("devices") or {}).get("results") or []
+
+
+def results_for(claim: Json, driver: str) -> list[Json]:
+    return [result for result in allocated_devices(claim) if result["driver"] == driver]
 
 
 def _key(obj: Json) -> str:

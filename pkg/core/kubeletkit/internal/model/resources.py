@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.model.objects import (
@@ -13,6 +13,7 @@ from kubeletkit.internal.model.objects import (
     is_sidecar,
 )
 
+K = TypeVar("K")
 Resources = dict[str, Quantity]
 QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
 
@@ -33,8 +34,8 @@ def requests(container: Json) -> Resources:
     return limits(container) | quantities((container.get("resources") or {}).get("requests"))
 
 
-def total(parts: Iterable[Mapping[str, Quantity]]) -> Resources:
-    result: Resources = {}
+def total(parts: Iterable[Mapping[K, Quantity]]) -> dict[K, Quantity]:
+    result: dict[K, Quantity] = {}
     for part in parts:
         for resource, amount in part.items():
             result[resource] = result[resource] + amount if resource in result else amount

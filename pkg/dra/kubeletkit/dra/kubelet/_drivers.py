@@ -34,28 +34,19 @@ class Instance:
 
     async def prepare(self, claims: Sequence[ClaimRecord]) -> dict[str, list[PreparedDevice]]:
         """The devices of every claim, by claim UID. Any failure raises `ClaimError`."""
-        request = api_pb2.NodePrepareResourcesRequest(claims=_references(claims))
-        results = await self._call(
-            "NodePrepareResources", request, api_pb2.NodePrepareResourcesResponse, claims
-        )
+        results = await self._call("NodePrepareResources", claims)
         return {uid: [self._device(d) for d in result.devices] for uid, result in results.items()}
 
     async def unprepare(self, claims: Sequence[ClaimRecord]) -> None:
-        request = api_pb2.NodeUnprepareResourcesRequest(claims=_references(claims))
-        await self._call(
-            "NodeUnprepareResources", request, api_pb2.NodeUnprepareResourcesResponse, claims
-        )
+        await self._call("NodeUnprepareResources", claims)
 
-    async def _call(
-        self, method: str, request: Any, reply_type: Any, claims: Sequence[ClaimRecord]
-    ) -> dict[str, Any]:
-        call = self.connection.unary_unary(
-            f"/{DRA_SERVICES[self.version]}/{method}",
-            type(request).SerializeToString,
-            reply_type.FromString,
-        )
+    async def _call(self, method: str, claims: Sequence[ClaimRecord]) -> dict[str, Any]:
+        request, response = (getattr(api_pb2, method + part) for part in ("Request", "Response"))
+        path = f"/{DRA_SERVICES[self.version]}/{method}"
+        call = self.connection.unary_unary(path, request.SerializeToString, response.FromString)
+        listed = [api_pb2.Claim(namespace=c.namespace, name=c.name, uid=c.uid) for c in claims]
         try:
-            reply = await call(request, timeout=_CALL_TIMEOUT)
+            reply = await call(request(claims=listed), timeout=_CALL_TIMEOUT)
         except grpc.aio.AioRpcError as error:
             raise ClaimError(f"{method}: {describe(error)}") from None
         except asyncio.CancelledError:
@@ -87,10 +78,6 @@ class Instance:
             requests=tuple(device.request_names),
             cdi_devices=tuple(device.cdi_device_ids),
         )
-
-
-def _references(claims: Sequence[ClaimRecord]) -> list[api_pb2.Claim]:
-    return [api_pb2.Claim(namespace=c.namespace, name=c.name, uid=c.uid) for c in claims]
 
 
 class Drivers:
