@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.dra.controller import Gates
-from kubeletkit.dra.controller._reconcile import next_step
-from kubeletkit.dra.controller._steps import (
+from kubeletkit.dra.controller._reconcile import (
     Create,
     Delete,
     Record,
@@ -15,6 +14,7 @@ from kubeletkit.dra.controller._steps import (
     Report,
     Reserve,
     Unprotect,
+    next_step,
 )
 from kubeletkit.dra.controller._world import Key, Kind, World
 from kubeletkit.dra.controller.claims import (

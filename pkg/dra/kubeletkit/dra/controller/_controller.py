@@ -9,16 +9,17 @@ from collections.abc import AsyncIterator
 from kubeletkit.dra import rules
 from kubeletkit.dra._api_client import opened
 from kubeletkit.dra.controller import _verbatim
-from kubeletkit.dra.controller._reconcile import Gates, next_step
-from kubeletkit.dra.controller._steps import (
+from kubeletkit.dra.controller._reconcile import (
     Create,
     Delete,
+    Gates,
     Record,
     Release,
     Report,
     Reserve,
     Step,
     Unprotect,
+    next_step,
 )
 from kubeletkit.dra.controller._world import Key, Kind, World
 from kubeletkit.dra.controller.claims import CLAIM_FINALIZER

@@ -1,22 +1,70 @@
-"""The controller's decisions: the next step for one pod, PodGroup or claim."""
+"""The controller's decisions: the next step for one pod, PodGroup or claim.
+
+A step that holds an object applies to that version only.
+"""
 
 from dataclasses import dataclass
 
 from kubeletkit.dra import rules
 from kubeletkit.dra.controller import claims
-from kubeletkit.dra.controller._steps import (
-    Create,
-    Delete,
-    Record,
-    Release,
-    Report,
-    Reserve,
-    Step,
-    Unprotect,
-)
-from kubeletkit.dra.controller._world import Kind, View, is_deleted, is_done
+from kubeletkit.dra.controller._world import Key, Kind, View, is_deleted, is_done
 from kubeletkit.internal.model import Json, name, uid
 from kubeletkit.internal.releases import is_on
+
+Absent = tuple[tuple[Key, str], ...]
+"""Objects, with their UIDs, that seem gone. A watch may lag, so the API server is asked first."""
+
+
+@dataclass(frozen=True)
+class Create:
+    """Create the claim of one of the subject's entries."""
+
+    entry: str
+    claim: Json
+
+
+@dataclass(frozen=True)
+class Record:
+    """Set the subject's `status.resourceClaimStatuses`."""
+
+    statuses: list[Json]
+
+
+@dataclass(frozen=True)
+class Reserve:
+    claim: Json
+    consumer: Json
+
+
+@dataclass(frozen=True)
+class Release:
+    """Leave only `kept` in the subject's `reservedFor`."""
+
+    kept: list[Json]
+    deallocate: bool = False
+    """Also clear the allocation, and then remove the scheduler's finalizer."""
+    absent: Absent = ()
+
+
+@dataclass(frozen=True)
+class Unprotect:
+    finalizer: str
+
+
+@dataclass(frozen=True)
+class Delete:
+    absent: Absent = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """Tell the subject why an entry has no claim."""
+
+    entry: str
+    cause: str
+
+
+Step = Create | Record | Reserve | Release | Unprotect | Delete | Report
 
 
 @dataclass(frozen=True)
@@ -60,7 +108,7 @@ def _for_group(group: Json, view: View, gates: Gates) -> Step | None:
 
 def _generate(owner: Json, group: Json | None, view: View, gates: Gates) -> Step | None:
     """See that each template entry of a pod or a group has a claim, and that its status says so."""
-    recorded = _recorded(owner)
+    recorded = rules.recorded(owner)
     names = dict(recorded)
     for entry in rules.entries(owner):
         key = entry["name"]
@@ -84,14 +132,9 @@ def _generate(owner: Json, group: Json | None, view: View, gates: Gates) -> Step
     return Record([{"name": key, "resourceClaimName": claim} for key, claim in names.items()])
 
 
-def _recorded(owner: Json) -> dict[str, str | None]:
-    statuses = (owner.get("status") or {}).get("resourceClaimStatuses") or ()
-    return {status["name"]: status.get("resourceClaimName") for status in statuses}
-
-
 def _claim_of(owner: Json, entry: Json, view: View) -> Json | None:
     """The claim that the owner's status names for `entry`, if it is there and still the owner's."""
-    claim_name = _recorded(owner).get(entry["name"])
+    claim_name = rules.recorded(owner).get(entry["name"])
     claim = view.get(Kind.CLAIM, claim_name) if claim_name else None
     return claim if claim and rules.is_owned_by(claim, owner) else None
 
@@ -114,7 +157,7 @@ def _create(owner: Json, entry: Json, view: View, gates: Gates) -> Step:
     if not gates.admin_access and claims.wants_admin_access(template):
         return Report(key, "admin access is requested, but the feature is disabled")
     # A pod's second claim gets a new name. A group's keeps the one that its members may carry.
-    earlier = _recorded(owner).get(key) if kind is Kind.POD else None
+    earlier = rules.recorded(owner).get(key) if kind is Kind.POD else None
     claim_name = claims.derived_name(owner, entry, earlier or "")
     while view.get(Kind.CLAIM, claim_name):
         claim_name = claims.derived_name(owner, entry, claim_name)
