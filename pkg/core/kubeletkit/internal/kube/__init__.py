@@ -5,7 +5,7 @@ from kubeletkit.internal.kube.credentials import Credentials
 from kubeletkit.internal.kube.errors import ApiError, Unreachable
 from kubeletkit.internal.kube.events import Events
 from kubeletkit.internal.kube.informer import Informer
-from kubeletkit.internal.kube.json import as_json, parse_timestamp, timestamp
+from kubeletkit.internal.kube.json import as_json, timestamp
 from kubeletkit.internal.kube.replies import expected_shape
 
 __all__ = [
@@ -18,7 +18,6 @@ __all__ = [
     "as_json",
     "connect",
     "expected_shape",
-    "parse_timestamp",
     "timestamp",
     "url",
 ]

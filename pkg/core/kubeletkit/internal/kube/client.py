@@ -11,7 +11,6 @@ import aiohttp
 
 from kubeletkit.core import StrPath, UsageError
 from kubeletkit.internal.kube import replies
-from kubeletkit.internal.kube.credentials import Credentials
 from kubeletkit.internal.kube.errors import ApiError
 from kubeletkit.internal.kube.official import from_official
 from kubeletkit.internal.kube.resolve import find_credentials
@@ -67,10 +66,6 @@ class Client(Transport):
 
     Keyword arguments are query parameters under their API names, as in `labelSelector="a=b"`.
     """
-
-    def __init__(self, credentials: Credentials) -> None:
-        super().__init__(credentials)
-        self.namespace = credentials.namespace
 
     @classmethod
     def like(cls, api_client: Any) -> Self:

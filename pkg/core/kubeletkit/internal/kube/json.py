@@ -29,7 +29,3 @@ def timestamp(moment: datetime | None = None, *, micro: bool = False) -> str:
     """`moment`, or now, as the API writes it."""
     moment = (moment or datetime.now(UTC)).astimezone(UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ")
-
-
-def parse_timestamp(text: str) -> datetime:
-    return datetime.fromisoformat(text)

@@ -44,6 +44,7 @@ class Transport:
 
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
+        self.namespace = credentials.namespace
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import model
-from kubeletkit.internal.kube import Client, parse_timestamp, url
+from kubeletkit.internal.kube import Client, url
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.node._node_status import NodeInfo
@@ -67,7 +68,7 @@ class VolumeHost:
             }
             path = url("serviceaccounts", model.namespace(pod), account, "token")
             status = (await self.client.create(path, {"spec": request}))["status"]
-            life = parse_timestamp(status["expirationTimestamp"]).timestamp() - time.time()
+            life = datetime.fromisoformat(status["expirationTimestamp"]).timestamp() - time.time()
             self.tokens[key] = status["token"], time.time() + max(life * _TOKEN_LIFE_USED, 1)
         return self.tokens[key][0]
 
