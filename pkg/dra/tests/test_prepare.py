@@ -149,7 +149,7 @@ async def test_one_claims_failure_is_not_the_others(node):
         "raises": "OSError: no firmware \\udc80",
         "state": "claim.state can hold only JSON values",
         "damaged": f"checkpoint {damaged} cannot be read",
-        "config": "invalid configuration: sped: unknown key; known keys: speed",
+        "config": "invalid configuration: sped: unknown key; did you mean speed?",
         "replaced": "ResourceClaim ns/replaced was replaced: its UID is new, not uid-replaced",
         "unknown": f"the device {NODE}/w9 is not among",
         "pending": "ResourceClaim ns/pending is not allocated",
