@@ -10,7 +10,7 @@ import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import container, eventually, pod, pods
-from kubeletkit.images import HOST_IMAGE
+from kubeletkit.images.host import HOST_IMAGE
 from kubeletkit.internal.kube import connect, url
 from kubeletkit.internal.model import name
 

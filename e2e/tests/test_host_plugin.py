@@ -16,7 +16,9 @@ import yaml
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.host import HostResource, UsbMatch, host_plugin
-from kubeletkit.internal import cdi as _cdi
+from kubeletkit.internal.cdi import ContainerEdits, DeviceNode
+from kubeletkit.internal.cdi.files import load_spec, write_spec
+from kubeletkit.internal.cdi.spec import Spec
 
 from .clusters import PATIENCE, ROOT_ONLY, container_status, kubectl, run_pod
 
@@ -145,7 +147,7 @@ def test_the_example_daemon_set_offers_a_device_by_cdi(cluster):
     kubectl(cluster, "create", "-f-", stdin=json.dumps(daemon_set))
     run_pod(cluster, "serial", resources={"limits": {"example.com/serial": 1}})
     (written,) = cluster.paths.cdi.glob("*example.com_serial*")
-    (edits,) = _cdi.load_spec(written).devices.values()
+    (edits,) = load_spec(written).devices.values()
     assert [node.path for node in edits.device_nodes] == [OURS]
 
 
@@ -155,9 +157,9 @@ async def test_a_cdi_device_opens_only_with_permission(cluster, short_tmp, permi
     # Not one of the devices that every container may open. Merely opening it does nothing.
     os.mknod(source := short_tmp / "kmsg", stat.S_IFCHR | 0o666, os.makedev(1, 11))
     holder = Holder(cluster, short_tmp, permissions)
-    node = _cdi.DeviceNode("/dev/probe", host_path=source, permissions=permissions)
-    spec = _cdi.Spec(holder.resource, {"a": _cdi.ContainerEdits(device_nodes=[node])})
-    _cdi.write_spec(cluster.paths.cdi, spec)
+    node = DeviceNode("/dev/probe", host_path=source, permissions=permissions)
+    spec = Spec(holder.resource, {"a": ContainerEdits(device_nodes=[node])})
+    write_spec(cluster.paths.cdi, spec)
     (cluster.paths.cdi / f"{permissions}-loop.json").symlink_to(f"{permissions}-loop.json")
 
     class Probe(DevicePlugin):

@@ -15,7 +15,9 @@ BARE = str(Path(__file__).with_name("faulty_plugin.py"))
 OURS = """
 import os, sys
 from pathlib import Path
-from kubeletkit.internal.cdi import ContainerEdits, Spec, write_spec
+from kubeletkit.internal.cdi import ContainerEdits
+from kubeletkit.internal.cdi.spec import Spec
+from kubeletkit.internal.cdi.files import write_spec
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin
 
 class Widgets(DevicePlugin):

@@ -6,7 +6,7 @@ import pytest
 from kubeletkit.cli._main import main
 from kubeletkit.core import KubeletPaths
 from kubeletkit.deviceplugin.kubelet import DeviceManager
-from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.cdi.files import resolve
 
 
 def run(*argv):

@@ -6,19 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.internal.cdi import (
-    CdiError,
-    ContainerEdits,
-    DeviceNode,
-    Hook,
-    Mount,
-    Spec,
-    load_spec,
-    parse_name,
-    resolve,
-    spec_path,
-    write_spec,
-)
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.internal.cdi.files import load_spec, resolve, spec_path, write_spec
+from kubeletkit.internal.cdi.names import parse_name
+from kubeletkit.internal.cdi.spec import Spec
 
 KIND = "example.com/widget"
 EVERYTHING = ContainerEdits(

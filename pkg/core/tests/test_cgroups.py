@@ -1,10 +1,8 @@
 import pytest
 
-from kubeletkit.internal.cgroups import (
-    Cgroup,
-    CgroupError,
+from kubeletkit.internal.cgroups import Cgroup, CgroupError, Reading
+from kubeletkit.internal.cgroups.limits import (
     Limits,
-    Reading,
     container_limits,
     curved_weight,
     linear_weight,

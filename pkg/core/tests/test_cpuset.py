@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
-from kubeletkit.internal.model import format_cpus, parse_cpus
-from kubeletkit.internal.model.cpuset import MAX_CPUS
+from kubeletkit.internal.model.cpuset import MAX_CPUS, format_cpus, parse_cpus
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,11 @@ import threading
 
 import pytest
 
-from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, clip
+from kubeletkit.internal.hooks import HookError, clip
 from kubeletkit.internal.hooks import call as _call
 from kubeletkit.internal.hooks import runner as _runner
+from kubeletkit.internal.hooks.feed import DeviceFeed
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks.executor import Executor
 
 

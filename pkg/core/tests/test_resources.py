@@ -1,14 +1,7 @@
 import pytest
 
-from kubeletkit.internal.model import (
-    Hint,
-    numa_hints,
-    pod_limits,
-    pod_requests,
-    qos_class,
-    quantities,
-    shortage,
-)
+from kubeletkit.internal.model import pod_limits, pod_requests, qos_class, quantities, shortage
+from kubeletkit.internal.model.hints import Hint, numa_hints
 
 
 def container(requests=None, limits=None, **fields):

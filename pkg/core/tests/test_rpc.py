@@ -7,15 +7,10 @@ import grpc
 import pytest
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
-from kubeletkit.internal.rpc import (
-    Change,
-    DirectoryWatch,
-    PluginWatcher,
-    Registration,
-    channel,
-    describe,
-    serve,
-)
+from kubeletkit.internal.rpc import channel, describe, serve
+from kubeletkit.internal.rpc.files import Change, DirectoryWatch
+from kubeletkit.internal.rpc.registration import Registration
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.proto.pluginregistration.v1 import api_pb2, api_pb2_grpc
 
 

@@ -11,14 +11,15 @@ import urllib.request
 
 import pytest
 
-from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks import watchdog
 from kubeletkit.internal.tasks.status import serve_status
 
 PROGRAM = """
 import asyncio, contextlib, os, signal, sys, time
 from kubeletkit.internal.tasks import service
-from kubeletkit.internal.hooks import HookError, HookRunner
+from kubeletkit.internal.hooks import HookError
+from kubeletkit.internal.hooks.runner import HookRunner
 
 service._CLOSE_TIMEOUT = {close}
 service._BLOCKED_TIMEOUT = {blocked}

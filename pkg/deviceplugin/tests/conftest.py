@@ -2,7 +2,7 @@ import pytest
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.deviceplugin.kubelet import DeviceManager
-from kubeletkit.internal.rpc import PluginWatcher
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.deviceplugin.host import HostResource, UsbMatch, host_plugin
 from kubeletkit.deviceplugin.host._grants import Grant, Host
 from kubeletkit.deviceplugin.host._scan import scan
-from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.cdi.files import resolve
 
 from .fakes import WIDGET, admit, offers, pod, start, until
 

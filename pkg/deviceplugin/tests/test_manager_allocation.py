@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, DeviceRecord
 from kubeletkit.deviceplugin.kubelet._choice import choose
-from kubeletkit.internal.model import Hint, uid
+from kubeletkit.internal.model import uid
+from kubeletkit.internal.model.hints import Hint
 
 from .fakes import WIDGET, Bare, admit, container, offers, pod, start, until, wire
 

@@ -6,7 +6,8 @@ import pytest
 from kubeletkit.core import Rejection
 from kubeletkit.deviceplugin.kubelet import DeviceManager, connections
 from kubeletkit.deviceplugin.protocol import resource_name_problem
-from kubeletkit.internal.rpc import Registration, serve
+from kubeletkit.internal.rpc import serve
+from kubeletkit.internal.rpc.registration import Registration
 
 from .fakes import WIDGET, Bare, admit, container, offers, pod, register, served_by, until, wire
 

@@ -13,7 +13,8 @@ import pytest
 from kubeletkit.core import KubeletPaths, Rejection
 from kubeletkit.deviceplugin import _registrar
 from kubeletkit.deviceplugin.kubelet import DeviceManager, connections
-from kubeletkit.internal.rpc import PluginWatcher, serve
+from kubeletkit.internal.rpc import serve
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 from .fakes import WIDGET, Bare, OneEndpointEach, Steered, offers, served_by, until

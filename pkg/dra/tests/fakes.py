@@ -12,7 +12,9 @@ from aiohttp import web
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
 from kubeletkit.internal.kube import connect
-from kubeletkit.internal.rpc import PluginWatcher, Registration, channel, serve
+from kubeletkit.internal.rpc import channel, serve
+from kubeletkit.internal.rpc.registration import Registration
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.proto.dra.v1 import api_pb2, api_pb2_grpc
 from kubeletkit.proto.dra.v1beta1 import api_pb2 as beta_pb2
 from kubeletkit.proto.dra.v1beta1 import api_pb2_grpc as beta_grpc

@@ -8,7 +8,7 @@ import signal
 import grpc
 import pytest
 
-from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.rpc import channel
 
 from . import mortal

@@ -1,7 +1,8 @@
 from types import SimpleNamespace
 
 from kubeletkit.dra import _inventory
-from kubeletkit.internal.hooks import HookRunner, feed
+from kubeletkit.internal.hooks import feed
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks import Backoff
 
 

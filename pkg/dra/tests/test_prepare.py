@@ -8,7 +8,7 @@ import pytest
 
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.dra import ContainerEdits, Device, Driver, Hook, _journal
-from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.proto.dra.v1beta1 import api_pb2 as beta_pb2
 from kubeletkit.proto.dra.v1beta1 import api_pb2_grpc as beta_grpc
 

@@ -6,7 +6,7 @@ from kubeletkit.dra import DeviceNode
 from kubeletkit.dra.kubelet import ClaimRecord, PreparedDevice
 from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache
 from kubeletkit.dra.kubelet._health import HealthInfoCache
-from kubeletkit.internal.cdi import resolve
+from kubeletkit.internal.cdi.files import resolve
 
 from .drivers import Widgets
 

@@ -1,4 +1,4 @@
-from kubeletkit.images import host_image
+from kubeletkit.images.host import host_image
 
 
 def test_an_installation_that_is_a_farm_of_links_brings_the_real_one(tmp_path):

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.images import HOST_IMAGE, ImageStore, host_image
 from kubeletkit.images.archive import _ARCHITECTURE
-from kubeletkit.images.store import canonical_name, check_layers, read_archive
+from kubeletkit.images.host import HOST_IMAGE, host_image
+from kubeletkit.images.store import ImageStore, canonical_name, check_layers, read_archive
 from kubeletkit.images.tar import ArchiveError
 
 DIRECTORY = (tarfile.DIRTYPE, "")

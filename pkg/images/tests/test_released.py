@@ -1,6 +1,6 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
-from kubeletkit.images import ImageStore
+from kubeletkit.images.store import ImageStore
 
 
 def test_an_image(released):

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from kubeletkit.core import KubeletKitError, Quantity, Rejection, UsageError
-from kubeletkit.internal.model import Hint, all_containers, quantities
+from kubeletkit.internal.model import all_containers, quantities
+from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.store import Checkpoint
 from kubeletkit.machine._take import take
 from kubeletkit.machine.config import ResourceConfig, allocatable

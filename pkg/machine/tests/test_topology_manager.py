@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from kubeletkit.core import KubeletPaths, Rejection, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.kubelet import DeviceManager
-from kubeletkit.internal.model import Hint, all_containers, is_sidecar, uid
+from kubeletkit.internal.model import all_containers, is_sidecar, uid
+from kubeletkit.internal.model.hints import Hint
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.cpu_manager import CpuManager
 from kubeletkit.machine.hardware import simulate

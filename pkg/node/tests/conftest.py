@@ -1,6 +1,7 @@
 import pytest
 
-from kubeletkit.images import HostImage, store
+from kubeletkit.images import store
+from kubeletkit.images.host import HostImage
 
 from .harness import Node
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from kubeletkit.core import KubeletPaths
 from kubeletkit.deviceplugin import Allocation, DevicePlugin
 from kubeletkit.dra import ContainerEdits, Device, Driver
-from kubeletkit.images import HOST_IMAGE
+from kubeletkit.images.host import HOST_IMAGE
 from kubeletkit.internal.kube import timestamp
 from kubeletkit.node._node import NodeOptions, running_node
 from kubeletkit.podresources import AsyncClient

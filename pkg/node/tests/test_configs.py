@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from kubeletkit.core import Quantity
-from kubeletkit.images import Image
+from kubeletkit.images.store import Image
 from kubeletkit.internal.cdi import ContainerEdits
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._pods.configs import container_config

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kubeletkit.deviceplugin import Device
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.machine import hardware
 from kubeletkit.podresources import AsyncClient
 

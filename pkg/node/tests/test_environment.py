@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubeletkit.core import Quantity
-from kubeletkit.images import Image
+from kubeletkit.images.store import Image
 from kubeletkit.node._environment import command_line, environment, expand, oom_score_adj
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._unsupported import unsupported

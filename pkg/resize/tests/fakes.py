@@ -1,7 +1,7 @@
 """Pods to resize, and a node that keeps its cgroups in memory."""
 
 from kubeletkit.core import Quantity
-from kubeletkit.internal.cgroups import pod_limits
+from kubeletkit.internal.cgroups.limits import pod_limits
 from kubeletkit.resize.kubelet import Resizer
 
 MI = 2**20

@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.store import Checkpoint
 from kubeletkit.resize.kubelet import allocated_pods_routes
 

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.images import HostImage, ImageStore, host_image
-from kubeletkit.internal.cdi import ContainerEdits, DeviceNode, Hook, Mount, Spec, write_spec
+from kubeletkit.images.host import HostImage, host_image
+from kubeletkit.images.store import ImageStore
+from kubeletkit.internal.cdi import ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.internal.cdi.files import write_spec
+from kubeletkit.internal.cdi.spec import Spec
 from kubeletkit.runtime import ContainerConfig, RunContainerOptions, StartFailure
 from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.sandbox import Sandbox

@@ -9,7 +9,7 @@ from kubeletkit.core import Quantity
 from kubeletkit.e2e.harness import Watched, pod
 from kubeletkit.e2e.harness.api import Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
-from kubeletkit.images import HOST_IMAGE
+from kubeletkit.images.host import HOST_IMAGE
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 

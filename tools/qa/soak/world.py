@@ -15,7 +15,7 @@ from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.e2e.harness import Watched, eventually, pod
 from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
-from kubeletkit.images import HOST_IMAGE
+from kubeletkit.images.host import HOST_IMAGE
 from kubeletkit.internal.linux import mount, namespaces
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks

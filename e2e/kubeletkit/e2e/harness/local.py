@@ -9,7 +9,7 @@ from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.e2e.harness.target import Restart, Target, merged
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.settings import Running, Temporary
-from kubeletkit.images import HOST_IMAGE
+from kubeletkit.images.host import HOST_IMAGE
 from kubeletkit.internal.releases import with_defaults
 from kubeletkit.node.config import load_config
 

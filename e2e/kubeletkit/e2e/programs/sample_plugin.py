@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator, Sequence
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.e2e.programs.bare_plugin import BarePlugin
-from kubeletkit.internal.cdi import ContainerEdits, DeviceNode, Spec, write_spec
+from kubeletkit.internal.cdi import ContainerEdits, DeviceNode
+from kubeletkit.internal.cdi.files import write_spec
+from kubeletkit.internal.cdi.spec import Spec
 from kubeletkit.internal.tasks import service
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from kubeletkit.check.host import Host
 from kubeletkit.check.runner import Failure
-from kubeletkit.internal.cdi import CdiError, ContainerEdits, resolve
+from kubeletkit.internal.cdi import CdiError, ContainerEdits
+from kubeletkit.internal.cdi.files import resolve
 
 
 def quote_some(names: Iterable[str]) -> str:

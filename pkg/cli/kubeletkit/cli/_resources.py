@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletPaths, Quantity
-from kubeletkit.internal.model import format_cpus
+from kubeletkit.internal.model.cpuset import format_cpus
 from kubeletkit.internal.text import duration_flag, printable
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle.cluster import Cluster, local_cluster
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
-from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, Reading
+from kubeletkit.internal.cgroups import Cgroup, CgroupError, Reading
+from kubeletkit.internal.cgroups.limits import Limits
 
 __all__ = [
     "Cgroup",

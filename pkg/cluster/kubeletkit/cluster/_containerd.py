@@ -19,7 +19,8 @@ from typing import Any
 
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import run
-from kubeletkit.images import HOST_IMAGE, check_layers, host_image, read_archive
+from kubeletkit.images.host import HOST_IMAGE, host_image
+from kubeletkit.images.store import check_layers, read_archive
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OCI = "application/vnd.oci.image"

@@ -9,7 +9,9 @@ from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin import _wire
 from kubeletkit.deviceplugin._values import Device
 from kubeletkit.deviceplugin.protocol import HEALTHY
-from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, error_text, unhealthy
+from kubeletkit.internal.hooks import HookError, error_text
+from kubeletkit.internal.hooks.feed import DeviceFeed, unhealthy
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 
 _log = logging.getLogger(__package__)

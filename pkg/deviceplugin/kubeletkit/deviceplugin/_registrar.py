@@ -24,16 +24,9 @@ from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.deviceplugin._directory import PluginDirectory, connect_error
 from kubeletkit.deviceplugin._servicer import Handlers, Servicer
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE, VERSION
-from kubeletkit.internal.rpc import (
-    Change,
-    DirectoryWatch,
-    Listener,
-    Registration,
-    SocketId,
-    channel,
-    serve,
-    socket_id,
-)
+from kubeletkit.internal.rpc import Listener, SocketId, channel, serve, socket_id
+from kubeletkit.internal.rpc.files import Change, DirectoryWatch
+from kubeletkit.internal.rpc.registration import Registration
 from kubeletkit.internal.tasks import Backoff, Signal, Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 

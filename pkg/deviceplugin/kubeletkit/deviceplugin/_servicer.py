@@ -15,7 +15,8 @@ from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin import _wire
 from kubeletkit.deviceplugin._feed import Feed
 from kubeletkit.deviceplugin._values import Device
-from kubeletkit.internal.hooks import HookError, HookRunner, clip, error_text
+from kubeletkit.internal.hooks import HookError, clip, error_text
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.rpc import MAX_MESSAGE, Context
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc

@@ -82,7 +82,7 @@ class Allocation:
         if self.device_nodes:
             _set(self, "device_nodes", _convert("device_nodes", self.device_nodes, DeviceNode))
         if self.cdi_devices:
-            from kubeletkit.internal.cdi import parse_name
+            from kubeletkit.internal.cdi.names import parse_name
 
             _set(self, "cdi_devices", _each("cdi_devices", self.cdi_devices, str))
             for name in self.cdi_devices:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Generic
 
-from kubeletkit.core import UsageError
-from kubeletkit.internal.model import Json, Quantity
+from kubeletkit.core import Quantity, UsageError
+from kubeletkit.internal.model import Json
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

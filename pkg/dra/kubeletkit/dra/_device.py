@@ -8,9 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from kubeletkit.core import UsageError
+from kubeletkit.core import Quantity, UsageError
 from kubeletkit.dra.names import check_label, check_qualified
-from kubeletkit.internal.model import Quantity
 
 _MAX_PROPERTIES = 32
 _MAX_TEXT = 64

@@ -13,7 +13,7 @@ from kubeletkit.dra._config import config_reader
 from kubeletkit.dra._device import Device
 from kubeletkit.dra.names import check_subdomain
 from kubeletkit.internal.cdi import ContainerEdits
-from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks import service
 from kubeletkit.internal.tasks.status import serve_status
 

@@ -7,7 +7,8 @@ from typing import Self
 
 from kubeletkit.core import UsageError
 from kubeletkit.dra._claim import AllocatedDevice, Claim
-from kubeletkit.internal.cdi import ContainerEdits, Spec
+from kubeletkit.internal.cdi import ContainerEdits
+from kubeletkit.internal.cdi.spec import Spec
 
 
 def devices_in(spec: Spec, claim_uid: str) -> list[str]:

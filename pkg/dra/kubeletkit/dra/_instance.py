@@ -18,10 +18,12 @@ from kubeletkit.dra._preparer import Hooks, Preparer
 from kubeletkit.dra._publisher import Publisher
 from kubeletkit.dra._services import Services
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
-from kubeletkit.internal.hooks import HookRunner
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.kube import Client
 from kubeletkit.internal.model import Json, name, namespace, uid
-from kubeletkit.internal.rpc import DirectoryWatch, Listener, Registration, serve
+from kubeletkit.internal.rpc import Listener, serve
+from kubeletkit.internal.rpc.files import DirectoryWatch
+from kubeletkit.internal.rpc.registration import Registration
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.internal.tasks.status import Metric
 from kubeletkit.proto.dra.v1 import api_pb2

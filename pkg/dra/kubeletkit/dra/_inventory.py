@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.dra._device import Device, index
-from kubeletkit.internal.hooks import DeviceFeed, HookError, HookRunner, unhealthy
+from kubeletkit.internal.hooks import HookError
+from kubeletkit.internal.hooks.feed import DeviceFeed, unhealthy
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks import Signal
 
 # Within the kubelet's deadline for a call, so that the pod's event says what is wrong.

@@ -9,9 +9,8 @@ counters once, however many claims have a part of it.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, Quantity
 from kubeletkit.dra._device import Amounts, Device
-from kubeletkit.internal.model import Quantity
 
 Counts = Mapping[tuple[str, str], Quantity]
 """Amounts by the names of a counter set and of a counter in it."""

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
+from kubeletkit.core import Quantity
 from kubeletkit.dra import _slices, rules
 from kubeletkit.dra._device import Device
 from kubeletkit.dra._journal import Journal
@@ -28,8 +29,8 @@ from kubeletkit.dra._ownership import Counts, Hold, consumed, counters
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.convert import Via
 from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
-from kubeletkit.internal.model import Json, Quantity, total, uid
-from kubeletkit.internal.rpc import DirectoryWatch
+from kubeletkit.internal.model import Json, total, uid
+from kubeletkit.internal.rpc.files import DirectoryWatch
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.internal.tasks import Backoff, Signal, Tasks
 

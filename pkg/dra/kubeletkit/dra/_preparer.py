@@ -37,9 +37,11 @@ from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._ownership import Hold
 from kubeletkit.dra.protocol import RESOURCE_API
-from kubeletkit.internal.cdi import CdiError, load_spec, spec_path, write_spec
+from kubeletkit.internal.cdi import CdiError
+from kubeletkit.internal.cdi.files import load_spec, spec_path, write_spec
 from kubeletkit.internal.convert import InvalidValue
-from kubeletkit.internal.hooks import HookCall, HookRunner
+from kubeletkit.internal.hooks.call import HookCall
+from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.kube import ApiError, Client, url
 from kubeletkit.internal.model import Json, name, namespace, quantities, uid
 from kubeletkit.internal.store import discard

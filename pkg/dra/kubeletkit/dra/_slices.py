@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from kubeletkit.core import Quantity
 from kubeletkit.dra._device import Amounts, Device, Version
 from kubeletkit.dra._ownership import Counts, consumed, counters
-from kubeletkit.internal.model import Json, Quantity, name, total
+from kubeletkit.internal.model import Json, name, total
 
 T = TypeVar("T")
 

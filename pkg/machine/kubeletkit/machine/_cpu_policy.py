@@ -4,18 +4,17 @@ from collections.abc import Mapping
 
 from kubeletkit.core import Quantity, Rejection, UsageError
 from kubeletkit.internal.model import (
-    Hint,
     Json,
     all_containers,
-    format_cpus,
     init_containers,
     is_sidecar,
-    numa_hints,
     pod_requests,
     qos_class,
     requests,
     uid,
 )
+from kubeletkit.internal.model.cpuset import format_cpus
+from kubeletkit.internal.model.hints import Hint, numa_hints
 from kubeletkit.machine._take import take
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine

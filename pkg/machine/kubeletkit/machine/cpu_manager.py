@@ -8,7 +8,8 @@ from typing import Annotated
 
 from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.internal.convert import Via
-from kubeletkit.internal.model import Json, format_cpus, parse_cpus, uid
+from kubeletkit.internal.model import Json, uid
+from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
 from kubeletkit.machine.config import ResourceConfig

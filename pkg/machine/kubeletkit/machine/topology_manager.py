@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kubeletkit.core import Rejection, UsageError
-from kubeletkit.internal.model import Hint, Json, all_containers, uid
+from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.internal.model.hints import Hint
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
 

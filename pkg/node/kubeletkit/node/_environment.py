@@ -4,9 +4,10 @@ import base64
 import re
 from collections.abc import Iterator, Mapping
 
-from kubeletkit.images import Image
+from kubeletkit.core import Quantity
+from kubeletkit.images.store import Image
 from kubeletkit.internal import model
-from kubeletkit.internal.model import Json, Quantity
+from kubeletkit.internal.model import Json
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.runtime import StartFailure
 

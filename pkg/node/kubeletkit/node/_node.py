@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
-from kubeletkit.images import ImageStore
+from kubeletkit.images.store import ImageStore
 from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.machine import hardware

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from kubeletkit.internal.model import format_cpus, parse_cpus
+from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
 from kubeletkit.internal.store import Checkpoint
 
 

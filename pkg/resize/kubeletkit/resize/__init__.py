@@ -5,8 +5,8 @@ three are pure. `Client` and `AsyncClient` send it and wait. A pod is its JSON o
 official client.
 """
 
-from kubeletkit.internal.cgroups import Limits as CgroupLimits
 from kubeletkit.internal.cgroups import Reading as CgroupReading
+from kubeletkit.internal.cgroups.limits import Limits as CgroupLimits
 from kubeletkit.internal.kube import ApiError, Unreachable
 from kubeletkit.resize._client import AsyncClient, Client
 from kubeletkit.resize._plan import Plan, plan

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
-from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.kube import as_json
 from kubeletkit.internal.model import (
     Json,

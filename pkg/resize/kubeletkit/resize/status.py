@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kubeletkit.core import Quantity
-from kubeletkit.internal.cgroups import (
+from kubeletkit.internal.cgroups.limits import (
     container_limits,
     curved_weight,
     linear_weight,

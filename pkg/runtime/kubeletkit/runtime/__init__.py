@@ -12,9 +12,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Protocol, Self
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.images import Image
+from kubeletkit.images.store import Image
 from kubeletkit.internal.cdi import ContainerEdits, Mount
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.internal.model import Json
 
 if TYPE_CHECKING:

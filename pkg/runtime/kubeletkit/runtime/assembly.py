@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubeletkit.images.host import DEFAULT_PATH
-from kubeletkit.internal import cdi as _cdi
 from kubeletkit.internal import model
+from kubeletkit.internal.cdi import CdiError, Mount
+from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.runtime import ContainerConfig, StartFailure, mounts, rootfs
 from kubeletkit.runtime.records import Files
@@ -29,8 +30,8 @@ class Assembler:
         pod, container, image = config.pod, config.container, config.image
         rootless, plugins = self.privileges.rootless, config.options.edits
         try:
-            cdi = _cdi.resolve(config.options.cdi_devices, self.cdi_directories)
-        except _cdi.CdiError as error:
+            cdi = resolve(config.options.cdi_devices, self.cdi_directories)
+        except CdiError as error:
             raise StartFailure.create(f"CDI device injection failed: {error}") from error
         edits = plugins + cdi
 
@@ -83,7 +84,7 @@ class Assembler:
 
 def _own_mounts(
     config: ContainerConfig, sandbox: Sandbox, files: Files, cgroup: Cgroup | None
-) -> list[_cdi.Mount]:
+) -> list[Mount]:
     spec = config.pod["spec"]
     files.termination_log.touch()
     files.termination_log.chmod(0o666)

@@ -19,7 +19,8 @@ from typing import Any, Self, TypeVar
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.internal import model, relay
-from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, curved_weight, linear_weight
+from kubeletkit.internal.cgroups import Cgroup, CgroupError
+from kubeletkit.internal.cgroups.limits import Limits, curved_weight, linear_weight
 from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks

@@ -6,7 +6,8 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from kubeletkit.internal.cgroups import Cgroup, CgroupError, Limits, linear_weight, pod_cgroup_path
+from kubeletkit.internal.cgroups import Cgroup, CgroupError
+from kubeletkit.internal.cgroups.limits import Limits, linear_weight, pod_cgroup_path
 from kubeletkit.internal.model import Json
 
 _PARENTS = ("kubepods", "kubepods/burstable", "kubepods/besteffort")

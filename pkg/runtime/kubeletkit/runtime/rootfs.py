@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kubeletkit.images import Image
 from kubeletkit.images.confined import resolve_within
+from kubeletkit.images.store import Image
 from kubeletkit.internal import linux
 from kubeletkit.internal.cdi import Mount
 from kubeletkit.internal.linux import processes

@@ -16,7 +16,7 @@ from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE
 from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.model import Json, uid
-from kubeletkit.internal.rpc import PluginWatcher
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 
 T = TypeVar("T")
 

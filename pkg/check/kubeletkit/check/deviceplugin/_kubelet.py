@@ -16,7 +16,8 @@ from kubeletkit.check.host import Host
 from kubeletkit.check.runner import Failure, answer
 from kubeletkit.core import KubeletKitError
 from kubeletkit.deviceplugin.protocol import HEALTHY, PLUGIN_TYPE, VERSION, resource_name_problem
-from kubeletkit.internal.rpc import Context, PluginWatcher, channel, describe, serve
+from kubeletkit.internal.rpc import Context, channel, describe, serve
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 

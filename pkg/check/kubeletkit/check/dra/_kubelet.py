@@ -13,7 +13,8 @@ from kubeletkit.check.dra._api import NAMESPACE, Claim
 from kubeletkit.check.host import Host
 from kubeletkit.check.runner import CallFailure, Failure, answer
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
-from kubeletkit.internal.rpc import PluginWatcher, channel, describe
+from kubeletkit.internal.rpc import channel, describe
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.dra.v1 import api_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2

@@ -56,7 +56,7 @@ class BuiltinNode(Node):
         return [self._kubelet(setup, command, defaults, gates, after, ready=(_NODE_RIGHTS,))]
 
     async def load(self, setup: Setup, archive: Path, name: str | None) -> list[str]:
-        from kubeletkit.images import ImageStore
+        from kubeletkit.images.store import ImageStore
 
         images = await asyncio.to_thread(ImageStore(self.folder.images).load, archive, name)
         return [image.name for image in images]

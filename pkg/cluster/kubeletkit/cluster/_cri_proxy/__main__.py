@@ -20,7 +20,9 @@ from kubeletkit.cluster._cri_proxy import edits
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal import cdi, rpc
+from kubeletkit.internal import rpc
+from kubeletkit.internal.cdi import CdiError
+from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.tasks.program import until_signalled
 
 _CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
@@ -47,7 +49,7 @@ class Relay(grpc.GenericRpcHandler):
             call: Any = self._runtime.unary_stream(method)
             async for answer in call(request, timeout=context.time_remaining()):
                 yield answer
-        except cdi.CdiError as error:
+        except CdiError as error:
             await context.abort(grpc.StatusCode.UNKNOWN, f"CDI device injection failed: {error}")
         except grpc.aio.AioRpcError as error:
             await context.abort(error.code(), error.details() or "")
@@ -61,7 +63,7 @@ async def main(setup: Setup, name: str) -> None:
         binds_of=await _containerd.install(
             node.import_command(setup), node.folder.images, PAUSE_IMAGE
         ),
-        resolve=lambda names: cdi.resolve(names, _CDI_FOLDERS),
+        resolve=lambda names: resolve(names, _CDI_FOLDERS),
     )
     async with (
         rpc.channel(node.containerd_socket, max_message=_MAX_MESSAGE) as runtime,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.cdi.edits import CdiError, ContainerEdits
+from kubeletkit.internal.cdi import CdiError, ContainerEdits
 from kubeletkit.internal.cdi.names import check_kind
 from kubeletkit.internal.cdi.spec import Spec
 from kubeletkit.internal.documents import load_document

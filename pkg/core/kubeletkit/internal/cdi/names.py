@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from kubeletkit.internal.cdi.edits import CdiError
+from kubeletkit.internal.cdi import CdiError
 
 _KIND_PART = re.compile(r"[A-Za-z]([\w.-]*[A-Za-z0-9])?", re.ASCII)
 _DEVICE = re.compile(r"[A-Za-z0-9]([\w.:-]*[A-Za-z0-9])?", re.ASCII)
@@ -12,9 +12,6 @@ _DEVICE = re.compile(r"[A-Za-z0-9]([\w.:-]*[A-Za-z0-9])?", re.ASCII)
 class QualifiedName(NamedTuple):
     kind: str
     device: str
-
-    def __str__(self) -> str:
-        return f"{self.kind}={self.device}"
 
 
 def parse_name(name: str) -> QualifiedName:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any
 
-from kubeletkit.internal.cdi.edits import CdiError, ContainerEdits, DeviceNode, Hook, Mount
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
 from kubeletkit.internal.cdi.names import check_device, check_kind
 from kubeletkit.internal.convert import InvalidValue, Style, Via, camel, convert
 

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from kubeletkit.core import Quantity
 from kubeletkit.internal import model
-from kubeletkit.internal.model import Json, Quantity
+from kubeletkit.internal.model import Json
 
 CPU_PERIOD = 100_000
 MIN_SHARES = 2

@@ -20,7 +20,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeAlias
 
-from kubeletkit.internal.hooks.failures import HookError, clip, error_text
+from kubeletkit.internal.hooks import HookError, clip, error_text
 from kubeletkit.internal.tasks.executor import adopter
 from kubeletkit.internal.tasks.service import contains_exits
 

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from kubeletkit.internal.hooks import HookError, error_text
 from kubeletkit.internal.hooks.call import HookCall
-from kubeletkit.internal.hooks.failures import HookError, error_text
 from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.tasks import Backoff
 

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
+from kubeletkit.internal.hooks import HookError
 from kubeletkit.internal.hooks import call as _call
 from kubeletkit.internal.hooks.call import HookCall, Threads
-from kubeletkit.internal.hooks.failures import HookError
 from kubeletkit.internal.tasks.executor import adopter
 from kubeletkit.internal.tasks.status import Metric
 from kubeletkit.internal.tasks.watchdog import watch_loop
@@ -200,35 +200,28 @@ class HookRunner:
 
     def metrics(self, prefix: str, labels: Mapping[str, str]) -> Iterator[Metric]:
         """Three metrics by hook, whose names begin with `prefix`."""
+        running = {name: [c for c in self._running if c.name == name] for name in self._slow}
 
-        def by_hook(
-            value: Callable[[str, list[HookCall]], float],
-        ) -> list[tuple[Mapping[str, str], float]]:
-            return [
-                (
-                    {**labels, "hook": name},
-                    value(name, [c for c in self._running if c.name == name]),
-                )
-                for name in self._slow
-            ]
+        def by_hook(value: Callable[[str], float]) -> list[tuple[Mapping[str, str], float]]:
+            return [({**labels, "hook": name}, value(name)) for name in running]
 
         yield Metric(
             f"{prefix}_hooks_running",
             "gauge",
             "Calls of a hook that have not returned, awaited or not.",
-            by_hook(lambda _, calls: sum(call.seconds > 0 for call in calls)),
+            by_hook(lambda name: sum(call.seconds > 0 for call in running[name])),
         )
         yield Metric(
             f"{prefix}_hook_longest_running_seconds",
             "gauge",
             "The age of the oldest call of a hook that has not returned.",
-            by_hook(lambda _, calls: max((call.seconds for call in calls), default=0.0)),
+            by_hook(lambda name: max((call.seconds for call in running[name]), default=0.0)),
         )
         yield Metric(
             f"{prefix}_slow_hooks_total",
             "counter",
             f"Calls of a hook that ran for over {_call.SLOW:g} s.",
-            by_hook(lambda name, calls: self._slow[name] + sum(call.ran_long for call in calls)),
+            by_hook(lambda name: self._slow[name] + sum(call.ran_long for call in running[name])),
         )
 
 

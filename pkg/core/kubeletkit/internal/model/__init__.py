@@ -1,55 +1,170 @@
-"""Kubernetes' resource arithmetic, as pure functions over API objects in their JSON form."""
+"""What a pod asks for: its containers, their totals, its QoS class, and whether it fits a node.
+
+These are pure functions over API objects, which stay JSON so that fields we do not know survive.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from kubeletkit.core import Quantity
-from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
-from kubeletkit.internal.model.hints import Hint, numa_hints
-from kubeletkit.internal.model.objects import (
-    Json,
-    all_containers,
-    app_containers,
-    init_containers,
-    is_finished,
-    is_sidecar,
-    name,
-    namespace,
-    uid,
-)
-from kubeletkit.internal.model.resources import (
-    Resources,
-    Shortage,
-    limits,
-    pod_limits,
-    pod_requests,
-    qos_class,
-    quantities,
-    requests,
-    shortage,
-    total,
-)
 
-__all__ = [
-    "Hint",
-    "Json",
-    "Quantity",
-    "Resources",
-    "Shortage",
-    "all_containers",
-    "app_containers",
-    "format_cpus",
-    "init_containers",
-    "is_finished",
-    "is_sidecar",
-    "limits",
-    "name",
-    "namespace",
-    "numa_hints",
-    "parse_cpus",
-    "pod_limits",
-    "pod_requests",
-    "qos_class",
-    "quantities",
-    "requests",
-    "shortage",
-    "total",
-    "uid",
-]
+K = TypeVar("K")
+Json = dict[str, Any]
+Resources = dict[str, Quantity]
+QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
+
+_ZERO = Quantity(0)
+
+
+def uid(obj: Json) -> str:
+    return str(obj["metadata"]["uid"])
+
+
+def name(obj: Json) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def namespace(obj: Json) -> str:
+    return str(obj["metadata"].get("namespace", "default"))
+
+
+def init_containers(pod: Json) -> list[Json]:
+    """Ordinary init containers and sidecars, in the order they start."""
+    return list(pod["spec"].get("initContainers") or ())
+
+
+def app_containers(pod: Json) -> list[Json]:
+    return list(pod["spec"].get("containers") or ())
+
+
+def all_containers(pod: Json) -> list[Json]:
+    """Init containers, then app containers: the order of admission."""
+    return init_containers(pod) + app_containers(pod)
+
+
+def is_sidecar(init_container: Json) -> bool:
+    return init_container.get("restartPolicy") == "Always"
+
+
+def is_finished(pod: Json) -> bool:
+    """Whether the pod has ended for good, and so holds no resources."""
+    return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def quantities(listed: Mapping[str, object] | None) -> Resources:
+    """A resource list of the API, parsed."""
+    return {resource: Quantity(str(amount)) for resource, amount in (listed or {}).items()}
+
+
+def limits(container: Json) -> Resources:
+    return quantities((container.get("resources") or {}).get("limits"))
+
+
+def requests(container: Json) -> Resources:
+    """A container's requests. As in the API server's defaulting, a lone limit is one too."""
+    return limits(container) | quantities((container.get("resources") or {}).get("requests"))
+
+
+def total(parts: Iterable[Mapping[K, Quantity]]) -> dict[K, Quantity]:
+    result: dict[K, Quantity] = {}
+    for part in parts:
+        for resource, amount in part.items():
+            result[resource] = result[resource] + amount if resource in result else amount
+    return result
+
+
+def pod_requests(pod: Json) -> Resources:
+    """What the pod is charged on its node."""
+    needed = _peak(pod, requests) | _pod_level(pod, "requests")
+    return total([needed, quantities(pod["spec"].get("overhead"))])
+
+
+def pod_limits(pod: Json) -> Resources:
+    """The total of the limits that are set. A container without one adds nothing."""
+    bounds = _peak(pod, limits) | _pod_level(pod, "limits")
+    overhead = quantities(pod["spec"].get("overhead"))
+    return total([bounds, {key: amount for key, amount in overhead.items() if bounds.get(key)}])
+
+
+def qos_class(pod: Json) -> QosClass:
+    """The class that the pod's spec implies, whatever its status says."""
+    holders = all_containers(pod)
+    if _pod_level(pod, "requests") or _pod_level(pod, "limits"):
+        holders = [pod["spec"]]
+    pairs = [
+        (asked.get(resource, _ZERO), bounds.get(resource, _ZERO))
+        for asked, bounds in ((requests(holder), limits(holder)) for holder in holders)
+        for resource in ("cpu", "memory")
+    ]
+    if not any(request or limit for request, limit in pairs):
+        return "BestEffort"
+    if all(limit and request == limit for request, limit in pairs):
+        return "Guaranteed"
+    return "Burstable"
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """A resource that a node has too little of. CPU is in millicores, the rest in units."""
+
+    resource: str
+    requested: int
+    used: int
+    capacity: int
+
+    @property
+    def reason(self) -> str:
+        return f"OutOf{self.resource}"
+
+    @property
+    def message(self) -> str:
+        return (
+            f"Node didn't have enough resource: {self.resource}, requested: {self.requested}, "
+            f"used: {self.used}, capacity: {self.capacity}"
+        )
+
+
+def shortage(
+    requested: Mapping[str, Quantity],
+    used: Mapping[str, Quantity],
+    allocatable: Mapping[str, Quantity],
+) -> Shortage | None:
+    """The first resource for which `requested` does not fit beside `used`, if any.
+
+    Like the kubelet, this passes over an extended resource that the node does not list.
+    """
+    first = [key for key in ("pods", "cpu", "memory", "ephemeral-storage") if key in requested]
+    for resource in first + sorted(requested.keys() - first):
+        if "/" in resource and resource not in allocatable:
+            continue
+        amounts = (side.get(resource, _ZERO) for side in (requested, used, allocatable))
+        wanted, taken, capacity = (a.milli if resource == "cpu" else a.value for a in amounts)
+        if wanted and wanted > capacity - taken:
+            return Shortage(resource, wanted, taken, capacity)
+    return None
+
+
+def _peak(pod: Json, amounts: Callable[[Json], Resources]) -> Resources:
+    """The most in use at any moment: during one init container, or once all are running."""
+    sidecars: Resources = {}
+    moments = []
+    for container in init_containers(pod):
+        if is_sidecar(container):
+            sidecars = total([sidecars, amounts(container)])
+        else:
+            moments.append(total([sidecars, amounts(container)]))
+    peak = total([*map(amounts, app_containers(pod)), sidecars])
+    for moment in moments:
+        for resource, amount in moment.items():
+            peak[resource] = max(peak.get(resource, amount), amount)
+    return peak
+
+
+def _pod_level(pod: Json, kind: str) -> Resources:
+    listed = quantities((pod["spec"].get("resources") or {}).get(kind))
+    return {
+        resource: amount
+        for resource, amount in listed.items()
+        if resource in ("cpu", "memory") or resource.startswith("hugepages-")
+    }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from kubeletkit.internal.rpc.sockets import Context
+from kubeletkit.internal.rpc import Context
 from kubeletkit.proto.pluginregistration.v1 import api_pb2, api_pb2_grpc
 
 

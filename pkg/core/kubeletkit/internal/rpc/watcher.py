@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol, Self
 import grpc
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
+from kubeletkit.internal.rpc import SocketId, channel, describe, socket_id
 from kubeletkit.internal.rpc.files import Change, DirectoryWatch
-from kubeletkit.internal.rpc.sockets import SocketId, channel, describe, socket_id
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.proto.pluginregistration.v1 import api_pb2, api_pb2_grpc
 

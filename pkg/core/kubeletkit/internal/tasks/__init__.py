@@ -6,7 +6,6 @@ import inspect
 import random
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -30,12 +29,7 @@ class Tasks:
         self._owner = asyncio.current_task()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *_: object) -> None:
         owner, self._owner = self._owner, None
         cancelled = None
         while self._running:

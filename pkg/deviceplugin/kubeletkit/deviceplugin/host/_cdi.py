@@ -13,7 +13,10 @@ from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin.host._config import HostResource
 from kubeletkit.deviceplugin.host._grants import Grant, Host
 from kubeletkit.deviceplugin.host._scan import File
-from kubeletkit.internal import cdi
+from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Mount
+from kubeletkit.internal.cdi.files import load_spec, spec_path, write_spec
+from kubeletkit.internal.cdi.names import parse_name
+from kubeletkit.internal.cdi.spec import Spec
 from kubeletkit.internal.store import discard
 
 # Not the resource's name, since not every one is a valid kind.
@@ -44,35 +47,33 @@ class CdiFile:
     def update(self, host: Host, grants: Iterable[Grant]) -> None:
         """Define only these, so that the runtime refuses a device that is not there."""
         devices = {
-            cdi.parse_name(grant.cdi).device: self._edits(files)
+            parse_name(grant.cdi).device: self._edits(files)
             for grant in set(grants)
             if grant.cdi and (files := host.reach(grant))
         }
-        path = cdi.spec_path(self._directory, _KIND, self._identifier)
+        path = spec_path(self._directory, _KIND, self._identifier)
         if not devices:
             discard(path)
             return
-        spec = cdi.Spec(_KIND, devices)
+        spec = Spec(_KIND, devices)
         # A runtime reads all CDI files again whenever one is written.
-        with contextlib.suppress(cdi.CdiError):
-            if cdi.load_spec(path) == spec:
+        with contextlib.suppress(CdiError):
+            if load_spec(path) == spec:
                 return
-        cdi.write_spec(self._directory, spec, self._identifier)
+        write_spec(self._directory, spec, self._identifier)
 
-    def _edits(self, files: Sequence[File]) -> cdi.ContainerEdits:
+    def _edits(self, files: Sequence[File]) -> ContainerEdits:
         permissions = self._resource.permissions
         options = ("rbind", "rw" if "w" in permissions else "ro")
         names = [(file, path) for file in files for path in file.paths]
-        return cdi.ContainerEdits(
+        return ContainerEdits(
             # Runtimes do not follow a link in a device's host path.
             device_nodes=[
-                cdi.DeviceNode(path, host_path=file.real_path, permissions=permissions)
+                DeviceNode(path, host_path=file.real_path, permissions=permissions)
                 for file, path in names
                 if file.is_device
             ],
             mounts=[
-                cdi.Mount(file.real_path, path, options)
-                for file, path in names
-                if not file.is_device
+                Mount(file.real_path, path, options) for file, path in names if not file.is_device
             ],
         )

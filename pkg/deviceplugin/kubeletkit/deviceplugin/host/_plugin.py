@@ -16,7 +16,7 @@ from kubeletkit.deviceplugin.host._checkpoint import Allocations
 from kubeletkit.deviceplugin.host._config import HostResource
 from kubeletkit.deviceplugin.host._grants import Grant, Host, device_id, split_id
 from kubeletkit.deviceplugin.host._scan import Unit, directories, is_glob, scan
-from kubeletkit.internal.rpc import DirectoryWatch
+from kubeletkit.internal.rpc.files import DirectoryWatch
 from kubeletkit.internal.tasks import Signal, Tasks
 
 _log = logging.getLogger(__package__)

@@ -8,8 +8,8 @@ from kubeletkit.deviceplugin.kubelet._inventory import Counts, DeviceRecord
 from kubeletkit.deviceplugin.kubelet._manager import DeviceManager
 from kubeletkit.deviceplugin.kubelet._options import RunOptions
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE
-from kubeletkit.internal.model import Hint
-from kubeletkit.internal.rpc import PluginHandler, PluginWatcher
+from kubeletkit.internal.model.hints import Hint
+from kubeletkit.internal.rpc.watcher import PluginHandler, PluginWatcher
 
 __all__ = [
     "PLUGIN_TYPE",

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubeletkit.deviceplugin.kubelet._inventory import Place
-from kubeletkit.internal.model import Hint, numa_hints
+from kubeletkit.internal.model.hints import Hint, numa_hints
 
 
 @dataclass(frozen=True)

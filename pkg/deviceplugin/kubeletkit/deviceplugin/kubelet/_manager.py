@@ -17,7 +17,8 @@ from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
 from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
 from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
-from kubeletkit.internal.model import Hint, Json, limits, pod_limits, uid
+from kubeletkit.internal.model import Json, limits, pod_limits, uid
+from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.store import CorruptCheckpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
 

@@ -8,7 +8,7 @@ from kubeletkit.dra.kubelet._claim_info import ClaimRecord, PreparedDevice
 from kubeletkit.dra.kubelet._manager import ClaimManager
 from kubeletkit.dra.protocol import PLUGIN_TYPE
 from kubeletkit.dra.rules import ClaimError
-from kubeletkit.internal.rpc import PluginHandler, PluginWatcher
+from kubeletkit.internal.rpc.watcher import PluginHandler, PluginWatcher
 from kubeletkit.internal.store import CorruptCheckpoint
 
 __all__ = [

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from kubeletkit.core import KubeletPaths, Quantity, Rejection, UsageError
 from kubeletkit.deviceplugin.kubelet import DeviceRecord
 from kubeletkit.dra.kubelet import PLUGIN_TYPE, ClaimManager
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.internal.kube import Events
 from kubeletkit.internal.model import (
     Json,
@@ -29,7 +29,7 @@ from kubeletkit.internal.model import (
     total,
     uid,
 )
-from kubeletkit.internal.rpc import PluginWatcher
+from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.machine.hardware import Machine
 from kubeletkit.machine.topology_manager import TopologyManager

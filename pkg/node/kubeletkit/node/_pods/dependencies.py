@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kubeletkit.images import ImageStore
+from kubeletkit.images.store import ImageStore
 from kubeletkit.internal.kube import Client, Events
 from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._boot import Boot

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.internal.documents import Fields, load_document
-from kubeletkit.internal.model import parse_cpus
+from kubeletkit.internal.model.cpuset import parse_cpus
 from kubeletkit.internal.text import parse_duration
 from kubeletkit.node.config._gates import DEFAULTS, read_gates
 from kubeletkit.node.config._settings import KubeletConfig

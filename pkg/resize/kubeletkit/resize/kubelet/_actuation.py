@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.resize._sizes import POD
 
 

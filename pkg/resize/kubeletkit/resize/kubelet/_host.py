@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from kubeletkit.core import Quantity
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.internal.model import Json
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.cgroups import Limits, container_limits, pod_limits
+from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.kube import timestamp
 from kubeletkit.internal.model import Json, all_containers, uid
 from kubeletkit.resize._decisions import (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from kubeletkit.internal.cgroups import Limits
+from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.internal.convert import convert
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.resize._sizes import SIDES, Sizes, amounts
