@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubeletkit.images.archive import _ARCHITECTURE
 from kubeletkit.images.host import HOST_IMAGE, host_image
 from kubeletkit.images.store import ImageStore, canonical_name, check_layers, read_archive
 from kubeletkit.images.tar import ArchiveError
+from kubeletkit.internal.linux import ARCHITECTURE
 
 DIRECTORY = (tarfile.DIRTYPE, "")
 
@@ -167,7 +167,7 @@ def test_a_dropped_device_still_replaces_the_file_below_it(tmp_path):
 
 
 OCI = "application/vnd.oci.image"
-HERE = {"os": "linux", "architecture": _ARCHITECTURE}
+HERE = {"os": "linux", "architecture": ARCHITECTURE}
 ABSENT = {"mediaType": f"{OCI}.manifest.v1+json", "digest": digest(b"left out")}
 
 

@@ -21,8 +21,8 @@ from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import run
 from kubeletkit.images.host import HOST_IMAGE, host_image
 from kubeletkit.images.store import check_layers, read_archive
+from kubeletkit.internal.linux import ARCHITECTURE
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OCI = "application/vnd.oci.image"
 
 
@@ -104,12 +104,12 @@ def write_archive(path: Path, name: str, root: Path, config: Mapping[str, Any]) 
     with tarfile.open(fileobj=(files := io.BytesIO()), mode="w") as tar:
         for entry in sorted(root.iterdir()):
             tar.add(entry, entry.name, filter=timeless)
-    layer, machine = blob("layer.v1.tar", files.getvalue()), os.uname().machine
+    layer = blob("layer.v1.tar", files.getvalue())
     image = blob(
         "config.v1+json",
         {
             "os": "linux",
-            "architecture": _ARCHITECTURES.get(machine, machine),
+            "architecture": ARCHITECTURE,
             "config": config,
             "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
         },

@@ -1,6 +1,5 @@
 """Text that others wrote: made safe for a terminal, or read as a duration."""
 
-import argparse
 import math
 import re
 
@@ -28,11 +27,17 @@ def duration_flag(text: str) -> float:
     try:
         return parse_duration(text) if text.endswith(tuple(_SECONDS)) else float(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90s or 1m30s") from None
+        raise _bad_flag(f"{text!r} is not a time, such as 90s or 1m30s") from None
 
 
 def positive_duration_flag(text: str) -> float:
     """Like `duration_flag`, for a command that has no bounds of its own to check."""
     if not 0 < (seconds := duration_flag(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time above zero, such as 90s or 1m30s")
+        raise _bad_flag(f"{text!r} is not a time above zero, such as 90s or 1m30s")
     return seconds
+
+
+def _bad_flag(message: str) -> Exception:
+    import argparse  # Plugins load this module too, and parse no flags.
+
+    return argparse.ArgumentTypeError(message)

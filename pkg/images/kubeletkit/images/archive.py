@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import platform
 import posixpath
 import shutil
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 from kubeletkit.images.tar import ArchiveError, Budget, Tar
 from kubeletkit.internal.convert import InvalidValue, member
+from kubeletkit.internal.linux import ARCHITECTURE
 from kubeletkit.internal.model import Json
 
 T = TypeVar("T")
@@ -21,8 +21,7 @@ MAX_LAYERS = 256
 MAX_IMAGES = 64
 _MAX_NESTING = 4
 _MAX_DESCRIPTORS = 4096
-_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
-_PLATFORM = f"linux/{_ARCHITECTURE}"
+_PLATFORM = f"linux/{ARCHITECTURE}"
 _BASE_VARIANTS = ("", "v1", "v8")  # What every amd64 or arm64 processor runs.
 
 # Each kind may also come without a media type.
@@ -231,7 +230,7 @@ class Archive:
 
 def _fits(target: Json) -> bool:
     system, architecture = member(target, "os", str), member(target, "architecture", str)
-    return system in ("", "linux") and architecture in ("", _ARCHITECTURE)
+    return system in ("", "linux") and architecture in ("", ARCHITECTURE)
 
 
 def _is_artifact(holder: Json) -> bool:

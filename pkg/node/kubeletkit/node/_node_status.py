@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kubeletkit.deviceplugin.kubelet import Counts
 from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, timestamp, url
+from kubeletkit.internal.linux import ARCHITECTURE
 from kubeletkit.internal.model import Json, Resources, quantities, uid
 from kubeletkit.internal.tasks import Backoff, Signal
 
@@ -15,7 +16,6 @@ log = logging.getLogger(__name__)
 VERSION = "v1.37.0+kubeletkit"
 """The kubelet whose behaviour the node follows."""
 
-_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _PRESSURES = {
     "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),
     "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node never evicts pods"),
@@ -65,7 +65,7 @@ def node_status(
         ],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": info.port}},
         "nodeInfo": {
-            "architecture": _ARCHITECTURE,
+            "architecture": ARCHITECTURE,
             "operatingSystem": "linux",
             "osImage": "kubeletkit built-in node",
             "kernelVersion": platform.release(),
@@ -180,6 +180,6 @@ class NodeStatusManager:
         labels = {
             "kubernetes.io/hostname": self._info.name,
             "kubernetes.io/os": "linux",
-            "kubernetes.io/arch": _ARCHITECTURE,
+            "kubernetes.io/arch": ARCHITECTURE,
         }
         return {"metadata": {"name": self._info.name, "labels": labels}, "status": status}

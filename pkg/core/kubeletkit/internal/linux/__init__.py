@@ -19,6 +19,10 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+_MACHINE = os.uname().machine
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(_MACHINE, _MACHINE)
+"""This machine's processor, as Kubernetes and images name it."""
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # glibc wraps these two only from 2.36 on. Every architecture of Kubernetes numbers them alike.
