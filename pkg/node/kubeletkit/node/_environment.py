@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from kubeletkit.core import Quantity
 from kubeletkit.images.store import Image
@@ -22,7 +22,7 @@ _SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 _KINDS = {"configmap": "ConfigMap", "secret": "Secret"}
 _KEY_REFS = {"configMapKeyRef": "configmap", "secretKeyRef": "secret"}
 _WHOLE_REFS = {"configMapRef": "configmap", "secretRef": "secret"}
-_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_ESCAPES = str.maketrans({'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
@@ -67,7 +67,7 @@ def environment(
     env = dict(services)
     for source in container.get("envFrom") or ():
         for field in _WHOLE_REFS.keys() & source.keys():
-            data = _variables(_WHOLE_REFS[field], source[field], objects) or {}
+            data = _variables(_WHOLE_REFS[field], source[field], objects)
             env |= {source.get("prefix", "") + key: value for key, value in data.items()}
     for variable in container.get("env") or ():
         source = variable.get("valueFrom") or {}
@@ -77,7 +77,7 @@ def environment(
             env[variable["name"]] = downward(pod, source, node, container["name"])
         for field in _KEY_REFS.keys() & source.keys():
             kind, ref = _KEY_REFS[field], source[field]
-            data = _variables(kind, ref, objects) or {}
+            data = _variables(kind, ref, objects)
             if ref["key"] in data:
                 env[variable["name"]] = data[ref["key"]]
             elif not ref.get("optional"):
@@ -146,13 +146,11 @@ def oom_score_adj(pod: Json, container: Json, node_memory: int) -> int:
     return min(max(1000 - 1000 * (request.value if request else 0) // node_memory, 3), 999)
 
 
-def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str] | None:
+def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str]:
     obj = objects[kind, ref["name"]]
-    if obj is None:
-        if ref.get("optional"):
-            return None
+    if obj is None and not ref.get("optional"):
         raise StartFailure.config(f'{kind} "{ref["name"]}" not found')
-    data = object_data(kind, {"data": obj.get("data")})
+    data = object_data(kind, {"data": (obj or {}).get("data")})
     return {key: value.decode(errors="replace") for key, value in data.items()}
 
 
@@ -161,14 +159,10 @@ def _field(pod: Json, path: str, node: NodeInfo) -> str:
     if subscript := _SUBSCRIPT.fullmatch(path):
         return str((pod["metadata"].get(subscript[1]) or {}).get(subscript[2], ""))
     if path in ("metadata.labels", "metadata.annotations"):
-        return "\n".join(_quoted(pod["metadata"].get(key) or {}))
+        pairs = sorted((pod["metadata"].get(key) or {}).items())
+        return "\n".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs)
     if key in ("hostIP", "hostIPs"):
         return node.ip
     if key in ("podIP", "podIPs"):
         return str((pod.get("status") or {}).get("podIP") or node.ip)
     return str(pod.get(section, {}).get(key, ""))
-
-
-def _quoted(pairs: Mapping[str, str]) -> Iterator[str]:
-    for key, value in sorted(pairs.items()):
-        yield f'{key}="{value.translate(str.maketrans(_ESCAPES))}"'

@@ -139,14 +139,11 @@ class RuntimeManager:
         left = (run.finished_at + wait - datetime.now(UTC)).total_seconds()
         if not wait or left <= 0:
             return 0
-        subject = f"pod={name(pod)}_{namespace(pod)}({uid(pod)})"
-        waiting = Waiting(
-            "CrashLoopBackOff",
-            f"back-off {_duration(wait)} restarting failed container={run.name} {subject}",
-        )
+        where = f"{name(pod)}_{namespace(pod)}({uid(pod)})"
+        why = f"back-off {_duration(wait)} restarting failed container={run.name} pod={where}"
+        waiting = Waiting("CrashLoopBackOff", why)
         if self.waiting.get(run.name) != waiting:
             self.waiting[run.name] = waiting
-            where = subject.removeprefix("pod=")
             message = f"Back-off restarting failed container {run.name} in pod {where}"
             self._event(pod, run.name, "Warning", "BackOff", message)
         return left

@@ -1,7 +1,7 @@
 """Reads a KubeletConfiguration. As for the kubelet, a zero or an empty text means the default."""
 
 import ipaddress
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -70,7 +70,7 @@ def parse_config(
     authentication.only(["x509", "webhook", "anonymous"])
     x509 = authentication.section("x509")
     x509.only(["clientCAFile"])
-    cpu_policy = _choice(fields, "cpuManagerPolicy", ("none", "static")) or "none"
+    cpu_policy = _choice(fields, "cpuManagerPolicy", ("none", "static"))
     cpu_options = _cpu_options(fields, cpu_policy)
     return KubeletConfig(
         feature_gates=DEFAULTS
@@ -92,15 +92,14 @@ def parse_config(
         reserved_system_cpus=fields.parsed("reservedSystemCPUs", parse_cpus, frozenset[int]()),
         full_pcpus_only=cpu_options.get("full-pcpus-only", bool, False),
         strict_cpu_reservation=cpu_options.get("strict-cpu-reservation", bool, False),
-        topology_manager_policy=_choice(fields, "topologyManagerPolicy", _TOPOLOGY_POLICIES)
-        or _DEFAULT.topology_manager_policy,
-        topology_manager_scope=_choice(fields, "topologyManagerScope", ("container", "pod"))
-        or _DEFAULT.topology_manager_scope,
+        topology_manager_policy=_choice(fields, "topologyManagerPolicy", _TOPOLOGY_POLICIES),
+        topology_manager_scope=_choice(fields, "topologyManagerScope", ("container", "pod")),
     )
 
 
-def _choice(fields: Fields, key: str, choices: Collection[str]) -> str | None:
-    return fields.choice(key, choices) if fields.text(key, "") else None
+def _choice(fields: Fields, key: str, choices: Sequence[str]) -> str:
+    """The first is the default."""
+    return fields.choice(key, choices) if fields.text(key, "") else choices[0]
 
 
 def _count(fields: Fields, key: str, most: int = _MAX_INT32) -> int:
