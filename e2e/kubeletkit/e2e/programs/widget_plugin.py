@@ -5,21 +5,22 @@ import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin
 
 
 class Widgets(DevicePlugin):
-    def __init__(self, resource: str, ids: Sequence[str]) -> None:
+    def __init__(self, resource: str, devices: Sequence[Device]) -> None:
         self.resource = resource
-        self._ids = ids
+        self._first, *self._others = devices
 
     async def devices(self) -> AsyncIterator[Sequence[Device]]:
         flips: asyncio.Queue[None] = asyncio.Queue()
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, flips.put_nowait, None)
         broken = False
         while True:
-            yield [Device(id, healthy=not (broken and id == self._ids[0])) for id in self._ids]
+            yield [replace(self._first, healthy=not broken), *self._others]
             await flips.get()
             broken = not broken
 
@@ -32,12 +33,17 @@ class Widgets(DevicePlugin):
         )
 
 
+def _device(word: str) -> Device:
+    id, _, node = word.partition("@")
+    return Device(id, numa_nodes=[int(node)] if node else ())
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("resource")
-    parser.add_argument("ids", nargs="*")
+    parser.add_argument("ids", nargs="*", metavar="ID[@NUMA_NODE]")
     parser.add_argument("--count", type=int, default=0, help="offer this many long IDs instead")
     parser.add_argument("--registration", choices=("direct", "watcher"), default="direct")
     args = parser.parse_args()
     ids = args.ids or [f"{number:063}" for number in range(args.count)]
-    Widgets(args.resource, ids).run(registration=args.registration)
+    Widgets(args.resource, [_device(id) for id in ids]).run(registration=args.registration)

@@ -9,8 +9,7 @@ import grpc
 from kubeletkit.core import KubeletKitError
 from kubeletkit.e2e.harness import Case, container, eventually, phase, pod, python_pod, together
 from kubeletkit.e2e.harness.api import url
-from kubeletkit.e2e.programs import topology_plugin
-from kubeletkit.e2e.programs.topology_plugin import Offer
+from kubeletkit.e2e.programs import widget_plugin
 from kubeletkit.internal.model import Json, name, namespace
 from kubeletkit.internal.rpc import channel, describe
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
@@ -33,6 +32,22 @@ NONE: Mapping[str, Any] = {"cpuManagerPolicy": "none"}
 
 _PLUGIN = "plugin"
 _DEADLINE = 10.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`devices` has each ID's NUMA node, or None for no topology."""
+
+    resource: str
+    devices: Mapping[str, int | None]
+
+
+# Two well-known plugins report their topology so.
+SRIOV = Offer(
+    "e2e.example.com/sriov",
+    {"0000:3b:02.0": 0, "0000:3b:02.1": 0, "0000:af:02.0": 1, "0000:af:02.1": 1},
+)
+KUBEVIRT = Offer("e2e.example.com/kvm", {f"kvm{n}": None for n in range(4)})
 
 
 @dataclass(frozen=True)
@@ -94,13 +109,13 @@ async def refused(call: Awaitable[object], text: str) -> None:
     assert outcome == f"rpc error: code = Unknown desc = {text}"
 
 
+@dataclass(frozen=True)
 class Checker:
     """A configured node, perhaps with a plugin, and the checks on what it reports."""
 
-    def __init__(self, case: Case, api: Api, offer: Offer | None) -> None:
-        self.case = case
-        self.api = api
-        self.offer = offer
+    case: Case
+    api: Api
+    offer: Offer | None
 
     @classmethod
     async def set_up(
@@ -113,7 +128,8 @@ class Checker:
         if config is not None:
             await case.node.reconfigure(config, machine=machine)
         if offer:
-            await case.start(python_pod(_PLUGIN, topology_plugin.__name__, offer.name))
+            ids = (id if at is None else f"{id}@{at}" for id, at in offer.devices.items())
+            await case.start(python_pod(_PLUGIN, widget_plugin.__name__, offer.resource, *ids))
             await case.node.offers(offer.resource, len(offer.devices))
         return cls(case, await Api.open(case), offer)
 
@@ -159,7 +175,7 @@ class Checker:
         assert RESERVED not in everything
         for owner, each in held.items():
             if each.devices:
-                given = (await self.case.env(owner))["DEVICES"].split()
+                given = (await self.case.env(owner))["WIDGETS"].split(",")
                 assert set(given) == each.devices, f"{owner} was given {given}"
         return held
 

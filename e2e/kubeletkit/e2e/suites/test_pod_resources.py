@@ -19,10 +19,11 @@ from kubeletkit.e2e.harness import (
     scenario,
     sidecar,
 )
-from kubeletkit.e2e.programs.topology_plugin import KUBEVIRT, SRIOV
 from kubeletkit.e2e.suites._pod_resources import (
+    KUBEVIRT,
     NONE,
     RESERVED,
+    SRIOV,
     STATIC,
     Api,
     Ask,
