@@ -96,13 +96,16 @@ class Case:
 
     # Pods
 
-    async def create(self, manifest: Json) -> Json:
-        """Create a pod for the node under test, and do not wait for it."""
+    def placed(self, manifest: Json) -> Json:
+        """The pod as `create` sends it: with the image, the node and this case's security level."""
         restricted = self._security == "restricted"
-        body = pods.placed(
+        return pods.placed(
             manifest, node=self.node.name, image=self.node.target.image, restricted=restricted
         )
-        created = await self.client.create(self.url("pods"), body)
+
+    async def create(self, manifest: Json) -> Json:
+        """Create a pod for the node under test, and do not wait for it."""
+        created = await self.client.create(self.url("pods"), self.placed(manifest))
         await self.pods.until(
             lambda all: uid(all[name(created)]) == uid(created), f"pod {name(created)} to be listed"
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
 from kubeletkit.e2e.harness.api import connect, url
-from kubeletkit.e2e.harness.target import Restart, Target, merged
+from kubeletkit.e2e.harness.target import Target, merged
 from kubeletkit.e2e.settings import Foreign
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.documents import load_document
@@ -24,7 +24,7 @@ _RESTART_SECONDS = 300
 class ForeignTarget(Target):
     where: Foreign
 
-    async def restart(self, how: Restart) -> None:
+    async def restart(self, **how: Any) -> None:
         command = self.where.restart_command
         shown = f"--restart-command `{shlex.join(command)}`"
         try:
@@ -48,7 +48,7 @@ class ForeignTarget(Target):
         assert self.where.kubelet_config
         rewrite_config(self.where.kubelet_config, changes)
         self.drop_cpu_checkpoint()
-        await self.restart(Restart())
+        await self.restart()
 
 
 def backup_of(config: Path) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
-from kubeletkit.e2e.harness.target import Restart, Target, merged
+from kubeletkit.e2e.harness.target import Target, merged
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.settings import Running, Temporary
 from kubeletkit.images.host import HOST_IMAGE
@@ -19,10 +19,8 @@ class LocalTarget(Target):
     cluster: Cluster
     original: ClusterOptions
 
-    async def restart(self, how: Restart) -> None:
-        await self.cluster.restart_node(
-            kill=how.kill, reboot=how.reboot, while_stopped=how.while_stopped
-        )
+    async def restart(self, **how: Any) -> None:
+        await self.cluster.restart_node(**how)
 
     async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:
         simulated = machine if "simulate" not in self.lacks else None

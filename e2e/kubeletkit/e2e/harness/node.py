@@ -13,9 +13,9 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
 from kubeletkit.e2e.harness.foreign import foreign_target
 from kubeletkit.e2e.harness.pods import amounts, is_ready
-from kubeletkit.e2e.harness.target import Restart, Target
+from kubeletkit.e2e.harness.target import Target
 from kubeletkit.e2e.harness.versions import parse_version
-from kubeletkit.e2e.harness.waiting import PATIENCE, Watched, eventually
+from kubeletkit.e2e.harness.waiting import PATIENCE, Objects, Watched, eventually
 from kubeletkit.e2e.settings import Foreign, Settings
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
@@ -68,34 +68,22 @@ class Node:
         """As `Watched.until`, for the Node object."""
         return await self._watched.until(lambda all: check(all[self.name]), what, within=within)
 
-    async def offers(
-        self, resource: str, capacity: int, allocatable: int | None = None, within: float = PATIENCE
-    ) -> None:
+    async def offers(self, resource: str, capacity: int, allocatable: int | None = None) -> None:
         """Wait until the node is Ready with these counts. `allocatable` defaults to `capacity`."""
-        await self.until(*self._offering(resource, capacity, allocatable), within=within)
+        allocatable = capacity if allocatable is None else allocatable
+        await self._watched.until(*self._offering(resource, capacity, allocatable))
 
     async def keeps_offering(
-        self,
-        resource: str,
-        capacity: int,
-        allocatable: int | None = None,
-        *,
-        through: Awaitable[Any] | None = None,
+        self, resource: str, count: int, *, through: Awaitable[Any] | None = None
     ) -> None:
-        """Hold that the node is Ready with these counts, while `through` runs and afterwards."""
-        check, what = self._offering(resource, capacity, allocatable)
-        await self._watched.hold(
-            lambda all: check(all[self.name]), what, seconds=self.hold_seconds, through=through
-        )
+        """Hold that the node is Ready with all of `count`, while `through` runs and afterwards."""
+        check, what = self._offering(resource, count, count)
+        await self._watched.hold(check, what, seconds=self.hold_seconds, through=through)
 
-    def _offering(
-        self, resource: str, capacity: int, allocatable: int | None
-    ) -> tuple[Callable[[Json], bool], str]:
-        wanted = capacity, capacity if allocatable is None else allocatable
-
-        def check(node: Json) -> bool:
+    def _offering(self, resource: str, *wanted: int) -> tuple[Callable[[Objects], bool], str]:
+        def check(_: Objects) -> bool:
             seen = self.capacity(resource), int(self.allocatable(resource))
-            assert is_ready(node), "the node is not Ready"
+            assert is_ready(self.object), "the node is not Ready"
             assert seen == wanted, "capacity is {} and allocatable is {}".format(*seen)
             return True
 
@@ -124,7 +112,7 @@ class Node:
         folder. Declare `needs.restart`, `needs.kill` or `needs.reboot`.
         """
         self._require("reboot" if reboot else "kill" if kill or while_stopped else "restart")
-        await self.target.restart(Restart(kill, reboot, while_stopped))
+        await self.target.restart(kill=kill, reboot=reboot, while_stopped=while_stopped)
         await self._back()
 
     async def reconfigure(

@@ -1,20 +1,13 @@
 """What differs between the nodes under test: how to reach, restart and reconfigure one."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.internal.cgroups import Cgroup
-
-
-@dataclass(frozen=True)
-class Restart:
-    kill: bool = False
-    reboot: bool = False
-    while_stopped: Callable[[], object] | None = None
 
 
 @dataclass(kw_only=True)
@@ -33,8 +26,8 @@ class Target(abc.ABC):
     logs: Mapping[str, Path] = field(default_factory=dict)
 
     @abc.abstractmethod
-    async def restart(self, how: Restart) -> None:
-        """Returns once the kubelet has been started again."""
+    async def restart(self, **how: Any) -> None:
+        """Returns once the kubelet has been started again. `how` is as for `Node.restart`."""
 
     @abc.abstractmethod
     async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:

@@ -10,13 +10,11 @@ SUITES = Path(__file__).parent.parent / "suites"
 
 
 def suites() -> dict[str, Path]:
-    found = (path for path in SUITES.glob("test_*") if path.suffix == ".py" or path.is_dir())
-    return {suite_of(path): path for path in sorted(found)}
+    return {suite_of(path): path for path in sorted(SUITES.glob("test_*.py"))}
 
 
 def suite_of(path: Path) -> str:
-    top = path.relative_to(SUITES).parts[0] if path.is_relative_to(SUITES) else path.name
-    return top.removeprefix("test_").removesuffix(".py")
+    return path.stem.removeprefix("test_")
 
 
 def locate(names: Sequence[str]) -> list[Path]:

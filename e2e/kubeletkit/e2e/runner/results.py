@@ -48,18 +48,13 @@ class Report:
         self._counts.setdefault(suite, Counter())[outcome] += 1
         if outcome is Outcome.FAILED:
             self._failures.append((name, result))
-        remarks = [*result.reason.splitlines()[:1], *result.notes]
-        self._console.print(
-            Text.assemble(
-                (f"{outcome.word:<5}", outcome.style),
-                (f" {result.seconds:5.1f}s ", "dim"),
-                printable(name),
-                (
-                    printable(f": {'; '.join(remarks)}", keep="\n\t") if remarks else "",
-                    outcome.style,
-                ),
-            )
-        )
+        line = Text()
+        line.append(f"{outcome.word:<5}", outcome.style)
+        line.append(f" {result.seconds:5.1f}s ", "dim")
+        line.append(printable(name))
+        if remarks := [*result.reason.splitlines()[:1], *result.notes]:
+            line.append(printable(f": {'; '.join(remarks)}", keep="\n\t"), outcome.style)
+        self._console.print(line)
 
     def finish(self) -> None:
         for name, result in self._failures:

@@ -1,9 +1,8 @@
 """A Workload, its PodGroup and their members, as a scenario sees them."""
 
-from typing import Any, Self
+from typing import Self
 
 from kubeletkit.e2e.harness import Case, eventually, pod
-from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.e2e.suites.drivers import API as CLAIMS_API
 from kubeletkit.e2e.suites.drivers import manifest, using
 from kubeletkit.internal.model import Json, name, uid
@@ -38,8 +37,8 @@ class Group:
         self._has_field = has_field
 
     @classmethod
-    async def create(cls, case: Case, entry: Json = ENTRY) -> Self:
-        template = {"schedulingPolicy": {"basic": {}}, "resourceClaims": [entry]}
+    async def create(cls, case: Case) -> Self:
+        template = {"schedulingPolicy": {"basic": {}}, "resourceClaims": [ENTRY]}
         workload = {"podGroupTemplates": [{"name": "group", **template}]}
         reference = {"workloadName": "workload", "templateName": "group"}
         await case.apply(manifest("Workload", "workload", workload, API))
@@ -50,14 +49,12 @@ class Group:
         case.defer(group._clean_up)
         return group
 
-    def member(self, name: str, **options: Any) -> Json:
+    def member(self, name: str) -> Json:
         """A pod of this group whose container uses the group's claim."""
+        joined: Json = {"labels": {GROUP_LABEL: self.name}}
         if self._has_field:
-            options["schedulingGroup"] = {"podGroupName": self.name}
-        else:
-            options["labels"] = {GROUP_LABEL: self.name}
-        user = using(*(entry["name"] for entry in self._entries))
-        return pod(name, user, resourceClaims=self._entries, **options)
+            joined = {"schedulingGroup": {"podGroupName": self.name}}
+        return pod(name, using(ENTRY["name"]), resourceClaims=self._entries, **joined)
 
     async def claim_statuses(self) -> list[Json]:
         async def look() -> list[Json]:
@@ -90,7 +87,6 @@ class Group:
 
 async def _has_field(case: Case) -> bool:
     """Whether the API server keeps `spec.schedulingGroup`."""
-    probe = pod("probe", schedulingGroup={"podGroupName": "probe"})
-    body = placed(probe, node=case.node.name, image=case.node.target.image)
-    answer = await case.client.create(case.url("pods"), body, dryRun="All")
+    probe = case.placed(pod("probe", schedulingGroup={"podGroupName": "probe"}))
+    answer = await case.client.create(case.url("pods"), probe, dryRun="All")
     return "schedulingGroup" in answer["spec"]

@@ -87,17 +87,6 @@ def _three(*sizes: tuple[int, int]) -> Layout:
     return {f"c{i}": Size(f"{cpu}m", f"{memory}Mi") for i, (cpu, memory) in enumerate(sizes, 1)}
 
 
-def _multiple() -> Iterator[Resize]:
-    before = _three((20, 20), (22, 22), (24, 24))
-    yield Resize(
-        "RS-M1", "three containers, net growth", before, _three((25, 25), (27, 27), (19, 19))
-    )
-    yield Resize(
-        "RS-M2", "three containers, net shrink", before, _three((25, 25), (17, 17), (19, 19))
-    )
-    yield Resize("RS-M3", "three containers, mixed", before, _three((25, 20), (17, 27), (29, 29)))
-
-
 def _burstable() -> Iterator[Resize]:
     targets = [
         ("25m/30m", "20Mi/30Mi"),
@@ -121,9 +110,13 @@ def _burstable() -> Iterator[Resize]:
             )
 
 
+_TRIO = _three((20, 20), (22, 22), (24, 24))
+
 RESIZES = [
     *_guaranteed(),
-    *_multiple(),
+    Resize("RS-M1", "three containers, net growth", _TRIO, _three((25, 25), (27, 27), (19, 19))),
+    Resize("RS-M2", "three containers, net shrink", _TRIO, _three((25, 25), (17, 17), (19, 19))),
+    Resize("RS-M3", "three containers, mixed", _TRIO, _three((25, 20), (17, 27), (29, 29))),
     *_burstable(),
     Resize(
         "RS-X1",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from kubeletkit.e2e.harness import Case, condition, container, container_status, pod, restarts
-from kubeletkit.e2e.harness.pods import amounts, is_ready, placed
+from kubeletkit.e2e.harness.pods import amounts, is_ready
 from kubeletkit.e2e.suites import _resize_expected as expected
 from kubeletkit.e2e.suites._resize_cases import Layout, Size
 from kubeletkit.internal.model import Json
@@ -159,11 +159,7 @@ async def check_oom_score(case: Case, name: str, wanted: int) -> None:
 
 async def send_patch(case: Case, before: Layout, after: Layout) -> Json:
     """Sends the two-way strategic merge patch between two layouts to `/resize`."""
-    old, new = (
-        placed(manifest(layout), node=case.node.name, image=case.node.target.image, restricted=True)
-        for layout in (before, after)
-    )
-    patch = expected.two_way_patch(old, new)
+    patch = expected.two_way_patch(case.placed(manifest(before)), case.placed(manifest(after)))
     return await case.client.patch(case.url("pods", NAME, "resize"), patch, "strategic")
 
 

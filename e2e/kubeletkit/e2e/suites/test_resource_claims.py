@@ -1,5 +1,7 @@
 """ResourceClaims, from the scheduler's allocation to the variable and the device in a container."""
 
+from functools import partial
+
 from kubeletkit.e2e.harness import (
     container,
     container_status,
@@ -14,6 +16,9 @@ from kubeletkit.e2e.harness import (
 from kubeletkit.e2e.suites._pod_resources import Api
 from kubeletkit.e2e.suites.drivers import NEEDS, SampleDriver, pod_with, using
 from kubeletkit.internal.model import uid
+
+# Each has a driver of its own, so it can share the node.
+parallel_scenario = partial(scenario, needs=NEEDS, parallel=True)
 
 
 async def devices_in(case, member, container=None):
@@ -42,7 +47,7 @@ def is_free(claim):
     return not claim["status"].get("allocation") and not claim["metadata"].get("finalizers")
 
 
-@scenario("RC-01", "a pod's own claim is prepared, used and given back", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-01", "a pod's own claim is prepared, used and given back")
 async def test_own_claim(case):
     driver = await SampleDriver.deploy(case)
     await case.apply(driver.claim("own"))
@@ -56,12 +61,7 @@ async def test_own_claim(case):
     await driver.claims.until(lambda all: is_free(all["own"]), "the claim to be deallocated")
 
 
-@scenario(
-    "RC-02",
-    "a shared claim is prepared once, and kept until its last pod",
-    needs=NEEDS,
-    parallel=True,
-)
+@parallel_scenario("RC-02", "a shared claim is prepared once, and kept until its last pod")
 async def test_shared_claim(case):
     driver = await SampleDriver.deploy(case)
     await case.apply(driver.claim("shared"))
@@ -76,9 +76,7 @@ async def test_shared_claim(case):
     assert await driver.calls() == [("prepared", "shared"), ("unprepared", "shared")]
 
 
-@scenario(
-    "RC-03", "a template gives each pod a claim, and a device passes on", needs=NEEDS, parallel=True
-)
+@parallel_scenario("RC-03", "a template gives each pod a claim, and a device passes on")
 async def test_template(case):
     driver = await SampleDriver.deploy(case, count=2)
     await case.apply(driver.template("t"))
@@ -96,7 +94,7 @@ async def test_template(case):
     await driver.claims.until(lambda all: generated not in all, "the first pod's claim to go")
 
 
-@scenario("RC-04", "a container gets only the requests that it names", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-04", "a container gets only the requests that it names")
 async def test_requests(case):
     driver = await SampleDriver.deploy(case, count=2)
     await case.apply(driver.claim("pair", requests=["left", "right"]))
@@ -112,7 +110,7 @@ async def test_requests(case):
     assert await case.logs("p", "early") == f"/dev/{devices['left']}\n"
 
 
-@scenario("RC-05", "a claim's configuration overrides its class's", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-05", "a claim's configuration overrides its class's")
 async def test_configuration(case):
     driver = await SampleDriver.deploy(case, count=2, class_config={"a": "class", "b": "class"})
     config = driver.opaque({"b": "claim"}), driver.opaque({"a": "$(only) right"}, "right")
@@ -127,12 +125,7 @@ async def test_configuration(case):
     assert (right["user_a"], right["user_b"]) == ("$(only) right", "claim")
 
 
-@scenario(
-    "RC-06",
-    "bad configuration reaches the pod's events, and harms no other",
-    needs=NEEDS,
-    parallel=True,
-)
+@parallel_scenario("RC-06", "bad configuration reaches the pod's events, and harms no other")
 async def test_bad_configuration(case):
     driver = await SampleDriver.deploy(case, count=2)
     await case.apply(driver.claim("bad", driver.opaque({"a": 1})))
@@ -151,7 +144,7 @@ async def test_bad_configuration(case):
     assert await driver.calls() == [("prepared", "good")]
 
 
-@scenario("RC-07", "a finished pod's claim is unprepared and removed", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-07", "a finished pod's claim is unprepared and removed")
 async def test_finished_pod(case):
     driver = await SampleDriver.deploy(case)
     await case.apply(driver.template("t"))
@@ -163,9 +156,7 @@ async def test_finished_pod(case):
     await driver.claims.until(lambda all: not all, "the claim to go while its pod stays")
 
 
-@scenario(
-    "RC-08", "the pod resources API lists claims", needs=[*NEEDS, needs.sockets], parallel=True
-)
+@parallel_scenario("RC-08", "the pod resources API lists claims", needs=[*NEEDS, needs.sockets])
 async def test_pod_resources(case):
     driver = await SampleDriver.deploy(case)
     claim = await case.apply(driver.claim("own"))
@@ -181,7 +172,7 @@ async def test_pod_resources(case):
     assert names == [f"k8s.{driver.name}/claim={uid(claim)}-0-dev-0"]
 
 
-@scenario("RC-09", "a driver's successor finishes its work", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-09", "a driver's successor finishes its work")
 async def test_driver_restart(case):
     driver = await SampleDriver.deploy(case)
     await case.apply(driver.claim("own"))
@@ -198,7 +189,7 @@ async def test_driver_restart(case):
     assert await driver.calls("successor") == [("unprepared", "own")]
 
 
-@scenario("RC-10", "a rolling upgrade never withdraws the devices", needs=NEEDS, parallel=True)
+@parallel_scenario("RC-10", "a rolling upgrade never withdraws the devices")
 async def test_rolling_upgrade(case):
     driver = await SampleDriver.deploy(case, count=2)
     await case.apply(driver.template("t"))
