@@ -1,6 +1,6 @@
 """The public API and command line as lines of text, and whether such a line still holds.
 
-`python e2e/tests/released/surface.py` adds what is new to surface.txt. It removes nothing.
+`python -m e2e.tests.released.surface` adds what is new to surface.txt. It removes nothing.
 """
 
 import argparse
