@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Literal, TypedDict
 
 from kubeletkit.core import KubeletPaths, UsageError
@@ -98,11 +99,8 @@ async def serving(
     instances = [_Instance(p, paths, direct=registration == "direct", heal=heal) for p in plugins]
     async with contextlib.AsyncExitStack() as stack:
         if status_address is not None:
-            await stack.enter_async_context(
-                serve_status(
-                    status_address, lambda: _problem(instances), lambda: _metrics(instances)
-                )
-            )
+            problem, metrics = partial(_problem, instances), partial(_metrics, instances)
+            await stack.enter_async_context(serve_status(status_address, problem, metrics))
         tasks = await stack.enter_async_context(Tasks())
         for instance in instances:
             tasks.spawn(instance.run(), name=instance.resource)

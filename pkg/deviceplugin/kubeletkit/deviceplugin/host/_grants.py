@@ -130,13 +130,11 @@ class Host:
     def _changes(self, kept: Mapping[str, str]) -> dict[str, str]:
         changes = {own: name for own, name in kept.items() if own != name}
         if changes:
-            taken = {*kept.values(), *(unit.name for unit in self.units)}
+            usual, held = {unit.name for unit in self.units}, set(kept.values())
             # A unit whose own name went with another device needs a new one.
-            for own in sorted(
-                {u.name for u in self.units if u.name not in kept} & {*kept.values()}
-            ):
+            for own in sorted(usual.difference(kept) & held):
                 name = own
-                while name in taken:
+                while name in usual or name in held:
                     name = shorten(f"{name}+")
                 changes[own] = name
         return changes

@@ -64,8 +64,7 @@ def scan(resource: HostResource, root: Path = Path("/")) -> list[Unit]:
     for path, folder in usb.items():
         # It is named after its USB port, because its address changes at every replug.
         names[os.path.realpath(path)].setdefault(path, f"usb:{folder.name}")
-    units = [unit for real in names if (unit := _unit(real, names[real], usb, root))]
-    units = _with_keys(units)
+    units = _with_keys([unit for real in names if (unit := _unit(real, names[real], usb, root))])
     if not (resource.together and units):
         return units
     files = tuple(file for unit in units for file in unit.files)

@@ -1,7 +1,7 @@
 """One resource's devices, indexed so that serving a pod never walks the whole list."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -33,27 +33,19 @@ class Listed(NamedTuple):
     place: Place
 
 
-def read_list(devices: Iterable[api_pb2.Device]) -> dict[str, Listed]:
-    return {
-        device.ID: Listed(
-            device.health == HEALTHY,
-            tuple(node.ID for node in device.topology.nodes)
-            if device.HasField("topology")
-            else None,
-        )
-        for device in devices
-    }
+def _place(device: api_pb2.Device) -> Place:
+    return tuple(node.ID for node in device.topology.nodes) if device.HasField("topology") else None
 
 
 class Inventory:
     """The latest list of a resource, and which of its devices are free."""
 
-    def __init__(self, listed: Mapping[str, Listed], in_use: Container[str] = ()) -> None:
-        self.listed = listed
-        self.healthy = {id_ for id_, device in listed.items() if device.healthy}
-        self.sizes = Counter(device.place for device in listed.values())
+    def __init__(self, devices: Iterable[api_pb2.Device] = (), in_use: Container[str] = ()) -> None:
+        self.listed = {d.ID: Listed(d.health == HEALTHY, _place(d)) for d in devices}
+        self.healthy = {id_ for id_, device in self.listed.items() if device.healthy}
+        self.sizes = Counter(device.place for device in self.listed.values())
         self.free: defaultdict[Place, dict[str, None]] = defaultdict(dict)
-        self.give_back(id_ for id_ in listed if id_ not in in_use)
+        self.give_back(id_ for id_ in self.listed if id_ not in in_use)
 
     @property
     def counts(self) -> Counts:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Self
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, Quantity, Rejection
-from kubeletkit.deviceplugin.kubelet import _calls
 from kubeletkit.deviceplugin.kubelet._choice import choose, device_hints
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint
-from kubeletkit.deviceplugin.kubelet._inventory import Counts, DeviceRecord, Inventory, read_list
+from kubeletkit.deviceplugin.kubelet._inventory import Counts, DeviceRecord, Inventory
 from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
 from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
 from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
@@ -125,7 +124,7 @@ class DeviceManager:
         """An app container's `allocatedResourcesStatus`."""
         statuses: list[Json] = []
         for resource, grant in sorted(self._pods.of_container(pod_uid, container_name).items()):
-            inventory = self._inventories.get(resource) or Inventory({})
+            inventory = self._inventories.get(resource) or Inventory()
             devices = [
                 {
                     "resourceID": id_,
@@ -292,10 +291,10 @@ class DeviceManager:
                     f"Requested: {needed}, Available: {available}"
                 )
             choice = choose(count, reusable, inventory.free, affinity)
-            ids = choice.settle(await _calls.preference(self._endpoint(resource), choice))
+            ids = choice.settle(await self._endpoint(resource).preference(choice))
             if len(ids) < count:
                 raise KubeletKitError(f"the devices of {resource} went away during allocation")
-            reply = await _calls.allocate(self._endpoint(resource), ids)
+            reply = await self._endpoint(resource).allocate(ids)
             if self._allocating is None:
                 raise KubeletKitError("the pod ended during allocation")
             devices = {id_: inventory.place(id_) for id_ in ids}
@@ -308,7 +307,7 @@ class DeviceManager:
         resource = grant.resource
         # After a restart, whether a plugin wants PreStartContainer is unknown until it registers.
         if endpoint := self._connections.endpoints.active(resource) or self._departed.get(resource):
-            await _calls.pre_start(endpoint, grant.devices)
+            await endpoint.pre_start(grant.devices)
         elif resource not in self._inventories:
             raise KubeletKitError(
                 f"endpoint not found in cache for a registered resource: {resource}"
@@ -328,12 +327,12 @@ class DeviceManager:
     def _listed(self, resource: str, devices: Sequence[api_pb2.Device]) -> None:
         holders = self._pods.holders(resource)
         before = self._inventories.get(resource)
-        now = self._inventories[resource] = Inventory(read_list(devices), holders)
+        now = self._inventories[resource] = Inventory(devices, holders)
         if before is None:
             self._save_if_possible()
         if before is None or before.counts != now.counts:
             self._on_capacity()
-        shown = before or Inventory({})
+        shown = before or Inventory()
         for pod_uid in {
             holder
             for id_, holder in holders.items()
@@ -375,7 +374,7 @@ class DeviceManager:
             _log.error("%s; it is kept as %s, and no device counts as in use", error, kept)
             return
         self.had_checkpoint = resources is not None
-        self._inventories = {resource: Inventory({}) for resource in resources or ()}
+        self._inventories = {resource: Inventory() for resource in resources or ()}
 
     def _save(self) -> None:
         try:

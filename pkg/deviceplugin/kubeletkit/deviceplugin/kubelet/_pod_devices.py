@@ -106,9 +106,4 @@ def _json(value: object) -> str:
 
 
 def _encode(grant: Grant) -> Json:
-    return {
-        "container": grant.container,
-        "resource": grant.resource,
-        "devices": grant.devices,
-        "reply": base64.b64encode(grant.reply.SerializeToString()).decode(),
-    }
+    return vars(grant) | {"reply": base64.b64encode(grant.reply.SerializeToString()).decode()}
