@@ -9,7 +9,7 @@ with Client() as kubelet:
 
 from kubeletkit.podresources._assignments import Assignment, Event
 from kubeletkit.podresources._client import AsyncClient, Client
-from kubeletkit.podresources._errors import PodNotFound, Unavailable, Unsupported
+from kubeletkit.podresources._connection import PodNotFound, Unavailable, Unsupported
 from kubeletkit.podresources._values import (
     Claim,
     ClaimDevice,

@@ -8,17 +8,9 @@ from typing import Literal, Self
 from kubeletkit.core import KubeletPaths, UsageError
 from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.rpc import check_socket_path
-from kubeletkit.podresources import _decode
-from kubeletkit.podresources._assignments import (
-    Assignment,
-    Event,
-    Holdings,
-    assignments,
-    events,
-    holdings,
-)
-from kubeletkit.podresources._connection import Connection
-from kubeletkit.podresources._errors import PodNotFound, Unsupported
+from kubeletkit.podresources import _assignments, _decode
+from kubeletkit.podresources._assignments import Assignment, Event, Holdings
+from kubeletkit.podresources._connection import Connection, PodNotFound, Unsupported
 from kubeletkit.podresources._polling import check_seconds, poll
 from kubeletkit.podresources._values import Pod, Resources
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
@@ -112,9 +104,9 @@ class AsyncClient:
 
         Only a DRA device can have several holders.
         """
-        return assignments(
+        return _assignments.assignments(
             held
-            for held in holdings(await self.list())
+            for held in _assignments.holdings(await self.list())
             if (held.kind == "claim" and held.id == f"{resource}/{id}")
             or (held.kind != "claim" and (held.resource, held.id) == (resource, str(id)))
         )
@@ -129,7 +121,7 @@ class AsyncClient:
         polls = poll(self.list, self.socket, interval)
         async with aclosing(polls):
             async for known, _ in polls:
-                for event in events(before.held, known.held):
+                for event in _assignments.events(before.held, known.held):
                     yield event
                 before = known
 

@@ -18,12 +18,23 @@ from grpc import Channel, RpcError, StatusCode, UnaryUnaryMultiCallable
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.rpc import blocking_channel
 from kubeletkit.internal.tasks import Backoff
-from kubeletkit.podresources._errors import PodNotFound, Unavailable, Unsupported
 
 Reply = TypeVar("Reply", bound=Message)
 
 MAX_REPLY = 256 * 2**20
 """Busy nodes pass gRPC's default of 4 MiB, and even the 16 MiB that Go clients allow."""
+
+
+class Unavailable(KubeletKitError):
+    """The kubelet gave no answer in time. That says nothing about who holds what."""
+
+
+class Unsupported(KubeletKitError):
+    """This kubelet is too old for the call, or has its feature gate off."""
+
+
+class PodNotFound(KubeletKitError, LookupError):
+    """The kubelet knows no such pod."""
 
 
 class Connection:

@@ -2,14 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from kubeletkit.internal.model import (
-    Json,
-    app_containers,
-    init_containers,
-    is_sidecar,
-    name,
-    namespace,
-)
+from kubeletkit.internal import model
+from kubeletkit.internal.model import Json, name, namespace
 from kubeletkit.podresources.kubelet._source import ClaimRecord, DeviceRecord, Source
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
@@ -17,7 +11,8 @@ from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
 
 def pod_resources(source: Source, pod: Json, *, with_claims: bool) -> v1.PodResources:
     reply = v1.PodResources(name=name(pod), namespace=namespace(pod))
-    for container in (*filter(is_sidecar, init_containers(pod)), *app_containers(pod)):
+    sidecars = filter(model.is_sidecar, model.init_containers(pod))
+    for container in (*sidecars, *model.app_containers(pod)):
         reply.containers.add(
             name=container["name"],
             devices=_entries(source.devices(pod, container)),
@@ -29,7 +24,7 @@ def pod_resources(source: Source, pod: Json, *, with_claims: bool) -> v1.PodReso
 
 def pod_resources_v1alpha1(source: Source, pod: Json) -> v1alpha1.PodResources:
     reply = v1alpha1.PodResources(name=name(pod), namespace=namespace(pod))
-    for container in app_containers(pod):
+    for container in model.app_containers(pod):
         devices = reply.containers.add(name=container["name"]).devices
         for entry in _entries(source.devices(pod, container)):
             devices.add(resource_name=entry.resource_name, device_ids=entry.device_ids)

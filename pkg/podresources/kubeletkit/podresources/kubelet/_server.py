@@ -94,14 +94,11 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         await self._limit.check(context)
         if not is_on("KubeletPodResourcesGet", self._gates):
             await context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
-        wanted = request.pod_name, request.pod_namespace
-        pod = next((p for p in self._source.pods() if (name(p), namespace(p)) == wanted), None)
-        if pod is None:
-            await context.abort(
-                grpc.StatusCode.UNKNOWN,
-                f"pod {request.pod_name} in namespace {request.pod_namespace} not found",
-            )
-        return v1.GetPodResourcesResponse(pod_resources=self._describe(pod))
+        for pod in self._source.pods():
+            if (name(pod), namespace(pod)) == (request.pod_name, request.pod_namespace):
+                return v1.GetPodResourcesResponse(pod_resources=self._describe(pod))
+        missing = f"pod {request.pod_name} in namespace {request.pod_namespace} not found"
+        return await context.abort(grpc.StatusCode.UNKNOWN, missing)
 
     async def GetAllocatableResources(
         self, request: v1.AllocatableResourcesRequest, context: Context
