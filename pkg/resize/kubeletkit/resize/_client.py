@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Literal, Self
 from urllib.parse import quote
@@ -71,24 +72,18 @@ class AsyncClient:
         reply = await self._api.get("/version")
         with expected_shape():
             version = reply["gitVersion"].strip()
-        if node_name := as_pod(pod)["spec"].get("nodeName"):
-            try:
-                node = await self._api.get(url("nodes", None, node_name))
-                pods = await self._api.list(url("pods"), fieldSelector=f"spec.nodeName={node_name}")
-            except ApiError as error:
-                if error.status not in (403, 404):
-                    raise
-            else:
-                static = await self._pins_cpus(node_name)
-                return plan(
-                    pod,
-                    desired,
-                    version=version,
-                    node=node,
-                    node_pods=pods,
-                    static_cpu_policy=static,
-                )
-        return plan(pod, desired, version=version)
+        forecast = functools.partial(plan, pod, desired, version=version)
+        if not (node_name := as_pod(pod)["spec"].get("nodeName")):
+            return forecast()
+        try:
+            node = await self._api.get(url("nodes", None, node_name))
+            pods = await self._api.list(url("pods"), fieldSelector=f"spec.nodeName={node_name}")
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            return forecast()
+        static = await self._pins_cpus(node_name)
+        return forecast(node=node, node_pods=pods, static_cpu_policy=static)
 
     async def apply(
         self,

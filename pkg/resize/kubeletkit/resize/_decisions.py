@@ -57,8 +57,13 @@ def objection(
 
 def restarts(container: Json, before: Json, after: Json) -> bool:
     """Whether going from one `resources` block to another restarts a running container."""
-    policies = {p["resourceName"]: p["restartPolicy"] for p in container.get("resizePolicy") or ()}
-    return any(policies.get(r) == "RestartContainer" for r in changed(before, after))
+    return not restarts_on(container).isdisjoint(changed(before, after))
+
+
+def restarts_on(container: Json) -> set[str]:
+    """Names the resources whose resize restarts the container."""
+    policies = container.get("resizePolicy") or ()
+    return {p["resourceName"] for p in policies if p.get("restartPolicy") == "RestartContainer"}
 
 
 def retry_rank(allocated: Json, desired: Json) -> tuple[bool, int, bool]:

@@ -4,28 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
+from kubeletkit.internal import model
 from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.kube import as_json
-from kubeletkit.internal.model import (
-    Json,
-    all_containers,
-    init_containers,
-    is_finished,
-    is_sidecar,
-    pod_requests,
-    quantities,
-    shortage,
-)
-from kubeletkit.resize import _decisions
-from kubeletkit.resize._sizes import (
-    RESIZABLE,
-    as_pod,
-    differ,
-    is_running,
-    sizes_of,
-    statuses,
-    with_sizes,
-)
+from kubeletkit.internal.model import Json
+from kubeletkit.resize import _decisions, _sizes
+from kubeletkit.resize._sizes import RESIZABLE, as_pod, differ, sizes_of
 from kubeletkit.resize._validation import Rules, as_stored, errors
 from kubeletkit.resize._verdict import Outcome, Verdict, conditions
 
@@ -65,13 +49,13 @@ def plan(
     rules = Rules.of(version)
     problems, fit = errors(old, new, rules), None
     if node is not None:
-        allocatable = quantities((as_json(node).get("status") or {}).get("allocatable"))
+        allocatable = model.quantities((as_json(node).get("status") or {}).get("allocatable"))
         others = (p for p in map(as_pod, node_pods) if _identity(p) != _identity(old))
         objection = _decisions.objection(
             _as_allocated(old),
             new,
             allocatable=allocatable,
-            others=[_as_allocated(other) for other in others if not is_finished(other)],
+            others=[_as_allocated(other) for other in others if not model.is_finished(other)],
             static_cpu_policy=static_cpu_policy,
         )
         fit = Verdict(Outcome.DONE)
@@ -79,23 +63,23 @@ def plan(
             fit = Verdict(Outcome[objection.reason.upper()], objection.message)
         if rules.checks_node_size and not problems and differ(sizes_of(old), sizes_of(new)):
             problems = _oversized(new, allocatable)
-    cgroups = {c["name"]: container_limits(new, c) for c in all_containers(new)}
+    cgroups = {c["name"]: container_limits(new, c) for c in model.all_containers(new)}
     return Plan(tuple(problems), _restarts(old, new), cgroups, pod_limits(new), fit)
 
 
 def _restarts(old: Json, new: Json) -> tuple[str, ...]:
-    reported, before = statuses(old), dict(sizes_of(old))
+    reported, before = _sizes.statuses(old), dict(sizes_of(old))
     if reported:
-        running = {name for name, status in reported.items() if is_running(status)}
+        running = {name for name, status in reported.items() if _sizes.is_running(status)}
     elif (old.get("status") or {}).get("phase"):
         running = set()
     else:  # A manifest: take it as up and running.
-        running = before.keys() - {c["name"] for c in init_containers(old) if not is_sidecar(c)}
+        running = {c["name"] for c in model.all_containers(old) if not _sizes.runs_once(old, c)}
     if conditions(old):  # An earlier resize is unfinished, so the spec is not what runs.
         before |= {n: s["resources"] for n, s in reported.items() if s.get("resources")}
     return tuple(
         c["name"]
-        for c in all_containers(new)
+        for c in model.all_containers(new)
         if c["name"] in running and _decisions.restarts(c, before[c["name"]], c["resources"])
     )
 
@@ -104,7 +88,7 @@ def _as_allocated(pod: Json) -> Json:
     """The pod with the requests that its node holds for it."""
     desired = sizes_of(pod)
     held = {}
-    for name, status in statuses(pod).items():
+    for name, status in _sizes.statuses(pod).items():
         if requests := status.get("allocatedResources"):
             # A limit with no request beside it would be counted as one.
             limits = desired.get(name, {}).get("limits") or {}
@@ -112,12 +96,12 @@ def _as_allocated(pod: Json) -> Json:
                 "requests": requests,
                 "limits": {r: amount for r, amount in limits.items() if r in requests},
             }
-    return with_sizes(pod, held)
+    return _sizes.with_sizes(pod, held)
 
 
 def _oversized(pod: Json, allocatable: Mapping[str, Quantity]) -> list[str]:
-    requests = pod_requests(pod)
-    lacks = [shortage({r: requests[r]}, {}, allocatable) for r in RESIZABLE if r in requests]
+    requests = model.pod_requests(pod)
+    lacks = [model.shortage({r: requests[r]}, {}, allocatable) for r in RESIZABLE if r in requests]
     text = "; ".join(
         f"{lack.resource}, requested: {lack.requested}, allocatable: {lack.capacity}"
         for lack in lacks

@@ -2,7 +2,8 @@
 
 from kubeletkit.internal.kube import ApiError, expected_shape
 from kubeletkit.internal.model import Json
-from kubeletkit.resize._verdict import generation_of, verdict
+from kubeletkit.resize._sizes import generation_of
+from kubeletkit.resize._verdict import verdict
 from kubeletkit.resize._views import views
 
 

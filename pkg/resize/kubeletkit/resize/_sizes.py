@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.internal.kube import as_json
-from kubeletkit.internal.model import Json, all_containers, quantities
+from kubeletkit.internal.model import Json, all_containers, init_containers, is_sidecar, quantities
 
 RESIZABLE = ("cpu", "memory")
 SIDES = ("requests", "limits")
@@ -55,6 +55,10 @@ def differ(before: Sizes, after: Sizes) -> bool:
     return any(changed(before.get(name, {}), block) for name, block in after.items())
 
 
+def generation_of(pod: Json) -> int:
+    return int(pod["metadata"].get("generation") or 0)
+
+
 def statuses(pod: Json) -> dict[str, Json]:
     """Returns the status of each container that has one, by name."""
     status = pod.get("status") or {}
@@ -64,6 +68,10 @@ def statuses(pod: Json) -> dict[str, Json]:
 
 def is_running(container_status: Json) -> bool:
     return "running" in (container_status.get("state") or {})
+
+
+def runs_once(pod: Json, container: Json) -> bool:
+    return container in init_containers(pod) and not is_sidecar(container)
 
 
 def as_pod(obj: object) -> Json:

@@ -7,16 +7,9 @@ from typing import Self
 from kubeletkit.core import Quantity
 from kubeletkit.internal import releases
 from kubeletkit.internal.model import Json, is_sidecar, qos_class
-from kubeletkit.resize._sizes import (
-    CONTAINER_LISTS,
-    RESIZABLE,
-    SIDES,
-    amounts,
-    changed,
-    is_running,
-    sizes_of,
-    with_sizes,
-)
+from kubeletkit.resize import _sizes
+from kubeletkit.resize._decisions import restarts_on
+from kubeletkit.resize._sizes import CONTAINER_LISTS, RESIZABLE, SIDES, amounts, changed
 
 _MIRROR = "kubernetes.io/config.mirror"
 _POD_LEVEL_REFUSALS = {
@@ -104,7 +97,7 @@ def _spec_errors(pod: Json) -> Iterator[str]:
         for index, container in enumerate(pod["spec"][key]):
             path = f"spec.{key}[{index}]"
             yield from _amount_errors(f"{path}.resources", container["resources"])
-            if pod["spec"].get("restartPolicy") == "Never" and _restarts_on(container):
+            if pod["spec"].get("restartPolicy") == "Never" and restarts_on(container):
                 yield (
                     f'{path}.resizePolicy: Invalid value: "RestartContainer": '
                     "must be 'NotRequired' when `restartPolicy` is 'Never'"
@@ -144,7 +137,7 @@ def _update_errors(old: Json, new: Json, rules: Rules) -> Iterator[str]:
     was = status.get("qosClass") or qos_class(old)
     if qos_class(_with_negatives_unset(new)) != was:
         yield f'spec: Invalid value: "{was}": Pod QOS Class may not change as a result of resizing'
-    first = next(filter(is_running, status.get("containerStatuses") or ()), None)
+    first = next(filter(_sizes.is_running, status.get("containerStatuses") or ()), None)
     if first is not None and first.get("resources") is None:
         yield "spec: Forbidden: Pod running on node without support for resize"
     yield from _pod_level_errors(old["spec"]["resources"], new["spec"]["resources"])
@@ -170,8 +163,8 @@ def _with_negatives_unset(pod: Json) -> Json:
     def floored(block: Json, side: str) -> Json:
         return {r: str(max(amount, Quantity(0))) for r, amount in amounts(block, side).items()}
 
-    sizes = sizes_of(pod).items()
-    return with_sizes(pod, {n: {side: floored(b, side) for side in SIDES} for n, b in sizes})
+    sizes = _sizes.sizes_of(pod).items()
+    return _sizes.with_sizes(pod, {n: {side: floored(b, side) for side in SIDES} for n, b in sizes})
 
 
 def _pod_level_errors(before: Json, after: Json) -> Iterator[str]:
@@ -205,7 +198,7 @@ def _container_errors(path: str, before: Json, after: Json, rules: Rules) -> Ite
             yield f"{path}.{side}: Forbidden: resource {side} cannot be removed"
     was, now = (amounts(c["resources"], "limits").get("memory") for c in (before, after))
     lowered = now is not None and (was is None or now < was)
-    if lowered and not rules.lowers_memory_in_place and "memory" not in _restarts_on(after):
+    if lowered and not rules.lowers_memory_in_place and "memory" not in restarts_on(after):
         yield (
             f"{path}.limits[memory]: Forbidden: memory limits cannot be "
             f"{'added' if was is None else 'decreased'} unless resizePolicy is RestartContainer"
@@ -221,7 +214,7 @@ def _init_container_errors(path: str, before: Json, after: Json, rules: Rules) -
                 f"{path}: Forbidden: "
                 "only cpu and memory resources for init or sidecar containers are mutable"
             )
-        if changed(old, new) and not is_sidecar(before) and _restarts_on(after):
+        if changed(old, new) and not is_sidecar(before) and restarts_on(after):
             yield (
                 f"{path}: Forbidden: non-sidecar init containers with a resize policy of "
                 "RestartContainer cannot be resized"
@@ -253,8 +246,3 @@ def _others_change(before: Json, after: Json) -> bool:
 
     # The server overlooks whatever is added to a list that was empty.
     return any(others(before, side) != others(after, side) for side in SIDES if before.get(side))
-
-
-def _restarts_on(container: Json) -> list[str]:
-    policies = container["resizePolicy"]
-    return [p["resourceName"] for p in policies if p.get("restartPolicy") == "RestartContainer"]

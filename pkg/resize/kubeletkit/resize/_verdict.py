@@ -11,14 +11,9 @@ from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.model import Json, is_finished, pod_requests
+from kubeletkit.resize import status
 from kubeletkit.resize._decisions import ERROR, IN_PROGRESS, INFEASIBLE, PENDING
-from kubeletkit.resize._sizes import as_pod
-from kubeletkit.resize.status import (
-    holds_other_requests,
-    matches_spec,
-    not_running,
-    reports_every_size,
-)
+from kubeletkit.resize._sizes import as_pod, generation_of
 
 _SHORTAGE = re.compile(r"(cpu|memory), requested: (\d+)(?:, used: (\d+))?, capacity: (\d+)")
 
@@ -71,11 +66,11 @@ def verdict(pod: object, generation: int) -> Verdict:
 
 
 def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
-    status = pod.get("status") or {}
+    reported = pod.get("status") or {}
     if pod["metadata"].get("deletionTimestamp"):
         return Verdict(Outcome.GONE, "the pod is being deleted")
     if is_finished(pod):
-        return Verdict(Outcome.GONE, f"the pod has finished, in phase {status['phase']}")
+        return Verdict(Outcome.GONE, f"the pod has finished, in phase {reported['phase']}")
     if superseded:
         return Verdict(Outcome.SUPERSEDED, f"the pod is now at generation {generation_of(pod)}")
     unseen = Verdict(Outcome.WAITING, "the node has not seen it yet")
@@ -83,7 +78,7 @@ def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
         return unseen
     if not pod["spec"].get("nodeName"):
         return Verdict(Outcome.DONE, "the pod is not running: it is not on a node yet")
-    if int(status.get("observedGeneration") or generation) < generation:
+    if int(reported.get("observedGeneration") or generation) < generation:
         return unseen
     if obstacle := _obstacle(pod, generation):
         outcome = Outcome.INFEASIBLE if obstacle.get("reason") == INFEASIBLE else Outcome.DEFERRED
@@ -96,16 +91,16 @@ def judge(pod: Json, generation: int, *, superseded: bool) -> Verdict:
     if PENDING in present or progress.get("reason") == ERROR:  # It is left from an earlier resize.
         return unseen
     # A kubelet can report a generation as seen a moment before it sets either condition.
-    if present or not matches_spec(pod):
+    if present or not status.matches_spec(pod):
         return Verdict(Outcome.WAITING, progress.get("message") or "the node is carrying it out")
-    return Verdict(Outcome.DONE, not_running(pod))
+    return Verdict(Outcome.DONE, status.not_running(pod))
 
 
 def unconfirmed(pod: Json, applied: Json) -> bool:
     """Whether `pod` would get the same verdict if its kubelet had not seen `applied` at all."""
     if (obstacle := _obstacle(pod, generation_of(applied))) is None:
         silent = not (pod.get("status") or {}).get("observedGeneration")
-        return silent and bool(pod["spec"].get("nodeName")) and not reports_every_size(pod)
+        return silent and bool(pod["spec"].get("nodeName")) and not status.reports_every_size(pod)
     inherited = obstacle == conditions(applied).get(obstacle["type"])
     return inherited and _concerns(obstacle, pod, generation_of(applied)) is None
 
@@ -126,7 +121,7 @@ def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
     if observed := condition.get("observedGeneration"):
         return int(observed) >= generation
     if condition["type"] == IN_PROGRESS:  # This condition is always about the allocated size.
-        return False if holds_other_requests(pod) else None
+        return False if status.holds_other_requests(pod) else None
     if shortage := _SHORTAGE.search(condition.get("message", "")):
         resource, requested, used, capacity = shortage.groups("0")
         request = pod_requests(pod).get(resource, Quantity(0))
@@ -134,7 +129,7 @@ def _concerns(condition: Json, pod: Json, generation: int) -> bool | None:
         if wanted == int(requested):
             return True
         return None if wanted + int(used) > int(capacity) else False
-    taken_back = reports_every_size(pod) and matches_spec(pod)
+    taken_back = status.reports_every_size(pod) and status.matches_spec(pod)
     return False if taken_back else None
 
 
@@ -142,10 +137,6 @@ def conditions(pod: Json) -> dict[str, Json]:
     """Returns the pod's resize conditions by type."""
     listed = (pod.get("status") or {}).get("conditions") or ()
     return {c["type"]: c for c in listed if c["type"] in (PENDING, IN_PROGRESS)}
-
-
-def generation_of(pod: Json) -> int:
-    return int(pod["metadata"].get("generation") or 0)
 
 
 def _lacks_statistics(condition: Json) -> bool:

@@ -7,8 +7,8 @@ from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
 from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.resize._replies import checked_pod, metadata_text
-from kubeletkit.resize._sizes import differ, sizes_of
-from kubeletkit.resize._verdict import Outcome, Verdict, generation_of, judge, unconfirmed, verdict
+from kubeletkit.resize._sizes import differ, generation_of, sizes_of
+from kubeletkit.resize._verdict import Outcome, Verdict, judge, unconfirmed, verdict
 
 GRACE_SECONDS = 10.0
 """How long a kubelet that reports no generations gets to change a verdict that may be old."""

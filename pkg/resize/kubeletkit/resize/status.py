@@ -11,14 +11,8 @@ from kubeletkit.internal.cgroups.limits import (
     milli_to_quota,
     milli_to_shares,
 )
-from kubeletkit.internal.model import (
-    Json,
-    all_containers,
-    init_containers,
-    is_sidecar,
-    quantities,
-)
-from kubeletkit.resize._sizes import RESIZABLE, amounts, is_running, statuses
+from kubeletkit.internal.model import Json, all_containers, quantities
+from kubeletkit.resize._sizes import RESIZABLE, amounts, is_running, runs_once, statuses
 
 _ZERO = Quantity(0)
 _LARGEST_PAGE = 64 << 10
@@ -52,7 +46,7 @@ def not_running(pod: Json) -> str:
     """Says which containers are not running, but for init containers that have done their work."""
     notes = []
     for container, status in _containers(pod):
-        finished = _runs_once(pod, container) and _has_ended(pod, container, status)
+        finished = runs_once(pod, container) and _has_ended(pod, container, status)
         if not is_running(status) and not finished:
             state = status.get("state") or {}
             reason = (state.get("waiting") or state.get("terminated") or {}).get("reason")
@@ -71,17 +65,13 @@ def _live_containers(pod: Json) -> Iterator[tuple[Json, Json]]:
     return ((c, status) for c, status in _containers(pod) if not _has_ended(pod, c, status))
 
 
-def _runs_once(pod: Json, container: Json) -> bool:
-    return container in init_containers(pod) and not is_sidecar(container)
-
-
 def _has_ended(pod: Json, container: Json, status: Json) -> bool:
     if (ending := (status.get("state") or {}).get("terminated")) is None:
         return False
     policy = container.get("restartPolicy") or pod["spec"].get("restartPolicy")
     if ending.get("exitCode"):
         return bool(policy == "Never")
-    return policy != "Always" or _runs_once(pod, container)
+    return policy != "Always" or runs_once(pod, container)
 
 
 def _container_matches(pod: Json, container: Json, status: Json) -> bool:

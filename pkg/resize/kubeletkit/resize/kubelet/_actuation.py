@@ -2,18 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.resize._sizes import POD
 
-
-@dataclass(frozen=True)
-class Write:
-    """New values for the cgroup of one container, or of `POD`."""
-
-    target: str
-    limits: Limits
+Write = tuple[str, Limits]
+"""The name of a container, or `POD`, and the new values for its cgroup."""
 
 
 def writes(now: Mapping[str, Limits], goal: Mapping[str, Limits]) -> list[Write]:
@@ -28,7 +23,7 @@ def writes(now: Mapping[str, Limits], goal: Mapping[str, Limits]) -> list[Write]
     def write(target: str, limits: Limits) -> None:
         if limits != state[target]:
             state[target] = limits
-            steps.append(Write(target, limits))
+            steps.append((target, limits))
 
     def containers(size: Callable[[Limits], tuple[float, ...]]) -> list[str]:
         names = (name for name in goal if name != POD)
@@ -50,8 +45,8 @@ def writes(now: Mapping[str, Limits], goal: Mapping[str, Limits]) -> list[Write]
 
 def rewrites(widest: Limits, goal: Mapping[str, Limits]) -> list[Write]:
     """Like `writes` when the present values are unknown, but for being within `widest`."""
-    containers = [Write(name, limits) for name, limits in goal.items() if name != POD]
-    return [Write(POD, envelope(widest, goal[POD])), *containers, Write(POD, goal[POD])]
+    containers = [(name, limits) for name, limits in goal.items() if name != POD]
+    return [(POD, envelope(widest, goal[POD])), *containers, (POD, goal[POD])]
 
 
 def envelope(a: Limits, b: Limits) -> Limits:

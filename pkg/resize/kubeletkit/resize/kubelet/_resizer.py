@@ -5,7 +5,6 @@ then writes the cgroups of running containers, and `starting` covers those that 
 Only the allocation state survives a restart. The conditions follow from it and from the pods.
 """
 
-import itertools
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -15,17 +14,9 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.kube import timestamp
 from kubeletkit.internal.model import Json, all_containers, uid
-from kubeletkit.resize._decisions import (
-    DEFERRED,
-    ERROR,
-    IN_PROGRESS,
-    PENDING,
-    Objection,
-    objection,
-    restarts,
-    retry_rank,
-)
-from kubeletkit.resize._sizes import POD, differ, sizes_of, with_sizes
+from kubeletkit.resize import _decisions
+from kubeletkit.resize._decisions import DEFERRED, ERROR, IN_PROGRESS, PENDING, Objection
+from kubeletkit.resize._sizes import POD, differ, generation_of, sizes_of, with_sizes
 from kubeletkit.resize.kubelet import _actuation
 from kubeletkit.resize.kubelet._host import Host
 from kubeletkit.resize.kubelet._state import AllocationState, Record
@@ -54,7 +45,6 @@ class _Condition:
 class _Pending:
     pod: Json
     condition: _Condition
-    ticket: int
 
 
 class Resizer:
@@ -68,11 +58,10 @@ class Resizer:
     def __init__(self, root: Path, host: Host) -> None:
         self._host = host
         self._state = AllocationState(root / "allocated_pods")
-        self._pending: dict[str, _Pending] = {}
+        self._pending: dict[str, _Pending] = {}  # The one that has waited longest is first.
         self._progress: dict[str, _Condition] = {}
-        self._tickets = itertools.count()
         # Pods whose cgroups may hold values that were never checkpointed.
-        self._unsure = {key for key in self._state if self._in_progress(key)}
+        self._unsure = {key for key, record in self._state.records.items() if record.in_progress}
 
     # Allocation
 
@@ -95,7 +84,7 @@ class Resizer:
             self._state.put(uid(pod), Record(sizes, sizes, pod_limits(pod)))
         elif record.in_progress:
             # Which generation was accepted is known only if the spec has not moved on since.
-            generation = _generation(pod) - differ(record.allocated, sizes_of(pod))
+            generation = generation_of(pod) - differ(record.allocated, sizes_of(pod))
             self._progress[uid(pod)] = _Condition(generation, timestamp())
 
     def release(self, pod_uid: str) -> None:
@@ -108,7 +97,7 @@ class Resizer:
 
     def retain(self, pod_uids: Iterable[str]) -> None:
         """Releases every pod but these."""
-        for gone in set(self._state).difference(pod_uids):
+        for gone in set(self._state.records).difference(pod_uids):
             self.release(gone)
 
     def review(self, pod: Json) -> None:
@@ -125,18 +114,19 @@ class Resizer:
             return
         waiting = self._pending.get(uid(pod))
         if waiting is None:
-            condition = _Condition(_generation(pod), timestamp(), DEFERRED)
-            waiting = _Pending(pod, condition, next(self._tickets))
-        elif _generation(pod) != waiting.condition.generation:
-            waiting = replace(waiting, condition=replace(waiting.condition, reason=DEFERRED))
-        self._pending[uid(pod)] = replace(waiting, pod=pod)
+            condition = _Condition(generation_of(pod), timestamp(), DEFERRED)
+        elif generation_of(pod) != waiting.condition.generation:
+            condition = replace(waiting.condition, reason=DEFERRED)
+        else:
+            condition = waiting.condition
+        self._pending[uid(pod)] = _Pending(pod, condition)
         self.retry_deferred()
 
     def retry_deferred(self) -> None:
         """Call it now and then. Room is noticed at once, but not a disk that is no longer full."""
 
-        def turn(waiting: _Pending) -> tuple[object, ...]:
-            return *retry_rank(self.allocated(waiting.pod), waiting.pod), waiting.ticket
+        def turn(waiting: _Pending) -> tuple[bool, int, bool]:
+            return _decisions.retry_rank(self.allocated(waiting.pod), waiting.pod)
 
         # A resize may grow CPU but shrink memory, and so make room for one that was skipped.
         while deferred := [w for w in self._pending.values() if w.condition.reason == DEFERRED]:
@@ -146,7 +136,7 @@ class Resizer:
 
     def _try_to_allocate(self, waiting: _Pending) -> bool:
         pod = waiting.pod
-        refusal = objection(
+        refusal = _decisions.objection(
             self.allocated(pod),
             pod,
             allocatable=self._host.allocatable,
@@ -160,7 +150,7 @@ class Resizer:
             except OSError as error:
                 refusal = Objection(DEFERRED, f"Failed to save the allocation: {error}")
         condition = _Condition(
-            _generation(pod), waiting.condition.since, refusal.reason, refusal.message
+            generation_of(pod), waiting.condition.since, refusal.reason, refusal.message
         )
         if condition != waiting.condition:
             self._pending[uid(pod)] = replace(waiting, condition=condition)
@@ -176,8 +166,8 @@ class Resizer:
             self._unsure.add(uid(pod))
         self._state.put(uid(pod), Record(sizes_of(pod), record.actuated, widest, in_progress=True))
         del self._pending[uid(pod)]
-        self._progress[uid(pod)] = _Condition(_generation(pod), timestamp())
-        self._announce(pod, "Started", _generation(pod))
+        self._progress[uid(pod)] = _Condition(generation_of(pod), timestamp())
+        self._announce(pod, "Started", generation_of(pod))
         self._host.wake(uid(pod))
 
     # Actuation
@@ -195,7 +185,7 @@ class Resizer:
             c["name"]
             for c in all_containers(pod)
             if c["name"] in running
-            and restarts(c, record.actuated[c["name"]], record.allocated[c["name"]])
+            and _decisions.restarts(c, record.actuated[c["name"]], record.allocated[c["name"]])
         ]
 
     def starting(self, pod: Json, name: str) -> Limits:
@@ -260,11 +250,12 @@ class Resizer:
         if shortfall := _actuation.memory_shortfall(checks):
             raise KubeletKitError(shortfall)
         self._unsure.add(uid(pod))
-        for step in _actuation.rewrites(now[POD], goal) if unsure else _actuation.writes(now, goal):
-            if step.target == POD:
-                await self._host.set_pod_limits(pod, step.limits)
+        steps = _actuation.rewrites(now[POD], goal) if unsure else _actuation.writes(now, goal)
+        for target, limits in steps:
+            if target == POD:
+                await self._host.set_pod_limits(pod, limits)
             else:
-                await self._host.set_container_limits(pod, step.target, step.limits)
+                await self._host.set_container_limits(pod, target, limits)
 
     def _fail(self, pod: Json, message: str) -> None:
         if before := self._progress.get(uid(pod)):
@@ -296,9 +287,9 @@ class Resizer:
         # A resize that is not allocated is described by what it asks for.
         subject = pod if error and what != ERROR else self.allocated(pod)
         sizes = [{"name": n, "resources": r} for n, r in sizes_of(subject).items() if n != POD]
-        detail = {"containers": sizes, "generation": generation} | (
-            {"error": error} if error else {}
-        )
+        detail = {"containers": sizes, "generation": generation}
+        if error:
+            detail["error"] = error
         message = f"Pod resize {what.lower()}: {json.dumps(detail, separators=(',', ':'))}"
         self._host.event(pod, "Warning" if error else "Normal", f"Resize{what}", message)
 
@@ -308,15 +299,7 @@ class Resizer:
             raise KubeletKitError(f"pod {uid(pod)} holds no allocation")
         return record
 
-    def _in_progress(self, pod_uid: str) -> bool:
-        record = self._state.get(pod_uid)
-        return record is not None and record.in_progress
-
 
 def _cgroups(pod: Json, names: Collection[str]) -> dict[str, Limits]:
     containers = (c for c in all_containers(pod) if c["name"] in names)
     return {POD: pod_limits(pod)} | {c["name"]: container_limits(pod, c) for c in containers}
-
-
-def _generation(pod: Json) -> int:
-    return int(pod["metadata"].get("generation") or 0)

@@ -5,7 +5,6 @@ not grow with the number of pods.
 """
 
 import logging
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -35,35 +34,30 @@ class AllocationState:
     def __init__(self, directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self._directory = directory
-        self._records: dict[str, Record] = {}
+        self.records: dict[str, Record] = {}
         for path in directory.glob("*.json"):
             uid = unquote(path.stem)
             try:
-                self._records[uid] = _decode(self._checkpoint(uid).load())
+                self.records[uid] = _decode(self._checkpoint(uid).load())
             except (CorruptCheckpoint, AttributeError, TypeError, ValueError) as error:
                 logger.warning("Pod %s will be admitted afresh: %s", uid, error)
                 self._checkpoint(uid).set_aside()
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self._records))
-
     def get(self, uid: str) -> Record | None:
-        return self._records.get(uid)
+        return self.records.get(uid)
 
     def put(self, uid: str, record: Record) -> None:
-        if record != self._records.get(uid):
+        if record != self.records.get(uid):
             self._checkpoint(uid).save(asdict(record))
-            self._records[uid] = record
+            self.records[uid] = record
 
     def remove(self, uid: str) -> None:
-        self._path(uid).unlink(missing_ok=True)
-        self._records.pop(uid, None)
-
-    def _path(self, uid: str) -> Path:
-        return self._directory / f"{quote(uid, safe='')}.json"
+        self._checkpoint(uid).path.unlink(missing_ok=True)
+        self.records.pop(uid, None)
 
     def _checkpoint(self, uid: str) -> Checkpoint:
-        return Checkpoint(self._path(uid), kind="PodAllocation", version=1)
+        path = self._directory / f"{quote(uid, safe='')}.json"
+        return Checkpoint(path, kind="PodAllocation", version=1)
 
 
 def _decode(data: Any) -> Record:
