@@ -1,6 +1,7 @@
 """`kubeletkit cluster`: start, change and stop a local cluster."""
 
 import argparse
+import dataclasses
 import os
 import shlex
 import sys
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import UsageError
+from kubeletkit.internal.releases import parse_gates, with_defaults
 from kubeletkit.internal.text import printable
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
 
     def action(name: str, perform: object, summary: str) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=summary, description=summary)
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         added.add_argument(
             "--dir",
             type=Path,
-            default=_default_directory(),
+            default=Path(state, "kubeletkit/cluster"),
             metavar="D",
             help="the cluster's folder (default: kubeletkit/cluster in $XDG_STATE_HOME)",
         )
@@ -74,14 +77,8 @@ def _add_node_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _default_directory() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "kubeletkit/cluster")
-
-
 async def _up(args: argparse.Namespace) -> None:
     from kubeletkit.cluster import Cluster, ClusterOptions
-    from kubeletkit.internal.releases import parse_gates
 
     options = ClusterOptions(
         node=args.node,
@@ -109,8 +106,6 @@ async def _up(args: argparse.Namespace) -> None:
 
 
 async def _status(args: argparse.Namespace) -> int:
-    import dataclasses
-
     cluster = _open(args)
     status = await cluster.status()
     if args.output != "table":
@@ -121,8 +116,7 @@ async def _status(args: argparse.Namespace) -> int:
             "node": cluster.options.node,
             "limits_enforced": cluster.cgroup is not None,
         }
-        components = [dataclasses.asdict(each) for each in status.components]
-        document(facts | vars(status) | {"components": components}, args.output)
+        document(facts | dataclasses.asdict(status), args.output)
     elif status.running:
         api = "ready" if status.api_ready else "not ready"
         node = f"{cluster.options.node}, {'Ready' if status.node_ready else 'NotReady'}"
@@ -165,8 +159,6 @@ async def _restart_node(args: argparse.Namespace) -> None:
 
 
 async def _feature_gates(args: argparse.Namespace) -> None:
-    from kubeletkit.internal.releases import parse_gates, with_defaults
-
     changes, cluster = parse_gates(",".join(args.gates)), _open(args)
     if changes:
         await cluster.set_feature_gates({**cluster.options.feature_gates, **changes})

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletKitError, Quantity, UsageError
+from kubeletkit.internal.model import Json, all_containers
 from kubeletkit.internal.text import positive_duration_flag, printable
 
 if TYPE_CHECKING:
-    from kubeletkit.internal.model import Json
     from kubeletkit.resize import CgroupReading, Client, Resources, Verdict, Views
 
 _RESOURCES = ("cpu", "memory")
@@ -60,11 +60,11 @@ def run(args: argparse.Namespace) -> int:
     except BrokenPipeError:
         raise
     except BaseException as error:
-        stored = "generation" in report and not args.dry_run
-        if stored:
+        accepted = "generation" in report
+        if accepted and not args.dry_run:
             print(_KEPT, file=sys.stderr)
         if args.output in _DOCUMENTS:
-            document(report | _failure(error, accepted="generation" in report), args.output)
+            document(report | _failure(error, accepted=accepted), args.output)
         raise
 
 
@@ -155,7 +155,6 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
 
 def _apply(client: Client, pod: Json, desired: Json, dry_run: bool) -> Json:
     """Explains the one refusal whose words point away from its cause."""
-    from kubeletkit.internal.model import all_containers
     from kubeletkit.resize import ApiError
 
     try:

@@ -3,15 +3,18 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletPaths, Quantity
+from kubeletkit.internal.convert import camel
 from kubeletkit.internal.model.cpuset import format_cpus
 from kubeletkit.internal.text import duration_flag, printable
 
@@ -41,25 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(action=action)
         flag = command.add_argument
         flag("--kubelet-root", metavar="DIR", help="default: $KUBELET_ROOT or /var/lib/kubelet")
-        flag(
-            "--timeout",
-            type=duration_flag,
-            default=10.0,
-            metavar="T",
-            help="per call (default: 10s)",
-        )
+        duration = functools.partial(flag, type=duration_flag, metavar="T")
+        duration("--timeout", default=10.0, help="per call (default: 10s)")
         if name != "export":
             flag("-o", "--output", choices=["table", "json", "yaml"], default="table")
         if name in ("list", "watch"):
             flag("-n", "--namespace", help="only this namespace (default: all)")
         if name in ("watch", "export"):
-            flag(
-                "--interval",
-                type=duration_flag,
-                default=1.0 if name == "watch" else 5.0,
-                metavar="T",
-                help="between polls (default: %(default)gs)",
-            )
+            seconds = 1.0 if name == "watch" else 5.0
+            duration("--interval", default=seconds, help="between polls (default: %(default)gs)")
         if name == "export":
             flag(
                 "--listen",
@@ -139,8 +132,7 @@ def _export(args: argparse.Namespace, paths: KubeletPaths) -> None:
     service.run(announced())
 
 
-@dataclasses.dataclass(frozen=True)
-class _Share:
+class _Share(NamedTuple):
     """How much of one resource lies on one set of NUMA nodes."""
 
     amount: int | Quantity
@@ -156,10 +148,9 @@ def _shares(
     devices: dict[tuple[tuple[int, ...], str], list[str]] = {}
     for device in held.devices:
         devices.setdefault((device.numa_nodes, device.resource), []).append(device.id)
-    sizes: dict[tuple[tuple[int, ...], str], int] = {}
+    sizes: Counter[tuple[tuple[int, ...], str]] = Counter()
     for block in held.memory:
-        key = block.numa_nodes, block.type
-        sizes[key] = sizes.get(key, 0) + block.size
+        sizes[block.numa_nodes, block.type] += block.size
     return (
         {(numa, "cpu"): _Share(len(ids), format_cpus(ids)) for numa, ids in cpus.items()}
         | {key: _Share(len(ids), ",".join(ids)) for key, ids in devices.items()}
@@ -200,21 +191,14 @@ def _print_event(event: "Event", output: str) -> None:
 
 def _print_columns(cells: list[str]) -> None:
     """A stream cannot know its widest cell, so the columns are fixed."""
-    widths = [*_WATCH_COLUMNS.values(), 0]
-    print(
-        "   ".join(printable(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
-    )
+    columns = zip(cells, [*_WATCH_COLUMNS.values(), 0], strict=True)
+    print("   ".join(printable(cell).ljust(width) for cell, width in columns))
 
 
 def _plain(value: object) -> Any:
     """A value as JSON data, with keys in Kubernetes' camel case."""
     if dataclasses.is_dataclass(value):
-        return {_camel(f.name): _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {camel(f.name): _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, frozenset):
         return sorted(value)
     return [_plain(item) for item in value] if isinstance(value, tuple | list) else value
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(word.title() for word in rest)
