@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -239,6 +240,26 @@ async def test_a_full_disk_defers_the_resize(node, monkeypatch):
     node.resizer.retry_deferred()
     await node.sync()
     assert (node.conditions(), node.cgroups["p"]["c1"].cpu_quota) == ({}, 3000)
+
+
+async def test_a_record_that_cannot_be_deleted_still_frees_its_room(node, monkeypatch, caplog):
+    def read_only(*_, **__):
+        raise OSError(30, "Read-only file system")
+
+    await node.add(sized("20m"))
+    await node.add(sized("1500m", name="other"))
+    await node.resize(sized("1", generation=2))
+    assert node.conditions() == {"PodResizePending": "Deferred"}
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "unlink", read_only)
+        node.remove("other")
+    await node.sync()
+    assert (node.conditions(), node.cgroups["p"]["c1"].cpu_quota) == ({}, 100_000)
+    assert "Read-only file system" in caplog.text
+
+    node.restart()
+    node.resizer.retain(["p"])
+    assert [path.name for path in (node.root / "allocated_pods").iterdir()] == ["p.json"]
 
 
 async def test_a_damaged_record_is_set_aside_and_costs_no_other_pod_its_own(node):

@@ -29,7 +29,7 @@ class Record:
 
 
 class AllocationState:
-    """The records by pod UID. A change reaches the disk before it can be read back."""
+    """The records by pod UID. A record reaches the disk before it can be read back."""
 
     def __init__(self, directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,10 @@ class AllocationState:
             self.records[uid] = record
 
     def remove(self, uid: str) -> None:
-        self._checkpoint(uid).path.unlink(missing_ok=True)
+        try:
+            self._checkpoint(uid).path.unlink(missing_ok=True)
+        except OSError as error:  # `Resizer.retain` tries again at the node's next start.
+            logger.warning("Cannot delete the allocation of pod %s: %s", uid, error)
         self.records.pop(uid, None)
 
     def _checkpoint(self, uid: str) -> Checkpoint:
