@@ -5,9 +5,6 @@ So if they were not sent compactly, as Python's are not, every such update is re
 the immutable spec or allocation. Only a round trip in protobuf keeps them as they are.
 """
 
-import functools
-from typing import Any
-
 from kubeletkit.internal.kube import Client
 from kubeletkit.internal.model import Json
 
@@ -27,7 +24,10 @@ async def apply(client: Client, path: str, patch: Json) -> None:
 
 
 def patched(encoded: bytes, patch: Json) -> bytes:
-    envelope = _envelope().FromString(encoded.removeprefix(_MAGIC))
+    # Few claims need this, so the controller starts without protobuf.
+    from kubeletkit.proto.resourceclaim.v1.api_pb2 import Envelope
+
+    envelope = Envelope.FromString(encoded.removeprefix(_MAGIC))
     claim = envelope.raw
     claim.metadata.resourceVersion = patch["metadata"]["resourceVersion"]
     if "status" in patch:
@@ -36,28 +36,4 @@ def patched(encoded: bytes, patch: Json) -> bytes:
             claim.status.reservedFor.add(**consumer)
     else:
         claim.metadata.finalizers[:] = patch["metadata"]["finalizers"]
-    return _MAGIC + bytes(envelope.SerializeToString())
-
-
-@functools.cache
-def _envelope() -> Any:
-    """A message class with only the fields that lead to those two. It keeps all others."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="envelope")
-    file.message_type.add(name="Envelope").field.add(name="raw", number=2, type_name="Object")
-    fields = file.message_type.add(name="Object").field
-    fields.add(name="metadata", number=1, type_name="Metadata")
-    fields.add(name="status", number=3, type_name="Status")
-    fields = file.message_type.add(name="Status").field
-    fields.add(name="reservedFor", number=2, type_name="Consumer", label=field.LABEL_REPEATED)
-    fields = file.message_type.add(name="Consumer").field
-    for name, number in {"apiGroup": 1, "resource": 3, "name": 4, "uid": 5}.items():
-        fields.add(name=name, number=number, type=field.TYPE_STRING)
-    fields = file.message_type.add(name="Metadata").field
-    fields.add(name="resourceVersion", number=6, type=field.TYPE_STRING)
-    fields.add(name="finalizers", number=14, type=field.TYPE_STRING, label=field.LABEL_REPEATED)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Envelope"))
+    return _MAGIC + envelope.SerializeToString()
