@@ -56,6 +56,8 @@ def _link_to_exports(modules: list[str]) -> None:
     def link(context: Any, base: tuple[str, str], text: str | None = None) -> str:
         if ".".join(base) in exports:
             return linkify(context, ".".join(base))
+        if base[0].startswith("kubeletkit.internal"):  # Its readers cannot look that up.
+            return base[1]
         return pdoc.render_helpers.link(context, base, text)
 
     pdoc.render.env.filters.update(linkify=linkify, link=link)
