@@ -52,6 +52,7 @@ class Api:
         self.reads = []
         self.writes = []
         self.minor = "37"
+        self.versions = ["v1"]
         self.trim = lambda spec: None
         self.refusal = None
         self._versions = itertools.count(1)
@@ -60,13 +61,13 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def serving(self, kubeconfig):
-        app = web.Application()
-        slices = "/apis/resource.k8s.io/v1/resourceslices"
+        app = web.Application(middlewares=[self._front])
+        group = "/apis/resource.k8s.io"
+        slices = group + "/{version}/resourceslices"
+        app.router.add_get(group, self._group)
         app.router.add_get("/version", self._version)
         app.router.add_get("/api/v1/nodes/{name}", self._node)
-        app.router.add_get(
-            "/apis/resource.k8s.io/v1/namespaces/ns/resourceclaims/{name}", self._get
-        )
+        app.router.add_get(group + "/{version}/namespaces/ns/resourceclaims/{name}", self._get)
         app.router.add_get("/api/v1/namespaces/ns/pods", self._pods)
         app.router.add_get(slices, self._list)
         app.router.add_post(slices, self._write)
@@ -147,6 +148,16 @@ class Api:
             for found in self.slices.values()
             if all(found["spec"][key.removeprefix("spec.")] == value for key, value in terms)
         ]
+
+    @web.middleware
+    async def _front(self, request, handler):
+        if request.match_info.get("version", self.versions[0]) not in self.versions:
+            message = "the server could not find the requested resource"
+            return web.json_response({"message": message}, status=404)
+        return await handler(request)
+
+    async def _group(self, request):
+        return web.json_response({"versions": [{"version": each} for each in self.versions]})
 
     async def _version(self, request):
         return web.json_response({"minor": self.minor})

@@ -180,5 +180,5 @@ class Publisher:
             version = await self._client.get("/version")
             minor = version.get("emulationMinor") or version["minor"]
             release = 1, int(re.sub(r"\D", "", minor) or 0)  # It can be "34+", or empty.
-            self._inline_counters = releases.DRA_V1 <= release < releases.COUNTERS_IN_OWN_SLICES
+            self._inline_counters = releases.OLDEST <= release < releases.COUNTERS_IN_OWN_SLICES
         return self._inline_counters

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import random
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 from urllib.parse import quote
 
 import aiohttp
 
 from kubeletkit.core import StrPath, UsageError
-from kubeletkit.internal.kube import replies
+from kubeletkit.internal.kube import replies, resource_api
 from kubeletkit.internal.kube.errors import ApiError
 from kubeletkit.internal.kube.official import from_official
 from kubeletkit.internal.kube.resolve import find_credentials
@@ -65,7 +66,10 @@ class Client(Transport):
     """A connection pool to one API server. Every failure is an `ApiError`.
 
     Keyword arguments are query parameters under their API names, as in `labelSelector="a=b"`.
+    Callers use `resource.k8s.io/v1` with any server: for an older one, it is translated both ways.
     """
+
+    _dra_version = "v1"
 
     @classmethod
     def like(cls, api_client: Any) -> Self:
@@ -125,7 +129,50 @@ class Client(Transport):
         silence = max(SILENCE_SECONDS, int(str(query["timeoutSeconds"] or 0)) + 5)
         limit = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence)
         async with self.stream("GET", path, query=query, limit=limit) as response:
-            yield _Changes(response.content)
+            yield _Changes(response.content, self._reader(path, response))
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+        **options: Any,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        resource, send = resource_api.resource_of(path), super().stream
+        async with contextlib.AsyncExitStack() as stack:
+
+            async def ask(version: str) -> aiohttp.ClientResponse:
+                where, what = path, body
+                if resource and version != "v1":
+                    where = resource_api.path_in(version, path)
+                    what = resource_api.from_v1(version, resource, body)
+                request = send(method, where, what, content_type, **options)
+                return await stack.enter_async_context(request)
+
+            try:
+                response = await ask(tried := self._dra_version)
+            except ApiError as error:
+                # A server names the object that it lacks. Otherwise it may lack the version.
+                if not resource or error.status != 404 or '" not found' in error.message:
+                    raise
+                with replies.expected_shape():
+                    group = await self.find(f"/apis/{resource_api.GROUP}")
+                    served = resource_api.newest(group) if group else None
+                if served is None or served == tried:
+                    raise
+                self._dra_version = served
+                response = await ask(served)
+            yield response
+
+    def _reader(self, path: str, response: aiohttp.ClientResponse) -> Callable[[Json], Json]:
+        """What turns the objects of a response into the version that `path` asked for."""
+        if resource := resource_api.resource_of(path):
+            for version in resource_api.VERSIONS[1:]:
+                if f"/apis/{resource_api.GROUP}/{version}/" in response.url.raw_path:
+                    return functools.partial(resource_api.to_v1, version, resource)
+        return lambda obj: obj
 
     async def _json(
         self, method: str, path: str, body: object, content_type: str, query: Mapping[str, Query]
@@ -133,7 +180,7 @@ class Client(Transport):
         async with self.stream(
             method, path, body, content_type, query=query, limit=_CALL_TIMEOUT
         ) as response:
-            return replies.decode(await response.read())
+            return self._reader(path, response)(replies.decode(await response.read()))
 
     async def _unless_missing(
         self, method: str, path: str, body: Json | None, query: Mapping[str, Query]
@@ -149,7 +196,8 @@ class Client(Transport):
 class _Changes:
     """The lines of a watch. A class and not a generator, so leaving early needs no clean-up."""
 
-    def __init__(self, content: aiohttp.StreamReader) -> None:
+    def __init__(self, content: aiohttp.StreamReader, read: Callable[[Json], Json]) -> None:
+        self._read = read
         self._content = content
         self._buffer = bytearray()
 
@@ -166,4 +214,5 @@ class _Changes:
             line = self._buffer[:end]
             del self._buffer[: end + 1]
             if line.strip():
-                return replies.change(line)
+                kind, obj = replies.change(line)
+                return kind, self._read(obj)
