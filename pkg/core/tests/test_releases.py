@@ -52,9 +52,9 @@ def test_a_gates_default_follows_its_stage(gate, minor, on):
 
 def test_a_gate_brings_its_controller_and_its_releases_api():
     gates = {"DRADeviceTaints": True, "GenericWorkload": True}
-    assert controllers(gates) == ["device-taint-eviction-controller"]
+    assert controllers(gates, (1, 34)) == ["device-taint-eviction-controller"]
     assert apis(gates, (1, 34)) == ["resource.k8s.io/v1alpha3"]
-    assert apis(gates | {"DRADeviceTaints": False}, (1, 37)) == ["scheduling.k8s.io/v1beta1"]
+    assert apis(gates, (1, 37)) == ["scheduling.k8s.io/v1beta1"]
 
 
 def test_stages_are_listed_in_order():

@@ -176,7 +176,7 @@ def controller_manager(setup: Setup) -> Component:
     names = list(_CONTROLLERS)
     if not has_our_claim_controller(setup):
         names.append("resourceclaim-controller")
-    names += controllers(setup.kubernetes_gates)
+    names += controllers(setup.kubernetes_gates, setup.release)
     return Component(
         name="controller-manager",
         command=(
