@@ -1,6 +1,7 @@
 """A `Runtime` whose containers are only records, and end when a test says so."""
 
 import asyncio
+import socket
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -13,7 +14,8 @@ class FakeRuntime:
 
     `failing[method]` is an error to raise. A container named in `stubborn` ignores a stop, and its
     grace period never runs out. The dictionaries are by pod UID and container name, which is None
-    for the pod as a whole.
+    for the pod as a whole. `on_exec` is an async function that stands in for every command. Every
+    pod's network is the test's own.
     """
 
     enforces_limits = True
@@ -31,6 +33,8 @@ class FakeRuntime:
         self.stopped = []
         self.failing = {}
         self.stubborn = set()
+        self.executed = []
+        self.on_exec = None
         self._ended = {}
 
     def attach(self, *, on_exit, **_settings):
@@ -107,6 +111,16 @@ class FakeRuntime:
 
     async def wait_container(self, container):
         await self._ended[container.id].wait()
+
+    async def exec_sync(self, container, command):
+        await self._call("exec_sync")
+        self.executed.append((container.name, list(command)))
+        return await self.on_exec(container, command) if self.on_exec else (0, b"")
+
+    def open_socket(self, uid, family=socket.AF_INET):
+        if not self.sandboxes.get(uid):
+            raise OSError("the pod's sandbox is not running")
+        return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
     async def update_resources(self, uid, name, limits):
         await self._call("update_resources")

@@ -59,7 +59,7 @@ def tunnel(dial: Callable[[str, int], Awaitable[Streams]]) -> Handler:
             writer.write(f"HTTP/1.1 502 {' '.join(str(error).split())}\r\n\r\n".encode())
             return
         writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        await _splice((reader, writer), far)
+        await splice((reader, writer), far)
 
     return handle
 
@@ -68,7 +68,7 @@ def forward(port: int, host: str = "127.0.0.1") -> Handler:
     """Returns a handler that passes each connection to an address in this process's network."""
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await _splice((reader, writer), await asyncio.open_connection(host, port))
+        await splice((reader, writer), await asyncio.open_connection(host, port))
 
     return handle
 
@@ -79,7 +79,8 @@ async def carry(listener: socket.socket, host: str, port: int) -> None:
         await asyncio.Event().wait()
 
 
-async def _splice(near: Streams, far: Streams) -> None:
+async def splice(near: Streams, far: Streams) -> None:
+    """Carries both directions to their ends, and closes `far`."""
     with contextlib.closing(far[1]):
         await asyncio.gather(_pump(near[0], far[1]), _pump(far[0], near[1]))
 

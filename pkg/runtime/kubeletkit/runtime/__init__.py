@@ -5,6 +5,7 @@ runtime carries that out and remembers the outcome. It reads a pod only for its 
 context and terminal, and never talks to the API server. `crun.CrunRuntime` implements it.
 """
 
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -121,7 +122,10 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
         """The last two runs, oldest first."""
 
     async def start_container(self, config: ContainerConfig) -> Container:
-        """Raises `StartFailure`, but a program that cannot be executed is a run that has ended."""
+        """Raises `StartFailure`, but a program that cannot be executed is a run that has ended.
+
+        An ephemeral container joins the PID namespace of its `targetContainerName`.
+        """
 
     async def stop_container(self, container: Container, grace: float) -> None:
         """Ask it to stop, and kill it after `grace` seconds. Returns once it has ended."""
@@ -132,7 +136,19 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
     def exec(
         self, container: Container, command: Sequence[str], *, stdin: bool, tty: bool
     ) -> AbstractAsyncContextManager["Execution"]:
-        """Run `command` in it. Leaving the block kills the command."""
+        """Run `command` in it. Leaving the block kills the command and all that it started."""
+
+    async def exec_sync(self, container: Container, command: Sequence[str]) -> tuple[int, bytes]:
+        """Run `command` to its end. Returns its exit code, and the start of what it printed.
+
+        Raises `KubeletKitError` if it cannot be started. Cancelling kills all that it started.
+        """
+
+    def open_socket(self, uid: str, family: int = socket.AF_INET) -> socket.socket:
+        """A TCP socket in the pod's network, not yet connected and never blocking.
+
+        Raises `OSError` if the sandbox is not up. `connections` makes streams of it.
+        """
 
     async def update_resources(self, uid: str, name: str | None, limits: Limits) -> None:
         """Set the limits of a running container, or of the whole pod for None."""

@@ -11,6 +11,7 @@ from kubeletkit.internal import model
 from kubeletkit.internal.cdi import CdiError, Mount
 from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.cgroups import Cgroup
+from kubeletkit.internal.model import Json
 from kubeletkit.runtime import ContainerConfig, StartFailure, mounts, rootfs
 from kubeletkit.runtime.records import Files
 from kubeletkit.runtime.sandbox import Sandbox
@@ -29,6 +30,7 @@ class Assembler:
         """Make the container's root and describe the rest. Blocks; raises `StartFailure`."""
         pod, container, image = config.pod, config.container, config.image
         rootless, plugins = self.privileges.rootless, config.options.edits
+        namespaces = _namespaces(sandbox, container)
         try:
             cdi = resolve(config.options.cdi_devices, self.cdi_directories)
         except CdiError as error:
@@ -68,7 +70,7 @@ class Assembler:
             cwd=container.get("workingDir") or image.working_dir or "/",
             terminal=bool(container.get("tty")),
             oom_score_adj=max(config.oom_score_adj, self.privileges.lowest_oom_score),
-            namespaces=sandbox.namespaces.for_spec(),
+            namespaces=namespaces,
             mounts=[*from_image, *others],
             devices=nodes,
             hooks=edits.hooks,
@@ -80,6 +82,16 @@ class Assembler:
                 "io.kubernetes.cri.sandbox-uid": model.uid(pod),
             },
         )
+
+
+def _namespaces(sandbox: Sandbox, container: Json) -> dict[str, str | None]:
+    namespaces = sandbox.namespaces.for_spec()
+    if (name := container.get("targetContainerName")) and "pid" in namespaces:
+        target = sandbox.running(name)
+        if not (target and target.live and target.live.init):
+            raise StartFailure.create(f'invalid target container: "{name}" is not running')
+        namespaces["pid"] = f"/proc/{target.live.init.pid}/ns/pid"
+    return namespaces
 
 
 def _own_mounts(

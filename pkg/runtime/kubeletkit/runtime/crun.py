@@ -7,23 +7,26 @@ task that waits for conmon to exit, records the outcome and cleans up.
 """
 
 import asyncio
+import errno
 import logging
 import os
 import resource
 import signal
+import socket
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from kubeletkit.core import KubeletKitError, UsageError
-from kubeletkit.internal import model, relay
+from kubeletkit.internal import linux, model, relay
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.cgroups.limits import Limits, curved_weight, linear_weight
 from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
+from kubeletkit.internal.tasks.executor import in_daemon_thread
 from kubeletkit.runtime import (
     Container,
     ContainerConfig,
@@ -155,6 +158,26 @@ class CrunRuntime(Runtime):
     ) -> AbstractAsyncContextManager[Execution]:
         cgroup = self._cgroup(container.pod_uid, container.name)
         return execute(self._launcher.bundle(container.id), cgroup, command, stdin=stdin, tty=tty)
+
+    async def exec_sync(self, container: Container, command: Sequence[str]) -> tuple[int, bytes]:
+        async with self.exec(container, command, stdin=False, tty=False) as execution:
+            output = await execution.output()
+            return await execution.wait(), output
+
+    def open_socket(self, uid: str, family: int = socket.AF_INET) -> socket.socket:
+        sandbox = self._sandboxes.get(uid)
+        if not (sandbox and sandbox.ready):
+            raise OSError(errno.ENETDOWN, "the pod's sandbox is not running")
+        network = sandbox.namespaces.for_spec().get("network")
+
+        def inside() -> socket.socket:
+            if network:
+                with open(network, "rb") as namespace:
+                    linux.setns(namespace.fileno())
+            return socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+        # A socket stays in the network where it was made, so the thread ends at once.
+        return in_daemon_thread(inside, Future[socket.socket]()).result()
 
     async def _adopt(self) -> None:
         for directory in (self._on_disk, self._in_memory, self._launcher.bundles):

@@ -16,7 +16,8 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux import readable
-from kubeletkit.internal.linux.processes import Process
+from kubeletkit.internal.linux.processes import Process, stat_field
+from kubeletkit.internal.tasks import Tasks
 from kubeletkit.runtime.bundles import Bundle
 
 STDIN, STDOUT, STDERR = range(3)
@@ -24,6 +25,8 @@ STDIN, STDOUT, STDERR = range(3)
 # The shell enters each cgroup before `--`, so that not even the first instruction escapes it.
 _JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
 _END_OF_FILE = b"\x04"
+_KEPT_OUTPUT = 10 << 10  # As much as a kubelet keeps of a probe's.
+_PARENT, _SESSION = 4, 6
 
 
 class Execution:
@@ -49,6 +52,19 @@ class Execution:
                 break
             await self._readable_or_ended(self._streams[stream])
         return b""
+
+    async def output(self) -> bytes:
+        """Read both outputs to their ends, and return the start of them, interleaved."""
+        kept = bytearray()
+
+        async def drain(stream: int) -> None:
+            while data := await self.read(stream):
+                kept.extend(data[: _KEPT_OUTPUT - len(kept)])
+                await asyncio.sleep(0)  # A flood of output must not hold up the node.
+
+        async with Tasks() as tasks:
+            await asyncio.wait([tasks.spawn(drain(stream)) for stream in (STDOUT, STDERR)])
+        return bytes(kept)
 
     async def write(self, data: bytes) -> None:
         """Input that the process no longer takes is dropped."""
@@ -107,12 +123,33 @@ class Execution:
 
     async def _close(self) -> None:
         if not self._exit.done():
-            # crun is the parent, so while it lives the PID is not reused.
-            with suppress(OSError, ValueError):
-                os.kill(int((self._scratch / "pid").read_text()), signal.SIGKILL)
-            self._crun.signal(signal.SIGKILL)
+            _kill_tree(self._crun.pid)
         await asyncio.wait([self._exit])
         self._crun.close()
+
+
+def _kill_tree(root: int) -> None:
+    """Kill a session's leader, its descendants, and the orphans in their sessions.
+
+    Each is stopped as it is found, so that none forks or loses its parent during the search.
+    """
+    tree: set[int] = set()
+    found = {root}
+    while found:
+        _signal_all(found, signal.SIGSTOP)
+        tree |= found
+        found = set()
+        for pid in {*map(int, filter(str.isdecimal, os.listdir("/proc")))} - tree:
+            with suppress(OSError):
+                if stat_field(pid, _PARENT) in tree or stat_field(pid, _SESSION) in tree:
+                    found.add(pid)
+    _signal_all(tree, signal.SIGKILL)
+
+
+def _signal_all(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 @asynccontextmanager
