@@ -112,6 +112,18 @@ def test_the_oom_score_follows_the_class_and_the_request(resources, score):
     assert oom_score_adj(subject, only(subject), 1000) == score
 
 
+def test_the_oom_score_counts_a_share_of_what_only_the_pod_requests():
+    app = {"name": "app", "resources": {"requests": {"memory": "100"}}}
+    subject = pod(containers=[app, {"name": "bare"}], resources={"requests": {"memory": "500"}})
+    assert [oom_score_adj(subject, c, 1000) for c in subject["spec"]["containers"]] == [700, 800]
+
+
+def test_a_sidecar_scores_no_worse_than_the_smallest_app_container():
+    inits = [{"name": "once"}, {"name": "sidecar", "restartPolicy": "Always"}]
+    subject = pod({"resources": {"requests": {"memory": "300"}}}, initContainers=inits)
+    assert [oom_score_adj(subject, c, 1000) for c in inits] == [999, 700]
+
+
 def test_each_ignored_field_gets_a_sentence():
     assert unsupported(pod({"ports": [{"hostPort": 80}]}, hostNetwork=True)) == []
     subject = pod(

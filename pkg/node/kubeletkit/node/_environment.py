@@ -142,8 +142,18 @@ def oom_score_adj(pod: Json, container: Json, node_memory: int) -> int:
         return -997
     if qos == "BestEffort":
         return 1000
-    request = model.requests(container).get("memory")
-    return min(max(1000 - 1000 * (request.value if request else 0) // node_memory, 3), 999)
+    request = _memory(model.requests(container))
+    if container in model.init_containers(pod) and model.is_sidecar(container):
+        # A sidecar is not killed before every container that it serves.
+        request = max(request, min(_memory(model.requests(c)) for c in model.app_containers(pod)))
+    if whole := _memory(model.pod_level(pod, "requests")):
+        unclaimed = whole - _memory(model.aggregate(pod, model.requests))
+        request += unclaimed // len(model.all_containers(pod))
+    return min(max(1000 - 1000 * request // node_memory, 3), 999)
+
+
+def _memory(resources: model.Resources) -> int:
+    return resources["memory"].value if "memory" in resources else 0
 
 
 def _variables(kind: str, ref: Json, objects: Objects) -> dict[str, str]:

@@ -20,7 +20,7 @@ from kubeletkit.node import _server
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
 from kubeletkit.node._lease import renew_lease
-from kubeletkit.node._node_status import NodeInfo, NodeStatusManager
+from kubeletkit.node._node_status import NodeInfo, NodeStatusManager, declared_features
 from kubeletkit.node._pods.dependencies import Dependencies, Wakeups
 from kubeletkit.node._pods.workers import PodWorkers
 from kubeletkit.node._volumes.objects import ObjectCache
@@ -111,6 +111,7 @@ async def running_node(
             capacity=capacity(machine, config, storage),
             allocatable=for_pods,
             enforces_limits=runtime.enforces_limits,
+            features=declared_features(gates),
         )
         node_status: NodeStatusManager = NodeStatusManager(
             client,

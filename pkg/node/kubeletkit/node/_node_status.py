@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 VERSION = "v1.37.0+kubeletkit"
 """The kubelet whose behaviour the node follows."""
 
+# Each is named after its gate. The API server sends a node only what it has declared.
+_FEATURES = ("InPlacePodLevelResourcesVerticalScaling", "InPlacePodVerticalScalingInitContainers")
+
 _PRESSURES = {
     "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),
     "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node never evicts pods"),
@@ -34,6 +37,12 @@ class NodeInfo:
     capacity: Resources
     allocatable: Resources
     enforces_limits: bool
+    features: tuple[str, ...] = ()
+
+
+def declared_features(gates: Mapping[str, bool]) -> tuple[str, ...]:
+    """The features that the node implements and has switched on, sorted as the API requires."""
+    return tuple(sorted(name for name in _FEATURES if gates[name]))
 
 
 def node_status(
@@ -64,6 +73,7 @@ def node_status(
             {"type": "Hostname", "address": info.name},
         ],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": info.port}},
+        "declaredFeatures": list(info.features) or None,
         "nodeInfo": {
             "architecture": ARCHITECTURE,
             "operatingSystem": "linux",
@@ -114,6 +124,7 @@ class NodeStatusManager:
         self._devices = devices
         self._changed = changed
         self._reset = reset
+        self._dropped: Json = {}  # What this API server does not store, so that no write can mend.
         self._path = url("nodes", name=info.name)
         self.node: Json | None = None
         self.informer = Informer(
@@ -156,7 +167,7 @@ class NodeStatusManager:
         node = self.node
         published = node.get("status", {}) if node else {}
         status = node_status(self._info, self._devices(), published, reset=self._reset)
-        if covers(published, status) and not always:
+        if covers(self._dropped | published, status) and not always:
             return
         now = timestamp()
         for condition in status["conditions"]:
@@ -171,6 +182,8 @@ class NodeStatusManager:
             status["addresses"].append({"$patch": "replace"})
             patch = {"metadata": metadata, "status": status}
             written = await self._client.patch(f"{self._path}/status", patch, "strategic")
+        stored = "declaredFeatures" in written.get("status", {})
+        self._dropped = {} if stored else {"declaredFeatures": status["declaredFeatures"]}
         # If the watch has brought a version meanwhile, that may be the newer one.
         if uid(written) and self.node is node:
             self.node = written

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.model import Json, pod_requests, qos_class, shortage, total
-from kubeletkit.resize._sizes import RESIZABLE, amounts, changed, sizes_of
+from kubeletkit.resize._sizes import POD, RESIZABLE, amounts, changed, sizes_of
 
 PENDING = "PodResizePending"
 IN_PROGRESS = "PodResizeInProgress"
@@ -31,11 +31,14 @@ def objection(
     allocatable: Mapping[str, Quantity],
     others: Iterable[Json],
     static_cpu_policy: bool,
+    resizes_pod_level: bool = True,
 ) -> Objection | None:
     """Says why a pod cannot go from `allocated` to `desired`, or None if it can.
 
     `others` are the node's other active pods, each with its allocated resources.
     """
+    if not resizes_pod_level and changed(sizes_of(allocated)[POD], sizes_of(desired)[POD]):
+        return Objection(INFEASIBLE, "InPlacePodLevelResourcesVerticalScaling is disabled")
     if static_cpu_policy and _moves_pinned_cpus(allocated, desired):
         return Objection(
             INFEASIBLE,
@@ -56,7 +59,7 @@ def objection(
 
 
 def restarts(container: Json, before: Json, after: Json) -> bool:
-    """Whether going from one `resources` block to another restarts a running container."""
+    """Whether going from one `effective` block to another restarts a running container."""
     return not restarts_on(container).isdisjoint(changed(before, after))
 
 
@@ -75,6 +78,6 @@ def retry_rank(allocated: Json, desired: Json) -> tuple[bool, int, bool]:
 
 def _moves_pinned_cpus(allocated: Json, desired: Json) -> bool:
     def cpus(pod: Json) -> list[Quantity | None]:
-        return [amounts(block, "requests").get("cpu") for block in sizes_of(pod).values()]
+        return [amounts(b, "requests").get("cpu") for n, b in sizes_of(pod).items() if n != POD]
 
     return qos_class(desired) == "Guaranteed" and cpus(allocated) != cpus(desired)

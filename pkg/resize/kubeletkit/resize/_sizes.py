@@ -38,6 +38,18 @@ def with_sizes(pod: Json, sizes: Sizes) -> Json:
     return pod | {"spec": spec}
 
 
+def effective(sizes: Sizes) -> Sizes:
+    """Gives each container the pod's limit on a resource for which it has none of its own."""
+    offered = {r: q for r, q in amounts(sizes.get(POD), "limits").items() if q and r in RESIZABLE}
+
+    def inheriting(block: Json) -> Json:
+        own = amounts(block, "limits")
+        inherited = {r: str(amount) for r, amount in offered.items() if not own.get(r)}
+        return block | {"limits": (block.get("limits") or {}) | inherited} if inherited else block
+
+    return {name: inheriting(block) for name, block in sizes.items()} if offered else sizes
+
+
 def amounts(resources: Json | None, side: str) -> dict[str, Quantity]:
     """Returns the requests or the limits of a `resources` block, to compare by value."""
     return quantities((resources or {}).get(side))

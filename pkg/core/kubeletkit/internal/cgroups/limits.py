@@ -57,17 +57,21 @@ def container_limits(pod: Json, container: Json) -> Limits:
 
 
 def pod_limits(pod: Json) -> Limits:
-    """The values of the pod's cgroup, which is capped only if the pod or all its containers are."""
+    """The values of the pod's cgroup."""
     if model.qos_class(pod) == "BestEffort":
         return Limits()
+    return _limits(model.pod_requests(pod).get("cpu"), pod_caps(pod))
+
+
+def pod_caps(pod: Json) -> dict[str, Quantity]:
+    """The limits of the pod as a whole, which has one only if it or all its containers do."""
     pod_level = _pod_level_limits(pod)
     each = [model.limits(container) for container in model.all_containers(pod)]
-    capped = {
+    return {
         resource: total
         for resource, total in model.pod_limits(pod).items()
         if resource in pod_level or all(limits.get(resource) for limits in each)
     }
-    return _limits(model.pod_requests(pod).get("cpu"), capped)
 
 
 def pod_cgroup_path(pod: Json) -> str:

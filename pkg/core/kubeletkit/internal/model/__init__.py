@@ -76,13 +76,13 @@ def total(parts: Iterable[Mapping[K, Quantity]]) -> dict[K, Quantity]:
 
 def pod_requests(pod: Json) -> Resources:
     """What the pod is charged on its node."""
-    needed = _peak(pod, requests) | _pod_level(pod, "requests")
+    needed = aggregate(pod, requests) | pod_level(pod, "requests")
     return total([needed, quantities(pod["spec"].get("overhead"))])
 
 
 def pod_limits(pod: Json) -> Resources:
     """The total of the limits that are set. A container without one adds nothing."""
-    bounds = _peak(pod, limits) | _pod_level(pod, "limits")
+    bounds = aggregate(pod, limits) | pod_level(pod, "limits")
     overhead = quantities(pod["spec"].get("overhead"))
     return total([bounds, {key: amount for key, amount in overhead.items() if bounds.get(key)}])
 
@@ -90,7 +90,7 @@ def pod_limits(pod: Json) -> Resources:
 def qos_class(pod: Json) -> QosClass:
     """The class that the pod's spec implies, whatever its status says."""
     holders = all_containers(pod)
-    if _pod_level(pod, "requests") or _pod_level(pod, "limits"):
+    if has_pod_level(pod):
         holders = [pod["spec"]]
     pairs = [
         (asked.get(resource, _ZERO), bounds.get(resource, _ZERO))
@@ -145,8 +145,8 @@ def shortage(
     return None
 
 
-def _peak(pod: Json, amounts: Callable[[Json], Resources]) -> Resources:
-    """The most in use at any moment: during one init container, or once all are running."""
+def aggregate(pod: Json, amounts: Callable[[Json], Resources]) -> Resources:
+    """The containers' total at its peak: during one init container, or once all are running."""
     sidecars: Resources = {}
     moments = []
     for container in init_containers(pod):
@@ -161,7 +161,12 @@ def _peak(pod: Json, amounts: Callable[[Json], Resources]) -> Resources:
     return peak
 
 
-def _pod_level(pod: Json, kind: str) -> Resources:
+def has_pod_level(pod: Json) -> bool:
+    return bool(pod_level(pod, "requests") or pod_level(pod, "limits"))
+
+
+def pod_level(pod: Json, kind: Literal["requests", "limits"]) -> Resources:
+    """The amounts in `spec.resources`, of the resources that may be set there."""
     listed = quantities((pod["spec"].get("resources") or {}).get(kind))
     return {
         resource: amount

@@ -22,6 +22,7 @@ from kubeletkit.internal.model import (
     Shortage,
     all_containers,
     app_containers,
+    has_pod_level,
     pod_limits,
     pod_requests,
     quantities,
@@ -81,7 +82,8 @@ class ContainerManager:
         self._cpus = Cpus(machine, config, paths.root)
         self._managers: list[ResourceManager] = [self._devices, Claims(claims), self._cpus]
         self._topology = TopologyManager(machine, config, self._managers)
-        self._resizer = resizer = Resizer(paths.root, self)
+        pod_level = self._gates["InPlacePodLevelResourcesVerticalScaling"]
+        self._resizer = resizer = Resizer(paths.root, self, pod_level=pod_level)
 
         # The calls that one part answers alone.
         self.device_capacity = self._devices.capacity
@@ -94,6 +96,7 @@ class ContainerManager:
         self.actuate_resize = resizer.actuate
         self.retry_deferred_resizes = resizer.retry_deferred
         self.resize_conditions = resizer.conditions
+        self.pod_status = resizer.pod_status
 
     @contextlib.asynccontextmanager
     async def serve_plugins(self) -> AsyncIterator[bool]:
@@ -116,6 +119,10 @@ class ContainerManager:
         `release` the pod once those have stopped. After an `ApiError`, try again.
         """
         sized = self.allocated(pod)
+        if has_pod_level(sized) and not self._gates["PodLevelResources"]:
+            raise Rejection(
+                "PodLevelResourcesNotSupported", "PodLevelResources feature gate is disabled"
+            )
         foreign = {key for key in pod_requests(sized) if "/" in key} - set(self.device_capacity())
         advertised = await self._advertised() if foreign else {}
         await self._topology.admit(sized, running)

@@ -185,4 +185,5 @@ class PodWorker:
             conditions=self._cm.resize_conditions(self._uid),
             resources=functools.partial(self._cm.container_status, pod),
         )
-        return pod_status(pod, self._runtime_manager.history(pod), progress)
+        status = pod_status(pod, self._runtime_manager.history(pod), progress)
+        return status | self._cm.pod_status(pod)

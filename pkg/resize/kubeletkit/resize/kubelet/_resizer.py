@@ -2,6 +2,7 @@
 
 `review` allocates: all of a resize or none of it, against what the other pods hold. `actuate`
 then writes the cgroups of running containers, and `starting` covers those that are not running.
+A container with no limit of its own has the pod's, so a resize of the pod alone can change it too.
 Only the allocation state survives a restart. The conditions follow from it and from the pods.
 """
 
@@ -11,12 +12,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError
-from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
+from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_caps, pod_limits
 from kubeletkit.internal.kube import timestamp
-from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.internal.model import Json, Resources, all_containers, pod_requests, uid
 from kubeletkit.resize import _decisions
 from kubeletkit.resize._decisions import DEFERRED, ERROR, IN_PROGRESS, PENDING, Objection
-from kubeletkit.resize._sizes import POD, differ, generation_of, sizes_of, with_sizes
+from kubeletkit.resize._sizes import (
+    CONTAINER_LISTS,
+    POD,
+    RESIZABLE,
+    differ,
+    effective,
+    generation_of,
+    sizes_of,
+    with_sizes,
+)
 from kubeletkit.resize.kubelet import _actuation
 from kubeletkit.resize.kubelet._host import Host
 from kubeletkit.resize.kubelet._state import AllocationState, Record
@@ -38,7 +48,7 @@ class _Condition:
             "reason": self.reason,
             "message": self.message,
         }
-        return {key: value for key, value in condition.items() if value}
+        return _without_empty(condition)
 
 
 @dataclass(frozen=True)
@@ -53,10 +63,13 @@ class Resizer:
     After a restart, admit every pod before reviewing any, or a resize may take their room.
     For one pod, calls of `actuate` and `starting` must not overlap. A full disk makes `admit`
     and `starting` raise `OSError`; it defers or fails a resize.
+
+    `pod_level` is the gate `InPlacePodLevelResourcesVerticalScaling`.
     """
 
-    def __init__(self, root: Path, host: Host) -> None:
+    def __init__(self, root: Path, host: Host, *, pod_level: bool = True) -> None:
         self._host = host
+        self._pod_level = pod_level
         self._state = AllocationState(root / "allocated_pods")
         self._pending: dict[str, _Pending] = {}  # The one that has waited longest is first.
         self._progress: dict[str, _Condition] = {}
@@ -81,7 +94,7 @@ class Resizer:
         record = self._state.get(uid(pod))
         if record is None:
             sizes = sizes_of(pod)
-            self._state.put(uid(pod), Record(sizes, sizes, pod_limits(pod)))
+            self._state.put(uid(pod), Record(sizes, effective(sizes), pod_limits(pod)))
         elif record.in_progress:
             # Which generation was accepted is known only if the spec has not moved on since.
             generation = generation_of(pod) - differ(record.allocated, sizes_of(pod))
@@ -142,6 +155,7 @@ class Resizer:
             allocatable=self._host.allocatable,
             others=(other for other in self.allocated_pods() if uid(other) != uid(pod)),
             static_cpu_policy=self._host.static_cpu_policy,
+            resizes_pod_level=self._pod_level,
         )
         if refusal is None:
             try:
@@ -181,11 +195,12 @@ class Resizer:
         record = self._state.get(uid(pod))
         if record is None or not record.in_progress:
             return []
+        goal = effective(record.allocated)
         return [
             c["name"]
             for c in all_containers(pod)
             if c["name"] in running
-            and _decisions.restarts(c, record.actuated[c["name"]], record.allocated[c["name"]])
+            and _decisions.restarts(c, record.actuated[c["name"]], goal[c["name"]])
         ]
 
     def starting(self, pod: Json, name: str) -> Limits:
@@ -194,7 +209,7 @@ class Resizer:
         Recording comes first so that a node killed just after the start does not restart it.
         """
         record = self._record(pod)
-        actuated = {**record.actuated, name: record.allocated[name]}
+        actuated = {**record.actuated, name: effective(record.allocated)[name]}
         self._state.put(uid(pod), replace(record, actuated=actuated))
         limits, ceiling = _cgroups(self.allocated(pod), [name])[name], record.pod_cgroup.cpu_quota
         if record.in_progress and ceiling and (limits.cpu_quota or 0) > ceiling:
@@ -223,8 +238,8 @@ class Resizer:
             # A review may have come in during the writes.
             if (latest := self._state.get(key)) is None:
                 return True
-            actuated = {**record.allocated, **{name: record.actuated[name] for name in outdated}}
-            unfinished = differ(actuated, latest.allocated)
+            actuated = {**effective(record.allocated), **{n: record.actuated[n] for n in outdated}}
+            unfinished = differ(actuated, effective(latest.allocated))
             self._state.put(key, Record(latest.allocated, actuated, goal[POD], unfinished))
         except (KubeletKitError, OSError) as error:
             # A resize that came in meanwhile has not been tried yet.
@@ -280,16 +295,39 @@ class Resizer:
         if record := self._state.get(uid(pod)):
             allocated = record.allocated[container["name"]]
             actual = record.actuated[container["name"]] if running else allocated
+            if not allocated.get("limits"):  # A kubelet shows inherited limits only beside others.
+                actual = {key: value for key, value in actual.items() if key != "limits"}
         requests = allocated.get("requests")
         return {"resources": actual} | ({"allocatedResources": requests} if requests else {})
+
+    def pod_status(self, pod: Json) -> Json:
+        """Returns the `resources` and `allocatedResources` of the pod's own status."""
+        record = self._state.get(uid(pod))
+        if record is None or not self._pod_level:
+            return {}
+        actual = with_sizes(pod, record.actuated)
+        sides = {"requests": pod_requests(actual), "limits": pod_caps(actual)}
+        resources = {
+            side: _as_text({r: totals[r] for r in RESIZABLE if r in totals})
+            for side, totals in sides.items()
+        }
+        allocated = _as_text(pod_requests(self.allocated(pod)))
+        return _without_empty(
+            {"resources": _without_empty(resources), "allocatedResources": allocated}
+        )
 
     def _announce(self, pod: Json, what: str, generation: int, error: str = "") -> None:
         # A resize that is not allocated is described by what it asks for.
         subject = pod if error and what != ERROR else self.allocated(pod)
-        sizes = [{"name": n, "resources": r} for n, r in sizes_of(subject).items() if n != POD]
-        detail = {"containers": sizes, "generation": generation}
-        if error:
-            detail["error"] = error
+        sizes = sizes_of(subject)
+        containers = {
+            key: [{"name": c["name"], "resources": sizes[c["name"]]} for c in members]
+            for key in CONTAINER_LISTS
+            if (members := subject["spec"].get(key))
+        }
+        detail = _without_empty(
+            {"resources": sizes[POD], **containers, "generation": generation, "error": error}
+        )
         message = f"Pod resize {what.lower()}: {json.dumps(detail, separators=(',', ':'))}"
         self._host.event(pod, "Warning" if error else "Normal", f"Resize{what}", message)
 
@@ -303,3 +341,11 @@ class Resizer:
 def _cgroups(pod: Json, names: Collection[str]) -> dict[str, Limits]:
     containers = (c for c in all_containers(pod) if c["name"] in names)
     return {POD: pod_limits(pod)} | {c["name"]: container_limits(pod, c) for c in containers}
+
+
+def _as_text(resources: Resources) -> Json:
+    return {resource: str(amount) for resource, amount in resources.items()}
+
+
+def _without_empty(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value}

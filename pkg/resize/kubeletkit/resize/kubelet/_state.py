@@ -5,7 +5,7 @@ not grow with the number of pods.
 """
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from kubeletkit.internal.cgroups.limits import Limits
 from kubeletkit.internal.convert import convert
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
-from kubeletkit.resize._sizes import SIDES, Sizes, amounts
+from kubeletkit.resize._sizes import SIDES, Sizes, amounts, effective
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 class Record:
     allocated: Sizes
     actuated: Sizes
+    """With the limits that each container inherited from the pod, as `effective` gives them."""
     pod_cgroup: Limits
     """The values of the pod's cgroup; while `in_progress`, an upper bound on them."""
     in_progress: bool = False
@@ -68,4 +69,5 @@ def _decode(data: Any) -> Record:
     for block in (*record.allocated.values(), *record.actuated.values()):
         for side in SIDES:
             amounts(block, side)  # A bad amount must fail here, not in the middle of a resize.
-    return record
+    # A record may leave the inherited limits implicit.
+    return replace(record, actuated=effective(record.actuated))
