@@ -12,6 +12,7 @@ class Temporary:
 
     node: Literal["builtin", "kubelet"] = "builtin"
     kubernetes_bin: Path | None = None
+    kubernetes: str | None = None
 
 
 @dataclass(frozen=True)

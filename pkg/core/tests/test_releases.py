@@ -7,33 +7,19 @@ from hypothesis import strategies as st
 from kubeletkit.core import UsageError
 from kubeletkit.internal.releases import (
     GATES,
+    api_version,
     apis,
-    check_known,
     controllers,
-    for_kubernetes,
+    declared_features,
     for_ours,
     gates_flag,
+    has,
     is_on,
+    lacks,
     parse_gates,
     parse_release,
-    with_defaults,
+    resolve_version,
 )
-
-
-@pytest.mark.parametrize(
-    ("gate", "release", "told"),
-    [
-        ("DRAWorkloadResourceClaims", (1, 34), False),
-        ("DRAWorkloadResourceClaims", (1, 36), True),
-        ("KubeletAllocatedPodsEndpoint", (1, 36), False),
-        ("KubeletAllocatedPodsEndpoint", (1, 37), True),
-        ("KubeletPodResourcesGetAllocatable", (1, 34), False),
-        ("ResourceHealthStatus", (1, 34), True),
-        ("DRAConsumableCapacity", (1, 34), True),
-    ],
-)
-def test_kubernetes_is_told_only_of_gates_that_its_release_knows(gate, release, told):
-    assert for_kubernetes({gate: True}, release) == ({gate: True} if told else {})
 
 
 @pytest.mark.parametrize(
@@ -57,6 +43,50 @@ def test_a_gate_brings_its_controller_and_its_releases_api():
     assert apis(gates, (1, 37)) == ["scheduling.k8s.io/v1beta1"]
 
 
+@pytest.mark.parametrize("minor", [36, 37])
+def test_a_controller_runs_when_its_gate_is_on_by_default(minor):
+    assert controllers({}, (1, minor)) == ["device-taint-eviction-controller"]
+    assert controllers({"DRADeviceTaints": False}, (1, minor)) == []
+
+
+def test_a_feature_that_is_lacking_comes_with_the_reason():
+    gate = "InPlacePodLevelResourcesVerticalScaling"
+    assert lacks(gate, (1, 34), {gate: True}).startswith("needs Kubernetes 1.35 or later")
+    assert lacks(gate, (1, 35)) == f"needs the feature gate {gate}, which is off"
+    assert has(gate, (1, 35), {gate: True})
+    assert [has("ResizeSubresource", (1, minor)) for minor in (31, 32)] == [False, True]
+
+
+def test_a_kinds_newest_version_follows_the_release():
+    versions = [api_version("PodGroup", (1, minor)) for minor in (35, 36, 37)]
+    assert versions == [None, "scheduling.k8s.io/v1alpha2", "scheduling.k8s.io/v1beta1"]
+
+
+def test_a_node_declares_what_it_has_with_its_gate_on_to_a_release_that_asks():
+    init, guaranteed = "InPlacePodVerticalScalingInitContainers", "GuaranteedQoSPodCPUResize"
+    assert declared_features([init, guaranteed], {}) == [init]
+    assert declared_features([init, guaranteed], {}, (1, 35)) == [guaranteed]
+    assert declared_features([init], {init: False}) == []
+    assert declared_features([init], {"NodeDeclaredFeatures": False}) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "version"), [("1.37", "1.37.3"), ("v1.33", "1.33.4"), ("v1.36.0", "1.36.0")]
+)
+def test_a_release_stands_for_one_patch(text, version):
+    assert resolve_version(text) == version
+
+
+@pytest.mark.parametrize("text", ["", "1.3", "1.99", "2.34", "latest", "1.37.03", "1.37.3/../x"])
+def test_an_unknown_version_lists_the_known_ones(text):
+    with pytest.raises(UsageError, match="known ones are .*1.33.4, 1.34.3, .*1.37.3"):
+        resolve_version(text)
+
+
+def test_a_gate_needs_only_listed_gates():
+    assert {need for gate in GATES.values() for need in gate.needs} <= GATES.keys()
+
+
 def test_stages_are_listed_in_order():
     assert all(list(gate.stages) == sorted(gate.stages) for gate in GATES.values())
 
@@ -65,11 +95,6 @@ def test_our_components_default_to_what_they_implement():
     assert is_on("KubeletPodResourcesGet")
     assert not is_on("KubeletPodResourcesGet", {"KubeletPodResourcesGet": False})
     assert not is_on("MemoryQoS")
-
-
-def test_a_gate_that_only_kubernetes_can_offer_is_left_for_it_to_refuse():
-    gates = {"InPlacePodLevelResourcesVerticalScaling": True}
-    assert for_kubernetes(gates, (1, 34)) == gates
 
 
 @pytest.mark.parametrize("version", ["1.34", "v1.34.3+k3s1", "1.34+"])
@@ -82,23 +107,6 @@ def test_our_components_are_told_only_of_gates_that_they_act_on():
     assert set(for_ours(gates, "node")) == {"GenericWorkload", "KubeletPodResourcesGet"}
     assert set(for_ours(gates, "claim-controller")) == {"GenericWorkload", "DRAAdminAccess"}
     assert set(for_ours(gates, "podgroups")) == {"GenericWorkload"}
-
-
-def test_allocated_pods_is_on_by_default_for_the_builtin_node_only():
-    gate = "KubeletAllocatedPodsEndpoint"
-    assert with_defaults({}, "builtin")[gate] is True
-    assert with_defaults({gate: False}, "builtin")[gate] is False
-    assert with_defaults({}, "kubelet") == {}
-
-
-@pytest.mark.parametrize(
-    "gates", [{"KubeletAllocatedPodsEndpoint": True}, {"KubeletPodResourcesGetAllocatable": False}]
-)
-def test_a_gate_that_would_silently_do_nothing_is_refused(gates):
-    with pytest.raises(UsageError, match="1.34 has no feature gate Kubelet"):
-        check_known(gates, (1, 34), "kubelet")
-    check_known(gates, (1, 34), "builtin")
-    check_known({name: not on for name, on in gates.items()}, (1, 34), "kubelet")
 
 
 @pytest.mark.parametrize("text", ["A", "A=1", "=true", "A B=true", "A=true;B=true", "--x=true"])

@@ -10,7 +10,6 @@ from kubeletkit.e2e.harness.target import Target, merged
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.settings import Running, Temporary
 from kubeletkit.images.host import HOST_IMAGE
-from kubeletkit.internal.releases import with_defaults
 from kubeletkit.node.config import load_config
 
 
@@ -41,7 +40,7 @@ class LocalTarget(Target):
             return None
         options = self.cluster.options
         given = {**options.config.get("featureGates", {}), **options.feature_gates}
-        chosen = with_defaults(given, "builtin")
+        chosen = {**self.cluster.feature_gates, **given}
         return {gate: chosen.get(gate, on) for gate, on in load_config(None).feature_gates.items()}
 
 
@@ -52,6 +51,7 @@ async def local_target(where: Temporary | Running) -> AsyncIterator[Target]:
         return
     options = ClusterOptions(
         node=where.node,
+        kubernetes=where.kubernetes,
         kubernetes_bin=where.kubernetes_bin,
         timeout=ClusterOptions.timeout * patience_factor.get(),
     )

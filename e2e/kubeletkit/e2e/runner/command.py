@@ -12,9 +12,11 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.e2e.runner import catalog
 from kubeletkit.e2e.settings import Foreign, Running, Settings, Temporary
+from kubeletkit.internal.releases import resolve_version
 from kubeletkit.internal.text import duration_flag
 
 # Each field has a flag of its name.
+_TEMPORARY_ONLY = ("node", "kubernetes", "kubernetes_bin")
 _FOREIGN_ONLY = tuple(field.name for field in fields(Foreign) if field.name != "kubeconfig")
 
 
@@ -46,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("on a local cluster").add_argument
     add("--node", choices=("builtin", "kubelet"), help="what runs the pods (default: builtin)")
-    add("--kubernetes-bin", type=Path, metavar="DIR", help="another release's binaries")
+    add("--kubernetes", metavar="VERSION", help="such as 1.37 or 1.37.3 (default: 1.34.3)")
+    add("--kubernetes-bin", type=Path, metavar="DIR", help="run the programs in this folder")
     add("--dir", type=Path, metavar="D", help="use this running cluster, and start none")
 
     add = parser.add_argument_group("on a node of your own").add_argument
@@ -85,13 +88,16 @@ def settings(args: argparse.Namespace) -> Settings:
 
 def _where(args: argparse.Namespace) -> Temporary | Running | Foreign:
     if args.kubeconfig:
-        _refuse(args, ("node", "kubernetes_bin", "dir"), "cannot go with --kubeconfig")
+        _refuse(args, (*_TEMPORARY_ONLY, "dir"), "cannot go with --kubeconfig")
         return _foreign(args)
     _refuse(args, _FOREIGN_ONLY, "needs --kubeconfig")
     if args.dir:
-        _refuse(args, ("node", "kubernetes_bin"), "cannot go with --dir: that cluster is running")
+        _refuse(args, _TEMPORARY_ONLY, "cannot go with --dir: that cluster is running")
         return Running(args.dir)
-    return Temporary(args.node or "builtin", args.kubernetes_bin)
+    if args.kubernetes is None:
+        return Temporary(args.node or "builtin", args.kubernetes_bin)
+    _refuse(args, ("kubernetes_bin",), "cannot go with --kubernetes")
+    return Temporary(args.node or "builtin", kubernetes=resolve_version(args.kubernetes))
 
 
 def _foreign(args: argparse.Namespace) -> Foreign:

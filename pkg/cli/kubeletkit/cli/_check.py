@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     driver.add_argument(
         "--feature-gates", metavar="A=true,B=false", default="", help="for the control plane"
     )
+    driver.add_argument(
+        "--kubernetes", metavar="VERSION", help="such as 1.37 or 1.37.3 (default: 1.34.3)"
+    )
+    driver.add_argument(
+        "--kubernetes-bin", type=Path, metavar="DIR", help="run the programs in this folder"
+    )
 
 
 def _add_kind(parser: argparse.ArgumentParser, timeout: float) -> None:
@@ -69,7 +75,9 @@ def _fixture(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncCon
         from kubeletkit.internal.releases import parse_gates
 
         inputs = dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
-        return dra.open_fixture(settings, inputs)
+        return dra.open_fixture(
+            settings, inputs, kubernetes=args.kubernetes, kubernetes_bin=args.kubernetes_bin
+        )
     from kubeletkit.check import deviceplugin
 
     return deviceplugin.open_fixture(settings)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import UsageError
-from kubeletkit.internal.releases import parse_gates, with_defaults
+from kubeletkit.internal.releases import parse_gates
 from kubeletkit.internal.text import printable
 
 if TYPE_CHECKING:
@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_node_arguments(up)
     up.add_argument("--feature-gates", action="append", default=[], metavar="A=true,B=false")
     up.add_argument(
-        "--kubernetes-bin", type=Path, metavar="DIR", help="run another release's programs"
+        "--kubernetes", metavar="VERSION", help="such as 1.37 or 1.37.3 (default: 1.34.3)"
+    )
+    up.add_argument(
+        "--kubernetes-bin", type=Path, metavar="DIR", help="run the programs in this folder"
     )
 
     status = action("status", _status, "show the components; exit 1 unless all is ready")
@@ -85,6 +88,7 @@ async def _up(args: argparse.Namespace) -> None:
         config=_read_config(args.config) if args.config else {},
         machine=args.machine,
         feature_gates=parse_gates(",".join(args.feature_gates)),
+        kubernetes=args.kubernetes,
         kubernetes_bin=args.kubernetes_bin,
     )
     cluster = await Cluster.up(args.dir, options)
@@ -162,7 +166,7 @@ async def _feature_gates(args: argparse.Namespace) -> None:
     changes, cluster = parse_gates(",".join(args.gates)), _open(args)
     if changes:
         await cluster.set_feature_gates({**cluster.options.feature_gates, **changes})
-    gates = with_defaults(cluster.options.feature_gates, cluster.options.node)
+    gates = cluster.feature_gates
     table(("gate", "enabled"), ((name, str(on).lower()) for name, on in sorted(gates.items())))
 
 

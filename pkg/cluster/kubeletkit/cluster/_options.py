@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kubeletkit.core import UsageError
-from kubeletkit.internal.releases import check_gates
+from kubeletkit.internal.releases import check_gates, resolve_version
 
 _MAX_SETTINGS = 32 << 10
 
@@ -38,6 +38,7 @@ class ClusterOptions:
         config: Fields of a KubeletConfiguration, laid over the cluster's defaults.
         machine: Hardware for the built-in node to simulate, as SOCKETSxCORESxTHREADS.
         feature_gates: Each reaches the components that know it.
+        kubernetes: The version to run, such as "1.37" or "1.37.3". The default is 1.34.3.
         kubernetes_bin: A folder with another release's programs, in place of the pinned ones.
         timeout: Seconds that a start or a restart may take, downloads aside.
     """
@@ -46,6 +47,7 @@ class ClusterOptions:
     config: Mapping[str, Any] = field(default_factory=dict)
     machine: str | None = None
     feature_gates: Mapping[str, bool] = field(default_factory=dict)
+    kubernetes: str | None = None
     kubernetes_bin: Path | None = None
     timeout: float = 180.0
 
@@ -60,6 +62,10 @@ class ClusterOptions:
         _check_config(self.config)
         if len(json.dumps([dict(self.config), dict(self.feature_gates)])) > _MAX_SETTINGS:
             raise UsageError(f"the configuration and gates exceed {_MAX_SETTINGS >> 10} KiB")
+        if self.kubernetes is not None:
+            if self.kubernetes_bin is not None:
+                raise UsageError("choose a Kubernetes version or a folder of programs, not both")
+            object.__setattr__(self, "kubernetes", resolve_version(self.kubernetes))
         if self.kubernetes_bin is not None:
             object.__setattr__(self, "kubernetes_bin", Path(self.kubernetes_bin).resolve())
 

@@ -1,13 +1,17 @@
-"""The programs that a cluster runs: pinned conda-forge builds, in a cache of the user's."""
+"""The programs that a cluster runs: in a cache of the user's.
+
+They are pinned conda-forge builds, but for the versions of Kubernetes that conda-forge lacks.
+"""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from kubeletkit.cluster._components.nodes import back_ends
@@ -20,10 +24,11 @@ from kubeletkit.internal.linux.trees import remove_tree
 
 KUBERNETES = "1.34.3"
 
+_IN_CONDA_FORGE = ("1.30.3", "1.31.4", "1.32.2", "1.32.3", "1.33.2", "1.33.4", "1.34.0", "1.34.3")
+
 # One prefix a group, so that nobody downloads what their cluster does not run.
 _GROUPS = {
     "etcd": ("etcd==3.4.16",),
-    "kubernetes": (f"kubernetes-server=={KUBERNETES}", f"kubernetes-client=={KUBERNETES}"),
     "builtin": ("crun==1.27", "conmon==2.2.1"),
     "kubelet": ("runc==1.4.1", "cni-plugins==1.3.0"),
 }
@@ -49,11 +54,11 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
         if missing := [name for name in kubernetes if not os.access(folder / name, os.X_OK)]:
             raise UsageError(f"{folder} has no executable {', '.join(missing)}")
     else:
-        folder = await _prefix("kubernetes") / "bin"
+        folder = await _kubernetes(options.kubernetes or KUBERNETES, [*kubernetes, "kubectl"])
     found |= {name: folder / name for name in kubernetes}
     if (folder / "kubectl").exists():
         found["kubectl"] = folder / "kubectl"
-    prefixes = {group: await _prefix(group) for group in dict(pinned.values())}
+    prefixes = {group: await _prefix(group, _GROUPS[group]) for group in dict(pinned.values())}
     found |= {name: prefixes[group] / path for name, (group, path) in pinned.items()}
     return {name: str(path) for name, path in found.items()}
 
@@ -82,29 +87,53 @@ def _from_system(name: str) -> Path:
     )
 
 
-async def _prefix(group: str) -> Path:
-    specs = _GROUPS[group]
+async def _kubernetes(version: str, names: Sequence[str]) -> Path:
+    """Returns a folder that has these programs of a version, and maybe others."""
+    if version in _IN_CONDA_FORGE:
+        specs = f"kubernetes-server=={version}", f"kubernetes-client=={version}"
+        return await _prefix("kubernetes", specs) / "bin"
+    folder = cache_directory() / "programs" / f"kubernetes-v{version}-{os.uname().machine}"
+
+    def missing() -> list[str]:
+        return [name for name in names if not os.access(folder / name, os.X_OK)]
+
+    if missing():
+        from kubeletkit.cluster._release_site import download
+
+        async with _installing(folder):
+            if missing():
+                await download(version, missing(), folder)
+    return folder
+
+
+async def _prefix(group: str, specs: Sequence[str]) -> Path:
     digest = hashlib.sha256(" ".join((*specs, os.uname().machine)).encode()).hexdigest()[:8]
     prefix = cache_directory() / "programs" / f"{group}-{digest}"
-    if _is_usable(prefix):
-        return prefix
-    try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with prefix.with_suffix(".lock").open("w") as lock:
-            # A thread that is blocked in flock could not be cancelled.
-            while not try_flock(lock.fileno()):  # noqa: ASYNC110
-                await asyncio.sleep(0.2)
+    if not _is_usable(prefix):
+        async with _installing(prefix):
             if not _is_usable(prefix):
                 (prefix / _COMPLETE).unlink(missing_ok=True)
                 remove_tree(prefix)
                 await _install(specs, prefix)
                 (prefix / _COMPLETE).touch()
+    return prefix
+
+
+@contextlib.asynccontextmanager
+async def _installing(folder: Path) -> AsyncIterator[None]:
+    """Holds a folder's lock. Whoever held it before may have installed what is wanted."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+            # A thread that is blocked in flock could not be cancelled.
+            while not try_flock(lock.fileno()):  # noqa: ASYNC110
+                await asyncio.sleep(0.2)
+            yield
     except OSError as error:
         raise ClusterError(
-            f"cannot install into {prefix}: {error.strerror}; set KUBELETKIT_CACHE to a folder "
+            f"cannot install into {folder}: {error.strerror}; set KUBELETKIT_CACHE to a folder "
             "that you can write to"
         ) from None
-    return prefix
 
 
 def _is_usable(prefix: Path) -> bool:

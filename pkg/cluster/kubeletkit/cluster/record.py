@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster import _cgroups, _gates
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions, to_json
 from kubeletkit.cluster.folder import Folder
@@ -44,11 +44,11 @@ class Setup:
 
     @property
     def gates(self) -> dict[str, bool]:
-        return releases.with_defaults(self.options.feature_gates, self.options.node)
+        return _gates.complete(self.options.feature_gates, self.release, self.options.node)
 
     @property
     def kubernetes_gates(self) -> dict[str, bool]:
-        return releases.for_kubernetes(self.gates, self.release)
+        return _gates.for_kubernetes(self.gates, self.release, self.options.node)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"folder": str(self.folder.path), "options": to_json(self.options)}

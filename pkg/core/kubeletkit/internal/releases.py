@@ -25,12 +25,14 @@ Ours = Literal["node", "claim-controller", "podgroups"]
 OLDEST = (1, 30)
 OURS = (1, 37)  # The release that our components behave as.
 
+# What a version without a patch number stands for.
+VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.9", "1.36.2", "1.37.3")
+
 DRA_V1 = (1, 34)
 LOWERS_MEMORY_IN_PLACE = (1, 34)
 COUNTERS_IN_OWN_SLICES = (1, 35)
 RESIZE_CHECKS_NODE_SIZE = (1, 36)
 RESIZE_TOLERATES_CLAIMS = (1, 37)
-NATIVE_POD_GROUPS = (1, 37)
 
 # Features that no gate tells of, by their first release.
 FACTS: Mapping[str, Release] = {
@@ -40,6 +42,7 @@ FACTS: Mapping[str, Release] = {
     "GateDependencies": (1, 35),
     "LowersMemoryInPlace": (1, 34),
     "NativePodGroups": (1, 37),
+    "ResourceAPI": (1, 32),  # In a version that our client speaks.
     "ResizeChecksNodeSize": (1, 36),
     "ResizeConditions": (1, 33),
     "ResizeSubresource": (1, 32),
@@ -243,6 +246,24 @@ def parse_release(version: str) -> Release:
     return 1, int(match[1])
 
 
+def resolve_version(text: str) -> str:
+    """The full version, such as `1.37.3`, for `1.37`, `1.37.3` or `v1.37.3`."""
+    if not isinstance(text, str):
+        raise UsageError(f"give the Kubernetes version as text, such as '1.37', not {text!r:.40}")
+    pinned = {version.rpartition(".")[0]: version for version in VERSIONS}
+    match = re.fullmatch(r"v?(1\.[0-9]+)(\.(?:0|[1-9][0-9]{0,2}))?", text)
+    if not match or match[1] not in pinned:
+        raise unknown_version(text)
+    return match[1] + match[2] if match[2] else pinned[match[1]]
+
+
+def unknown_version(text: str, cause: str = "") -> UsageError:
+    return UsageError(
+        f"unknown Kubernetes version {text!r:.40}{cause and f' ({cause})'}; the known ones are "
+        f"{', '.join(VERSIONS)}, and the other patches of those releases"
+    )
+
+
 def release_text(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
@@ -292,17 +313,6 @@ def declared_features(
     )
 
 
-def with_defaults(gates: Gates, node: str | None) -> dict[str, bool]:
-    """Returns the gates in force, given the user's."""
-    defaults = {name: True for name, gate in GATES.items() if gate.builtin_default}
-    return {**(defaults if node == "builtin" else {}), **gates}
-
-
-def for_kubernetes(gates: Gates, release: Release) -> dict[str, bool]:
-    """Returns the gates for the API server, scheduler, controller manager and real kubelet."""
-    return {name: on for name, on in gates.items() if not _gate(name).withheld_from(release)}
-
-
 def for_ours(gates: Gates, component: Ours) -> dict[str, bool]:
     """Returns the gates for one of our components. The node logs those that none acts on."""
     return {name: on for name, on in gates.items() if component in (_gate(name).ours or _NODE)}
@@ -332,16 +342,6 @@ def kubelet_settings(release: Release) -> Mapping[str, Any]:
 
 def _on(names: Iterable[str], release: Release, gates: Gates) -> Iterator[str]:
     return (name for name in names if has(name, release, gates))
-
-
-def check_known(gates: Gates, release: Release, node: str | None) -> None:
-    """Refuses a gate that no component of the cluster would act on."""
-    for name, on in gates.items() if node != "builtin" else ():
-        if _gate(name).withheld_from(release) and on != _gate(name).default(release):
-            raise UsageError(
-                f"Kubernetes {release_text(release)} has no feature gate {name}; "
-                "the built-in node has it"
-            )
 
 
 def check_gates(gates: Gates) -> None:

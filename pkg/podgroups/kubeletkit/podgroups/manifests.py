@@ -70,7 +70,7 @@ def _webhooks(port: int, bundle: str, group_claims: bool) -> Json:
     if group_claims:
         reserves = "object.?status.?reservedFor.orValue([]).exists(c, c.resource == 'pods')"
         status = ["resourceclaims/status"]
-        webhooks.append(webhook("claims", "resource.k8s.io/v1", status, reserves, "UPDATE"))
+        webhooks.append(webhook("claims", "resource.k8s.io/*", status, reserves, "UPDATE"))
     return {
         "apiVersion": "admissionregistration.k8s.io/v1",
         "kind": "MutatingWebhookConfiguration",

@@ -279,8 +279,19 @@ def unknown_claim(like: Claim, *, same_name: bool = False) -> Claim:
 
 
 @contextlib.asynccontextmanager
-async def open_fixture(settings: Settings, inputs: Inputs) -> AsyncIterator[Fixture]:
-    options = ClusterOptions(node=None, feature_gates=inputs.feature_gates)
+async def open_fixture(
+    settings: Settings,
+    inputs: Inputs,
+    *,
+    kubernetes: str | None = None,
+    kubernetes_bin: Path | None = None,
+) -> AsyncIterator[Fixture]:
+    options = ClusterOptions(
+        node=None,
+        feature_gates=inputs.feature_gates,
+        kubernetes=kubernetes,
+        kubernetes_bin=kubernetes_bin,
+    )
     async with (
         local_cluster(options) as cluster,
         fixture_on(cluster.kubeconfig, settings, inputs) as fixture,

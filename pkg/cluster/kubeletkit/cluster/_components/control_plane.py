@@ -14,7 +14,7 @@ from kubeletkit.cluster._components.component import (
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
-from kubeletkit.internal.releases import DRA_V1, apis, controllers, gates_flag, is_on
+from kubeletkit.internal.releases import apis, controllers, gates_flag, has, is_on
 
 # etcd opens no port. It wants a host and a port even in a unix URL, and takes the two for the
 # name of a socket in its working folder, which only this user can enter.
@@ -198,7 +198,8 @@ def controller_manager(setup: Setup) -> Component:
 
 def has_our_claim_controller(setup: Setup) -> bool:
     """Beside the real kubelet upstream's runs, so that parity judges ours."""
-    return any(node.our_controllers for node in nodes(setup)) and setup.release >= DRA_V1
+    ours = any(node.our_controllers for node in nodes(setup))
+    return ours and has("ResourceAPI", setup.release)
 
 
 def claim_controller(setup: Setup) -> Component:

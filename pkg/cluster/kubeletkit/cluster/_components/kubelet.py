@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
+from kubeletkit.cluster import _gates
 from kubeletkit.cluster._components.component import Answers, Component, Listens
 from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
+from kubeletkit.internal.releases import kubelet_settings
 
 PAUSE_IMAGE = "kubeletkit.invalid/pause:latest"
 
@@ -54,7 +56,7 @@ class KubeletNode(Node):
         defaults = {
             "containerRuntimeEndpoint": f"unix://{self.proxy_socket}",
             "cgroupDriver": "cgroupfs",
-            "failCgroupV1": False,
+            **kubelet_settings(setup.release),
             "failSwapOn": False,
             "makeIPTablesUtilChains": False,
             "oomScoreAdj": 0,
@@ -65,7 +67,10 @@ class KubeletNode(Node):
             "imageGCHighThresholdPercent": 100,
         }
         command, after = (setup.programs["kubelet"],), (*proxy.ready, Answers("/version"))
-        kubelet = self._kubelet(setup, command, defaults, setup.kubernetes_gates, after)
+        chosen = {**setup.options.config.get("featureGates", {}), **setup.options.feature_gates}
+        gates = _gates.complete(chosen, setup.release, "kubelet")
+        gates = _gates.for_kubernetes(gates, setup.release, "kubelet")
+        kubelet = self._kubelet(setup, command, defaults, gates, after)
         return [self._containerd(setup), proxy, kubelet]
 
     async def load(self, setup: Setup, archive: Path, name: str | None) -> list[str]:

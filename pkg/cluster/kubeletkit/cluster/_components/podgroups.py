@@ -13,7 +13,7 @@ from kubeletkit.cluster._components.component import (
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
-from kubeletkit.internal.releases import NATIVE_POD_GROUPS, is_on
+from kubeletkit.internal.releases import has, is_on
 from kubeletkit.podgroups import names
 
 SERVED = Answers(f"/apis/{names.API}/podgroups?limit=1")
@@ -25,7 +25,7 @@ def is_wanted(setup: Setup) -> bool:
 
 def _is_possible(setup: Setup) -> bool:
     ours = any(node.our_controllers for node in nodes(setup))
-    return ours and setup.release < NATIVE_POD_GROUPS
+    return ours and not has("NativePodGroups", setup.release)
 
 
 def layer(setup: Setup) -> Component:

@@ -83,6 +83,11 @@ class Cluster:
         return self._current().options
 
     @property
+    def feature_gates(self) -> Mapping[str, bool]:
+        """The chosen gates, with those that they need and those that the cluster sets itself."""
+        return self._current().gates
+
+    @property
     def version(self) -> str:
         """The control plane's, such as "1.34.3"."""
         return self._setup.kubernetes_version

@@ -6,7 +6,7 @@ import random
 import socket
 import sys
 
-from kubeletkit.cluster import _cgroups, programs
+from kubeletkit.cluster import _cgroups, _gates, programs
 from kubeletkit.cluster._components.nodes import back_ends
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
@@ -25,8 +25,10 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     cgroups = _cgroups.choose() if options.node else {}
     for back_end in back_ends(options):
         back_end.check(options, cgroups)
+    version = options.kubernetes or programs.KUBERNETES
+    if not options.kubernetes_bin:  # Sooner than after a download.
+        _gates.check(options.feature_gates, releases.parse_release(version), options.node)
     found = await programs.find_programs(options)
-    version = programs.KUBERNETES
     if options.kubernetes_bin:
         version = await programs.kubernetes_version(found["kube-apiserver"])
     setup = Setup(
@@ -49,8 +51,9 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
 async def check_gates(setup: Setup) -> None:
     """Refuses gates that a component would refuse, before anything is started or stopped."""
     chosen = setup.options.feature_gates
-    releases.check_known(chosen, setup.release, setup.options.node)
-    if flag := releases.gates_flag(releases.for_kubernetes(chosen, setup.release)):
+    _gates.check(chosen, setup.release, setup.options.node)
+    if chosen.keys() & setup.kubernetes_gates.keys():
+        flag = releases.gates_flag(setup.kubernetes_gates)
         await programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
 
 
