@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from kubeletkit.core import KubeletPaths, UsageError
 from kubeletkit.e2e.harness import cgroups
 from kubeletkit.e2e.harness.api import exit_code
+from kubeletkit.e2e.harness.features import parse_feature_gates
 from kubeletkit.e2e.harness.foreign import backup_of, lacking, rewrite_config
-from kubeletkit.e2e.harness.node import parse_feature_gates
 from kubeletkit.e2e.harness.versions import parse_version
 from kubeletkit.e2e.runner import command
 from kubeletkit.e2e.settings import Foreign, Temporary

@@ -14,8 +14,9 @@ from kubeletkit.e2e.harness import Case
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.suites import _device_plugins
 from kubeletkit.e2e.suites import _resize_expected as expected
-from kubeletkit.e2e.suites._resize_cases import Size
+from kubeletkit.e2e.suites._resize_cases import RESIZES, Size
 from kubeletkit.e2e.suites._resize_checks import Subject, check_oom_score, manifest
+from kubeletkit.e2e.suites._resize_pod_level_cases import POD_RESIZES
 from kubeletkit.internal.cgroups import Cgroup
 
 HARNESS = Path(harness.__file__).parent
@@ -42,7 +43,7 @@ def test_one_wrong_cgroup_file_fails_the_case(tmp_path, wrong):
     def check(files):
         for file, text in files.items():
             (tmp_path / file).write_text(text + "\n")
-        Subject(case, {}, {}).check_cgroups({}, {"c1": Size("100m/200m", "20Mi")})
+        Subject(case, {}, manifest({})).check_cgroups({}, {"c1": Size("100m/200m", "20Mi")})
 
     case = SimpleNamespace(cgroup=lambda now, name: Cgroup({"": tmp_path}))
     check({"cpu.weight": "17", "cpu.max": "20000 100000", "memory.max": "20971520"})
@@ -136,3 +137,28 @@ def test_the_suites_borrow_no_logic_from_what_they_judge():
         "podresources.AsyncClient",
         "podresources.Event",
     }
+
+
+def test_a_pods_cgroup_has_its_own_values_or_else_the_most_that_runs_at_once():
+    def cpu(request, limit=None):
+        return {"cpu": request}, {"cpu": limit} if limit else {}
+
+    assert expected.pod_requirements([cpu(1, 2), cpu(2, 4)], [cpu(5, 5)]) == cpu(5, 6)
+    assert expected.pod_requirements([cpu(1, 2), cpu(2)]) == cpu(3)
+    assert expected.pod_requirements([cpu(1, 2)], own=cpu(7)) == cpu(7, 2)
+    assert expected.pod_requirements([({}, {})], own=cpu(7, 8)) == cpu(7, 8)
+
+
+def test_a_container_inherits_only_the_limits_that_it_lacks():
+    files = expected.container_files(2, ({}, {"memory": 2**20}), {"cpu": 2, "memory": 2**30})
+    assert (files["cpu.max"][0], files["memory.max"]) == ("200000 100000", ["1048576"])
+
+
+def test_only_rows_that_must_lower_a_memory_limit_are_skipped_before_1_34():
+    assert [row.id for row in RESIZES if row.needs] == ["RS-M1", "RS-M2", "RS-X1"]
+
+
+def test_the_pod_level_rows_restart_only_containers_that_inherit_a_limit():
+    assert [row.id for row in POD_RESIZES] == [f"RS-P{n:02}" for n in range(1, 69)]
+    restarting = [row.id for row in POD_RESIZES if row.restarted]
+    assert restarting == ["RS-P18", "RS-P23", "RS-P29", "RS-P30", "RS-P35", "RS-P36"]

@@ -22,6 +22,7 @@ KUBELET_SETTINGS = {
     "kubeAPIBurst": 2000,
 }
 PARALLEL = 8
+_FIRST_70 = "--only=RS-[GMBXREU]*"
 
 _KUBELET = "real kubelet"
 _BUILTIN_NODE = ClusterOptions()
@@ -61,7 +62,7 @@ async def resize_suite(_samples: int) -> AsyncIterator[Figure]:
     seconds = []
     for options in (_BUILTIN_NODE, _REAL_NODE):
         async with rig(options) as side:
-            flags = "--only=RS-*", f"--parallel={PARALLEL}", f"--dir={side.cluster.directory}"
+            flags = _FIRST_70, f"--parallel={PARALLEL}", f"--dir={side.cluster.directory}"
             seconds.append([await python_time(*KUBELETKIT, "e2e", "pod_resize", *flags) / 1000])
     yield Figure("the 70 resize cases", "s", seconds[0], _KUBELET, seconds[1], "speed-up")
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from kubeletkit.e2e.harness.node import Node
+from kubeletkit.e2e.harness.pods import amounts
 from kubeletkit.e2e.harness.versions import parse_version
 
 Need = Callable[[Node], Awaitable[str | None]]
@@ -66,9 +67,43 @@ def kubelet(since: str) -> Need:
 
 def api_server(*, before: str) -> Need:
     async def need(node: Node) -> str | None:
-        text = (await node.client.get("/version"))["gitVersion"]
-        if parse_version(text) >= parse_version(before):
-            return f"needs an API server before {before}; this is {text}"
+        server, _ = await node.features()
+        if server.version >= parse_version(before):
+            return f"needs an API server before {before}; this is 1.{server.version[1]}"
+        return None
+
+    return need
+
+
+def feature(name: str, *, in_api_server: bool = True) -> Need:
+    """The cluster has this gate or fact of `internal.releases`, such as `PodLevelResources`."""
+
+    async def need(node: Node) -> str | None:
+        server, kubelet = await node.features()
+        if in_api_server and (missing := server.lacks(name)):
+            return f"{missing} on the API server"
+        if missing := kubelet.lacks(name):
+            return f"{missing} on the kubelet"
+        return None
+
+    return need
+
+
+async def resize(node: Node) -> str | None:
+    """The subresource `/resize`, with its progress in the pod's conditions."""
+    for name in ("ResizeConditions", "InPlacePodVerticalScaling"):
+        if missing := await feature(name)(node):
+            return missing
+    return None
+
+
+def room(**wanted: str) -> Need:
+    """That much, such as `cpu="800m"`, is not requested by other pods."""
+
+    async def need(node: Node) -> str | None:
+        for resource, amount in amounts(wanted).items():
+            if await node.free(resource) < amount:
+                return f"needs {wanted[resource]} of {resource} that no other pod has requested"
         return None
 
     return need

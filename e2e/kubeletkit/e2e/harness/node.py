@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from decimal import Decimal
@@ -11,8 +10,9 @@ from typing import Any, TypeVar
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.e2e.harness.api import ApiError, Client, connect, url
+from kubeletkit.e2e.harness.features import Features, of_api_server, published_gates
 from kubeletkit.e2e.harness.foreign import foreign_target
-from kubeletkit.e2e.harness.pods import amounts, is_ready
+from kubeletkit.e2e.harness.pods import amounts, is_ready, phase, requested
 from kubeletkit.e2e.harness.target import Target
 from kubeletkit.e2e.harness.versions import parse_version
 from kubeletkit.e2e.harness.waiting import PATIENCE, Objects, Watched, eventually
@@ -40,10 +40,13 @@ class Node:
         self.hold_seconds = hold
         self.version_text: str = watched.objects[self.name]["status"]["nodeInfo"]["kubeletVersion"]
         self.version = parse_version(self.version_text)
+        self._proxy = url("nodes", None, self.name, "proxy")
         self._watched = watched
         self._advertised = Counter[str]()
         self._advertising = asyncio.Lock()
         self._undo: dict[str, Callable[[], Awaitable[None]]] = {}
+        self._features: tuple[Features, Features] | None = None
+        self._asking = asyncio.Lock()
 
     @property
     def object(self) -> Json:
@@ -61,6 +64,12 @@ class Node:
 
     def allocatable(self, resource: str) -> Decimal:
         return amounts(self.object["status"].get("allocatable")).get(resource, Decimal())
+
+    async def free(self, resource: str) -> Decimal:
+        """What is allocatable, less what the node's unfinished pods request."""
+        pods = await self.client.list(url("pods"), fieldSelector=f"spec.nodeName={self.name}")
+        unfinished = [pod for pod in pods if phase(pod) not in ("Succeeded", "Failed")]
+        return self.allocatable(resource) - sum(requested(pod, resource) for pod in unfinished)
 
     async def until(
         self, check: Callable[[Json], T | None], what: str, *, within: float = PATIENCE
@@ -91,13 +100,26 @@ class Node:
 
     async def proxy(self, path: str) -> str:
         """The body of `GET path` on the kubelet, through the API server. Raises ApiError."""
-        return await self.client.text(url("nodes", None, self.name, "proxy") + path)
+        return await self.client.text(self._proxy + path)
 
     async def feature_gates(self) -> Mapping[str, bool]:
         """Every gate that the kubelet knows, and whether it is on."""
         if (gates := await self.target.feature_gates()) is not None:
             return gates
-        return parse_feature_gates(await self.proxy("/metrics"))
+        return await published_gates(self.client, self._proxy + "/metrics")
+
+    async def features(self) -> tuple[Features, Features]:
+        """Those of the API server, and those of the kubelet."""
+        async with self._asking:
+            self._features = self._features or (
+                await of_api_server(self.client),
+                Features(self.version, await self.feature_gates()),
+            )
+            return self._features
+
+    async def has(self, feature: str) -> bool:
+        """Whether `needs.feature` would be met, for a step that differs between releases."""
+        return all(feature in side for side in await self.features())
 
     async def restart(
         self,
@@ -168,6 +190,7 @@ class Node:
         await self._catch_up()
 
     async def _back(self) -> None:
+        self._features = None
         await eventually(lambda: self.proxy("/healthz"), "the kubelet to answer")
         await self._catch_up()
         await self.until(is_ready, "the node to be Ready")
@@ -184,11 +207,6 @@ class Node:
 
 def _revision(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
-
-
-def parse_feature_gates(metrics: str) -> dict[str, bool]:
-    line = re.compile(r'^kubernetes_feature_enabled\{name="(\w+)"[^}\n]*\} ([01])$', re.MULTILINE)
-    return {gate: value == "1" for gate, value in line.findall(metrics)}
 
 
 @contextlib.asynccontextmanager

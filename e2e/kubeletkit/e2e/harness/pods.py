@@ -165,6 +165,22 @@ def amounts(listed: Json | None) -> dict[str, Decimal]:
     return {key: parse_quantity(amount) for key, amount in (listed or {}).items()}  # type: ignore[no-untyped-call]
 
 
+def requested(pod: Json, resource: str) -> Decimal:
+    """How much of a resource the pod's spec takes from its node."""
+
+    def of(holder: Json) -> Decimal:
+        return amounts(holder.get("resources", {}).get("requests")).get(resource, Decimal())
+
+    spec = pod["spec"]
+    sidecars = peak = Decimal()
+    for member in spec.get("initContainers", ()):
+        peak = max(peak, sidecars + of(member))
+        if member.get("restartPolicy") == "Always":
+            sidecars += of(member)
+    total = of(spec) or max(peak, sidecars + sum(map(of, spec["containers"])))
+    return total + amounts(spec.get("overhead")).get(resource, 0)
+
+
 def phase(pod: Json) -> str:
     return str(pod.get("status", {}).get("phase", ""))
 

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 
 from kubeletkit.e2e.harness import needs
 from kubeletkit.e2e.harness.needs import Need
+from kubeletkit.e2e.harness.pods import amounts
 
 DUMMY = "dummy.com/dummy"
 
@@ -26,7 +28,25 @@ class Size:
 
 
 Layout = Mapping[str, Size]
-"""A pod's containers by name."""
+"""A pod's containers by name, and under `POD` its pod-level resources."""
+
+POD = "pod"
+
+LOWERING = "LowersMemoryInPlace"
+
+
+def lowers_memory(before: Layout, after: Layout) -> bool:
+    """Whether a container's memory limit falls, or is added, with no restart."""
+
+    def limit(size: Size) -> Decimal:
+        text = size.memory.rpartition("/")[2].strip("-")
+        return amounts({"memory": text})["memory"] if text else Decimal("Infinity")
+
+    return any(
+        limit(size) < limit(before[name]) and "memory" not in (size.restart_on or ())
+        for name, size in after.items()
+        if name != POD
+    )
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,13 @@ class Resize:
     after: Layout
     restarted: Sequence[str] = ()
     rolls_back: bool = True
+
+    @property
+    def needs(self) -> Sequence[Need]:
+        """Before 1.34, a row can run if one of its two directions lowers no memory limit."""
+        no_way_back = not self.rolls_back or lowers_memory(self.after, self.before)
+        stuck = lowers_memory(self.before, self.after) and no_way_back
+        return [needs.feature(LOWERING)] if stuck else []
 
 
 @dataclass(frozen=True)
@@ -52,7 +79,7 @@ class Refusal:
 NONE, CPU, MEMORY, BOTH = (), ("cpu",), ("memory",), ("cpu", "memory")
 
 
-def _policy(restart_on: Sequence[str]) -> str:
+def policy_text(restart_on: Sequence[str]) -> str:
     return f"restart on {' and '.join(restart_on)}" if restart_on else "no restart policy"
 
 
@@ -76,7 +103,7 @@ def _guaranteed() -> Iterator[Resize]:
         for (cpu, memory), count in zip(targets, restarts, strict=True):
             yield Resize(
                 f"RS-G{next(numbers):02}",
-                f"Guaranteed {' and '.join(names)} to {cpu} {memory}, {_policy(policy)}",
+                f"Guaranteed {' and '.join(names)} to {cpu} {memory}, {policy_text(policy)}",
                 before,
                 before | {name: replace(before[name], cpu=cpu, memory=memory) for name in names},
                 names * int(count),
@@ -103,7 +130,7 @@ def _burstable() -> Iterator[Resize]:
         for (cpu, memory), count in zip(targets, restarts, strict=True):
             yield Resize(
                 f"RS-B{next(numbers):02}",
-                f"Burstable to {cpu} {memory}, {_policy(policy)}",
+                f"Burstable to {cpu} {memory}, {policy_text(policy)}",
                 {"c1": Size("20m/30m", "20Mi/30Mi", policy)},
                 {"c1": Size(cpu, memory, policy)},
                 ["c1"] * int(count),

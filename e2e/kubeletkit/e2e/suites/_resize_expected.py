@@ -42,11 +42,35 @@ def qos_class(containers: Collection[Requirements]) -> str:
     return "Burstable" if any(map(any, pairs)) else "BestEffort"
 
 
-def pod_requirements(containers: Collection[Requirements]) -> Requirements:
-    """The sums. A pod has a limit only where each of its containers has one."""
-    cpu = Decimal(sum(asks.get("cpu", 0) for asks, _ in containers))
-    capped = [r for r in ("cpu", "memory") if all(r in caps for _, caps in containers)]
-    return {"cpu": cpu}, {r: Decimal(sum(caps[r] for _, caps in containers)) for r in capped}
+def pod_requirements(
+    containers: Collection[Requirements],
+    init: Collection[Requirements] = (),
+    own: Requirements = ({}, {}),
+) -> Requirements:
+    """The pod's `own` values, else the containers' sum or an init container's need if it is more.
+
+    Without a limit of its own, a pod has one only where each of its containers has.
+    """
+
+    def most(side: int, resource: str) -> Decimal:
+        total = sum(each[side].get(resource, 0) for each in containers)
+        return Decimal(max([total, *(each[side].get(resource, 0) for each in init)]))
+
+    everyone = [*containers, *init]
+    asked = {resource for asks, _ in everyone for resource in asks}
+    capped = [r for r in ("cpu", "memory") if all(r in caps for _, caps in everyone)]
+    return {r: most(0, r) for r in asked} | {**own[0]}, {r: most(1, r) for r in capped} | {**own[1]}
+
+
+def container_files(version: int, own: Requirements, pod_limits: Amounts) -> dict[str, list[str]]:
+    """As `cgroup_files`, for a container that inherits the pod-level limits which it lacks."""
+    requests, limits = own[0], {**pod_limits, **own[1]}
+    files = cgroup_files(version, requests, limits)
+    if "cpu" in limits and "cpu" not in requests:
+        # A kubelet starts it with the weight of that limit, and resizes it to that of no request.
+        weight = "cpu.shares" if version == 1 else "cpu.weight"
+        files[weight] += cgroup_files(version, limits, limits)[weight]
+    return files
 
 
 def cgroup_files(version: int, requests: Amounts, limits: Amounts) -> dict[str, list[str]]:

@@ -30,7 +30,9 @@ async def test_list(case: Case) -> None:
         assert uid(started) not in await listed()
 
 
-@scenario("AP-2", "a deferred resize does not show", needs=[ENDPOINT], security="baseline")
+@scenario(
+    "AP-2", "a deferred resize does not show", needs=[needs.resize, ENDPOINT], security="baseline"
+)
 async def test_deferred_resize(case: Case) -> None:
     async def allocated() -> Json:
         reply: Json = json.loads(await case.node.proxy(f"/allocatedPods/{case.namespace}/grower"))
