@@ -250,10 +250,10 @@ async def test_limits(case):
 
 @scenario("CT-10", "what is ignored or missing is named in an event", parallel=True)
 async def test_unsupported(case):
-    probed = container(livenessProbe={"exec": {"command": ["false"]}})
+    limited = container(resources={"ephemeral-storage": "1Gi"})
     volume = {"name": "v", "nfs": {"server": "nfs.invalid", "path": "/"}}
-    subject = await case.start(pod("p", probed, volumes=[volume]))
-    await case.event(subject, "Unsupported", 'livenessProbe of container "main"')
+    subject = await case.start(pod("p", limited, volumes=[volume]))
+    await case.event(subject, "Unsupported", 'ephemeral-storage limit of container "main"')
     await case.event(subject, "Unsupported", "no nfs volumes")
 
     absent = await case.create(pod("absent", container(image="example.invalid/absent:1")))

@@ -41,14 +41,6 @@ async def test_readiness_is_repaired(case):
     )
 
 
-@scenario("NR-4", "an ephemeral container, which never starts, gets an event")
-async def test_ephemeral_container(case):
-    await case.start(pod("p"))
-    patch = {"spec": {"ephemeralContainers": [{"name": "debug", "image": "any"}]}}
-    await case.client.patch(case.url("pods", "p") + "/ephemeralcontainers", patch, "strategic")
-    await case.event("p", "Unsupported")
-
-
 @scenario("NR-5", "the node tells clients its CPU policy")
 async def test_configz(case):
     answer = await case.client.get(url("nodes", None, case.node.name, "proxy/configz"))

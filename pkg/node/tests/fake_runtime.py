@@ -50,7 +50,7 @@ class FakeRuntime:
     def running(self, pod_uid):
         return {n for (u, n), runs in self.runs.items() if u == pod_uid and runs[-1].running}
 
-    def exit(self, pod_uid, name, code, *, ago=timedelta()):
+    def exit(self, pod_uid, name, code, *, ago=timedelta(), lasted=timedelta()):
         """End a container. `ago` moves its whole run into the past, or if negative the future."""
         run = self.runs[pod_uid, name][-1]
         assert run.running
@@ -58,7 +58,7 @@ class FakeRuntime:
             run,
             exit_code=code,
             reason="Error" if code else "Completed",
-            started_at=run.started_at - ago,
+            started_at=run.started_at - ago - lasted,
             finished_at=datetime.now(UTC) - ago,
         )
         self._ended[run.id].set()

@@ -1,3 +1,4 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,10 @@ async def resolve(container, plugin_env=None):
     async def mounts(_container, _env):
         return []
 
+    synced = asyncio.Event()
+    synced.set()
     deps = SimpleNamespace(
+        services=SimpleNamespace(synced=synced, objects={}),
         container_manager=SimpleNamespace(run_options=run_options, allocated=lambda pod: pod),
         images={"app": Image("app", "id", None, cmd=("sh",))},
         node=NodeInfo("n", "10.0.0.1", 1, "b", {"memory": Quantity(1000)}, {}, True),

@@ -127,7 +127,7 @@ def test_a_sidecar_scores_no_worse_than_the_smallest_app_container():
 def test_each_ignored_field_gets_a_sentence():
     assert unsupported(pod({"ports": [{"hostPort": 80}]}, hostNetwork=True)) == []
     subject = pod(
-        {"readinessProbe": {"exec": {}}, "lifecycle": {"preStop": {}}},
+        {"volumeDevices": [{}], "lifecycle": {"preStop": {}, "stopSignal": "SIGHUP"}},
         securityContext={"seccompProfile": {"type": "RuntimeDefault"}},
         volumes=[{"name": "v", "csi": {}}],
         hostnameOverride="other",
@@ -137,8 +137,8 @@ def test_each_ignored_field_gets_a_sentence():
         "The built-in node ignores spec.hostnameOverride",
         "The built-in node ignores spec.subdomain",
         "The built-in node ignores spec.securityContext.seccompProfile",
-        'The built-in node ignores readinessProbe of container "c"',
-        'The built-in node ignores lifecycle.preStop of container "c"',
+        'The built-in node ignores volumeDevices of container "c"',
+        'The built-in node ignores lifecycle.stopSignal of container "c"',
         'The built-in node has no csi volumes: "v" is an empty directory',
     ]
 

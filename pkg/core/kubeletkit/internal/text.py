@@ -22,6 +22,13 @@ def parse_duration(text: str) -> float:
     return sum((float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text)), 0.0)
 
 
+def format_duration(seconds: float) -> str:
+    """Whole seconds, as Go prints them: `10s`, `1m20s`, `1h0m0s`."""
+    minutes, rest = divmod(int(seconds), 60)
+    hours = f"{minutes // 60}h" if minutes >= 60 else ""
+    return f"{hours}{minutes % 60}m{rest}s" if minutes else f"{rest}s"
+
+
 def duration_flag(text: str) -> float:
     """An argparse `type` for a duration or a bare number of seconds, of any size."""
     try:

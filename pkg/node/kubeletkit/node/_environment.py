@@ -102,7 +102,8 @@ def downward(pod: Json, source: Json, node: NodeInfo, container_name: str = "") 
         return _field(pod, source["fieldRef"]["fieldPath"], node)
     ref = source["resourceFieldRef"]
     name = ref.get("containerName") or container_name
-    container = next((c for c in model.all_containers(pod) if c["name"] == name), None)
+    containers = model.all_containers(pod) + model.ephemeral_containers(pod)
+    container = next((c for c in containers if c["name"] == name), None)
     if container is None:
         raise StartFailure.config(f"container {name} not found")
     side, _, resource = ref["resource"].partition(".")

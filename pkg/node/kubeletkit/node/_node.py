@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.images.store import ImageStore
-from kubeletkit.internal.kube import ApiError, Client, Events, connect, url
+from kubeletkit.internal.kube import ApiError, Client, Events, Informer, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.machine import hardware
 from kubeletkit.machine.config import allocatable, capacity
@@ -121,6 +121,8 @@ async def running_node(
             reset=not had_checkpoint,
         )
         tasks.spawn(node_status.informer.run())
+        services = Informer(client, url("services"), max_delay=2.0)
+        tasks.spawn(services.run())
         server = urlsplit(client.credentials.server)
         pod_tasks = await enter(Tasks())  # These end before the runtime and the managers do.
         deps = Dependencies(
@@ -133,6 +135,7 @@ async def running_node(
             node=node,
             images=images,
             objects=ObjectCache(client, pod_tasks),
+            services=services,
             tasks=pod_tasks,
             root=root,
             runtime_dir=runtime_dir,

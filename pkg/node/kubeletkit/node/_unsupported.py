@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 
-from kubeletkit.internal.model import Json, all_containers
+from kubeletkit.internal.model import Json, all_containers, ephemeral_containers
 from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS
 
 _PROJECTIONS = {"configMap", "secret", "downwardAPI", "serviceAccountToken"}
 _POD_FIELDS = (
-    *("activeDeadlineSeconds", "dnsConfig", "ephemeralContainers", "hostnameOverride"),
-    *("readinessGates", "runtimeClassName", "setHostnameAsFQDN", "subdomain"),
+    *("dnsConfig", "hostnameOverride"),
+    *("runtimeClassName", "setHostnameAsFQDN", "subdomain"),
 )
-_CONTAINER_FIELDS = ("livenessProbe", "readinessProbe", "startupProbe", "volumeDevices")
 _PROFILES = ("seccompProfile", "appArmorProfile")
 
 
 def unsupported(pod: Json) -> list[str]:
     """One sentence for each field that is set and has no effect."""
     found = [*_of_pod(pod["spec"])]
-    for container in all_containers(pod):
+    for container in all_containers(pod) + ephemeral_containers(pod):
         fields = _of(container, pod["spec"].get("hostNetwork", False))
         found += (f'{field} of container "{container["name"]}"' for field in fields)
     sentences = [f"The built-in node ignores {field}" for field in found]
@@ -43,8 +42,10 @@ def _of_pod(spec: Json) -> Iterator[str]:
 
 
 def _of(container: Json, host_network: bool) -> Iterator[str]:
-    yield from (field for field in _CONTAINER_FIELDS if container.get(field))
-    yield from (f"lifecycle.{field}" for field in container.get("lifecycle") or ())
+    if container.get("volumeDevices"):
+        yield "volumeDevices"
+    if "stopSignal" in (container.get("lifecycle") or ()):
+        yield "lifecycle.stopSignal"
     yield from _of_context(container)
     if container.get("restartPolicyRules"):
         yield "restartPolicyRules"

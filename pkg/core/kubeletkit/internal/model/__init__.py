@@ -38,6 +38,11 @@ def app_containers(pod: Json) -> list[Json]:
     return list(pod["spec"].get("containers") or ())
 
 
+def ephemeral_containers(pod: Json) -> list[Json]:
+    """Those of `kubectl debug`. They have no resources, so `all_containers` leaves them out."""
+    return list(pod["spec"].get("ephemeralContainers") or ())
+
+
 def all_containers(pod: Json) -> list[Json]:
     """Init containers, then app containers: the order of admission."""
     return init_containers(pod) + app_containers(pod)

@@ -22,6 +22,7 @@ from kubeletkit.internal.model import (
     Shortage,
     all_containers,
     app_containers,
+    ephemeral_containers,
     has_pod_level,
     pod_limits,
     pod_requests,
@@ -172,6 +173,8 @@ class ContainerManager:
         name, options = container["name"], RunContainerOptions()
         for manager in self._managers:
             options = await manager.add_run_options(pod, container, options)
+        if container in ephemeral_containers(pod):
+            return options
         return replace(options, limits=self._enforced(pod, name, self._resizer.starting(pod, name)))
 
     def started(self, pod: Json, name: str) -> None:

@@ -1,12 +1,17 @@
 """Resolves a pod's spec into what the runtime takes: image, variables, command and mounts."""
 
+import asyncio
+
 from kubeletkit.internal.kube import url
-from kubeletkit.internal.model import Json, all_containers, namespace, uid
+from kubeletkit.internal.model import Json, all_containers, ephemeral_containers, namespace, uid
 from kubeletkit.node import _environment
 from kubeletkit.node._pods.dependencies import Dependencies
+from kubeletkit.node._services import service_links
 from kubeletkit.node._volumes.manager import VolumeManager
 from kubeletkit.node._volumes.plugins import VolumeHost
 from kubeletkit.runtime import ContainerConfig, SandboxConfig, StartFailure
+
+_SYNC_SECONDS = 5
 
 
 def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
@@ -47,7 +52,7 @@ async def container_config(
         (kind, key): await deps.client.find(url(f"{kind}s", namespace(pod), key))
         for kind, key in _environment.referenced_objects(container)
     }
-    services = _environment.service_variables(pod, deps.api_server)
+    services = await _services(deps, pod) | _environment.service_variables(pod, deps.api_server)
     own = _environment.environment(pod, container, deps.node, objects, services)
     env = {**options.edits.env, **own}
     args = _environment.command_line(container, image, env)
@@ -57,4 +62,14 @@ async def container_config(
 
 
 def find_container(pod: Json, name: str) -> Json:
-    return next(each for each in all_containers(pod) if each["name"] == name)
+    return next(c for c in all_containers(pod) + ephemeral_containers(pod) if c["name"] == name)
+
+
+async def _services(deps: Dependencies, pod: Json) -> dict[str, str]:
+    try:
+        async with asyncio.timeout(_SYNC_SECONDS):
+            await deps.services.synced.wait()
+    except TimeoutError:
+        message = "services have not yet been read at least once, cannot construct envvars"
+        raise StartFailure.config(message) from None
+    return service_links(pod, deps.services.objects.values())

@@ -6,7 +6,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from kubeletkit.images.store import ImageStore
-from kubeletkit.internal.kube import Client, Events
+from kubeletkit.internal.kube import Client, Events, Informer
 from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
@@ -45,6 +45,7 @@ class Dependencies:
     node: NodeInfo
     images: ImageStore
     objects: ObjectCache
+    services: Informer
     tasks: Tasks
     root: Path
     runtime_dir: Path

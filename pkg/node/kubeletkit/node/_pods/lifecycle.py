@@ -1,18 +1,22 @@
 """Which containers a pod should run, and when it is over. No I/O.
 
-Nothing here is remembered: every answer follows from the pod's spec and from what the runtime
-has recorded. That is why a restarted node carries on where the last one stopped.
+Nothing here is remembered: every answer follows from the pod's spec, from what the runtime has
+recorded and from what the probes say. That is why a restarted node carries on where the last
+one stopped.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from enum import IntEnum
 from typing import Literal
 
+from kubeletkit.core import Rejection
 from kubeletkit.internal.model import (
     Json,
     all_containers,
     app_containers,
+    ephemeral_containers,
     init_containers,
     is_sidecar,
 )
@@ -24,6 +28,16 @@ _FIRST_BACK_OFF = timedelta(seconds=10)
 _FORGIVEN_AFTER = timedelta(minutes=10)
 
 
+class Stage(IntEnum):
+    """How far a running container has come."""
+
+    POST_START = 1
+    STARTING = 2
+    """Its startup probe has yet to pass."""
+    UNREADY = 3
+    READY = 4
+
+
 @dataclass(frozen=True)
 class History:
     """The runs of one pod's containers."""
@@ -33,6 +47,16 @@ class History:
     booted_at: datetime
     replaced: frozenset[str] = frozenset()
     """IDs of runs that the node ended only to start them again."""
+    stages: Mapping[str, Stage] = field(default_factory=dict)
+    """By container name. One that runs and is not listed is ready."""
+
+    def stage(self, container: Json) -> Stage | None:
+        """None unless it runs."""
+        run = self.last(container)
+        return self.stages.get(run.name, Stage.READY) if run and run.running else None
+
+    def has_reached(self, container: Json, stage: Stage) -> bool:
+        return (self.stage(container) or 0) >= stage
 
     def last(self, container: Json) -> Container | None:
         runs = self.runs.get(container["name"])
@@ -52,12 +76,25 @@ class History:
         return run if run and (run.exit_code is None or run.started_at >= self.booted_at) else None
 
 
+def check_os(pod: Json) -> None:
+    """Raises `Rejection` for a pod that is not meant for Linux."""
+    if (pod["metadata"].get("labels") or {}).get("kubernetes.io/os", "linux") != "linux":
+        message = "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label"
+        raise Rejection("PodOSSelectorNodeLabelDoesNotMatch", message)
+    if (pod["spec"].get("os") or {}).get("name", "linux") != "linux":
+        message = "Failed to admit pod as the OS field doesn't match node OS"
+        raise Rejection("PodOSNotSupported", message)
+
+
 def to_start(pod: Json, history: History) -> list[Json]:
     """The containers that are due to start or restart now, in order, back-off aside."""
     if outcome(pod, history):
         return []
+    # They start once, even in a pod that is stuck: that is what they are for.
+    due = [c for c in ephemeral_containers(pod) if history.last(c) is None]
+    if Stage.POST_START in history.stages.values():
+        return due
     waiting_on = _first_incomplete(pod, history)
-    due = []
     for container in init_containers(pod):
         is_due = is_sidecar(container) or container is waiting_on
         if is_due and container["name"] not in history.running:
@@ -65,6 +102,20 @@ def to_start(pod: Json, history: History) -> list[Json]:
         if container is waiting_on:
             return due
     return due + [c for c in app_containers(pod) if _runs_again(pod, history, c)]
+
+
+def next_stage(container: Json, after: Stage | None) -> Stage:
+    """The stage that follows `after`, or the first. Those that it has no need of are skipped."""
+    needed = {
+        Stage.POST_START: (container.get("lifecycle") or {}).get("postStart"),
+        Stage.STARTING: container.get("startupProbe"),
+        Stage.UNREADY: container.get("readinessProbe"),
+    }
+    return next((s for s, why in needed.items() if why and s > (after or 0)), Stage.READY)
+
+
+def restart_policy(pod: Json, container: Json) -> str:
+    return str(container.get("restartPolicy") or pod["spec"].get("restartPolicy", "Always"))
 
 
 def outcome(pod: Json, history: History) -> Outcome | None:
@@ -125,9 +176,10 @@ def _first_incomplete(pod: Json, history: History) -> Json | None:
     begun = [i for i, c in enumerate(all_containers(pod)) if history.since_boot(c)]
     for container in init_containers(pod)[max(begun, default=0) :]:
         run = history.since_boot(container)
-        if run is None or run.exit_code != (None if is_sidecar(container) else 0):
-            return container
-        if run.id in history.replaced and not is_sidecar(container):
+        if is_sidecar(container):
+            if not history.has_reached(container, Stage.UNREADY):
+                return container
+        elif run is None or run.exit_code != 0 or run.id in history.replaced:
             return container
     return None
 
@@ -138,6 +190,6 @@ def _runs_again(pod: Json, history: History, container: Json) -> bool:
         return True
     if run.exit_code is None:
         return False
-    policy = container.get("restartPolicy") or pod["spec"].get("restartPolicy", "Always")
+    policy = restart_policy(pod, container)
     failed = policy == "OnFailure" and run.exit_code != 0
     return policy == "Always" or failed or run.id in history.replaced

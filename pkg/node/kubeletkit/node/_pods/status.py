@@ -1,13 +1,19 @@
 """A pod's status, in the kubelet's words, and the patch that publishes it. No I/O."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kubeletkit.core import Rejection
 from kubeletkit.internal.kube import timestamp
-from kubeletkit.internal.model import Json, app_containers, init_containers, is_sidecar
+from kubeletkit.internal.model import (
+    Json,
+    app_containers,
+    ephemeral_containers,
+    init_containers,
+    is_sidecar,
+)
 from kubeletkit.node._pods import lifecycle
-from kubeletkit.node._pods.lifecycle import History
+from kubeletkit.node._pods.lifecycle import History, Stage
 from kubeletkit.runtime import Container
 
 # The node deletes these when they stop applying. Conditions that others wrote are left alone.
@@ -32,6 +38,8 @@ class Progress:
     ended: bool = False
     """Nothing runs or will, and the pod's resources are free for others."""
     rejection: Rejection | None = None
+    failure: Rejection | None = None
+    """Why the node ended a pod that it had admitted."""
     waiting: Mapping[str, Waiting] = field(default_factory=dict)
     conditions: Sequence[Json] = ()
     resources: Callable[[Json, bool], Json] = lambda _container, _running: {}
@@ -49,12 +57,15 @@ def pod_status(pod: Json, history: History, progress: Progress) -> Json:
         status |= {"reason": rejection.reason, "message": f"Pod was rejected: {rejection.message}"}
         if not any(history.runs.values()):
             return status
+    if progress.failure and progress.ended:
+        status |= {"reason": progress.failure.reason, "message": progress.failure.message}
     status |= {"hostIP": progress.host_ip, "hostIPs": [{"ip": progress.host_ip}]}
     if pod["spec"].get("hostNetwork"):
         status |= {"podIP": progress.host_ip, "podIPs": [{"ip": progress.host_ip}]}
     for key, containers in (
         ("initContainerStatuses", init_containers(pod)),
         ("containerStatuses", app_containers(pod)),
+        ("ephemeralContainerStatuses", ephemeral_containers(pod)),
     ):
         if containers:
             status[key] = [_container_status(pod, c, history, progress) for c in containers]
@@ -87,40 +98,58 @@ def status_patch(published: Json, status: Json, now: str) -> Json:
     return patch | ({"conditions": changes} if changes else {})
 
 
+def published_stage(pod: Json, run: Container) -> Stage:
+    """The stage in which the pod's status shows `run`."""
+    status = pod.get("status") or {}
+    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if each.get("containerID") == _container_id(run) and each.get("started"):
+            return Stage.READY if each.get("ready") else Stage.UNREADY
+    return Stage.POST_START
+
+
 def _phase(pod: Json, history: History, progress: Progress) -> str:
     if progress.rejection:
         return "Failed" if progress.ended else "Running" if history.running else "Pending"
     if progress.ended:
-        return lifecycle.final_phase(pod, history)
-    begun = all(history.last(container) for container in app_containers(pod))
+        return "Failed" if progress.failure else lifecycle.final_phase(pod, history)
+    begun = all(
+        (run := history.last(c)) and (run.attempt or history.stage(c) is not Stage.POST_START)
+        for c in app_containers(pod)
+    )
     return "Running" if begun else "Pending"
 
 
 def _container_status(pod: Json, container: Json, history: History, progress: Progress) -> Json:
     states = [_state(run) for run in history.runs.get(container["name"], ())]
     run = history.last(container)
-    running = container["name"] in history.running
+    if history.stage(container) is Stage.POST_START:
+        del states[-1]  # A container counts as running only once its hook has returned.
+    running = history.has_reached(container, Stage.STARTING)
     waiting = None if running or progress.ended else progress.waiting.get(container["name"])
     if waiting:
         states.append({"waiting": {"reason": waiting.reason, "message": waiting.message}})
-    elif run is None:
+    elif run is None or history.stage(container) is Stage.POST_START:
         states.append(_never_started(pod, history, progress))
     elif run.id in history.replaced and not (running or progress.ended):
         # The API server lets no container leave a state that its restart policy calls final.
         states.append({"waiting": {"reason": "ContainerCreating"}})
     one_shot = container in init_containers(pod) and not is_sidecar(container)
+    ephemeral = container in ephemeral_containers(pod)
+    ready = history.has_reached(container, Stage.READY) and not ephemeral
     status = {
         "name": container["name"],
         "image": run.image if run else container["image"],
         "imageID": run.image_id if run else "",
         "state": states[-1],
         "lastState": states[-2] if len(states) > 1 else {},
-        "ready": bool(run and run.exit_code == 0) if one_shot else running,
-        "started": running,
+        "ready": bool(run and run.exit_code == 0) if one_shot else ready,
         "restartCount": run.attempt if run else 0,
     }
     identity = {"containerID": _container_id(run)} if run else {}
-    return status | identity | progress.resources(container, running)
+    if ephemeral:
+        return status | identity
+    status["started"] = history.has_reached(container, Stage.UNREADY)
+    return status | identity | progress.resources(container, container["name"] in history.running)
 
 
 def _state(run: Container) -> Json:
@@ -172,7 +201,7 @@ def _conditions(pod: Json, history: History, progress: Progress, phase: str) -> 
         return True, "", ""
 
     lasting = [*filter(is_sidecar, init_containers(pod)), *app_containers(pod)]
-    unready = [c["name"] for c in lasting if c["name"] not in history.running]
+    unready = [c["name"] for c in lasting if not history.has_reached(c, Stage.READY)]
     ready = unless(unready, "ContainersNotReady", "unready")
     initialized = unless(
         lifecycle.incomplete_init(pod, history), "ContainersNotInitialized", "incomplete"
@@ -181,10 +210,21 @@ def _conditions(pod: Json, history: History, progress: Progress, phase: str) -> 
         ready, initialized = (False, "PodCompleted", ""), (True, "PodCompleted", "")
     elif phase == "Failed":
         ready = (False, "PodFailed", "")
+    gates = ", ".join(_closed_gates(pod))
+    gated = (False, "ReadinessGatesNotReady", gates) if ready[0] and gates else ready
     return [
         condition("PodReadyToStartContainers", progress.prepared and not progress.ended),
         condition("Initialized", *initialized),
-        condition("Ready", *ready),
+        condition("Ready", *gated),
         condition("ContainersReady", *ready),
         condition("PodScheduled", True),
     ]
+
+
+def _closed_gates(pod: Json) -> Iterator[str]:
+    known = {c["type"]: c["status"] for c in (pod.get("status") or {}).get("conditions") or ()}
+    for kind in (gate["conditionType"] for gate in pod["spec"].get("readinessGates") or ()):
+        if kind not in known:
+            yield f'corresponding condition of pod readiness gate "{kind}" does not exist.'
+        elif known[kind] != "True":
+            yield f'the status of pod readiness gate "{kind}" is not "True", but {known[kind]}'

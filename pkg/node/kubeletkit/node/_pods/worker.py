@@ -1,15 +1,18 @@
 """The kubelet's pod worker: it takes one pod from admission to removal.
 
-A pod is synced whenever there is news, until it is rejected, deleted or finished. Then it is
-terminated: its containers stop and its resources are freed, and only then is its final phase
-published. Once it is deleted, its files and its API object go. A step that fails is repeated.
+A pod is synced whenever there is news, until it is rejected, deleted, finished or past its
+deadline. Then it is terminated: its containers stop and its resources are freed, and only then is
+its final phase published. Once it is deleted, its files and its API object go. A step that fails is
+repeated.
 """
 
 import asyncio
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterable
+from datetime import UTC, datetime
 
 from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.internal.kube import ApiError, timestamp, url
@@ -26,6 +29,9 @@ log = logging.getLogger(__name__)
 
 # A sync that takes longer than this publishes its progress; most need only one write, at the end.
 _REPORT_AFTER = 0.5
+_PAST_DEADLINE = Rejection(
+    "DeadlineExceeded", "Pod was active on the node longer than the specified deadline"
+)
 
 
 class PodWorker:
@@ -39,10 +45,11 @@ class PodWorker:
         self._deps = deps
         self._cm = deps.container_manager
         self._wakeup = deps.wakeups.signal(self._uid)
-        self._runtime_manager = RuntimeManager(deps)
+        self._runtime_manager = RuntimeManager(deps, pod, self._changed)
         self._status_manager = StatusManager(deps.client, pod, self._status)
         self._start_time = pod.get("status", {}).get("startTime") or timestamp()
         self._rejection: Rejection | None = None
+        self._failure: Rejection | None = None
         self._removed = False
         self._stopping: asyncio.Timeout | None = None
 
@@ -58,6 +65,8 @@ class PodWorker:
         if shortened and self._stopping and not self._stopping.expired():
             self._stopping.reschedule(0)
         self._status_manager.observe(pod)
+        if pod["spec"].get("readinessGates"):
+            self._status_manager.soon()
         self._wakeup.set()
 
     def forget(self) -> None:
@@ -74,6 +83,7 @@ class PodWorker:
         if self._should_terminate() and not history.running:
             return
         try:
+            lifecycle.check_os(self.pod)
             # An init container that has ended keeps its devices for as long as the pod runs.
             await self._cm.admit(self.pod, history.runs.keys() if history.running else ())
         except ApiError:
@@ -104,6 +114,10 @@ class PodWorker:
             await self._wakeup.wait()
         await self._retry(self._remove)
 
+    def _changed(self) -> None:
+        self._status_manager.soon()
+        self._wakeup.set()
+
     def _warn(self, sentences: Iterable[str]) -> None:
         for sentence in sentences:
             self._deps.events.emit(self.pod, "Warning", "Unsupported", sentence)
@@ -114,6 +128,7 @@ class PodWorker:
     def _should_terminate(self) -> bool:
         return bool(
             self._rejection
+            or self._failure
             or self._is_deleted()
             or is_finished(self.pod)
             or lifecycle.outcome(self.pod, self._runtime_manager.history(self.pod))
@@ -121,13 +136,27 @@ class PodWorker:
 
     async def _sync(self) -> None:
         while not self._should_terminate():
+            if self._time_left() <= 0:
+                self._failure = _PAST_DEADLINE
+                self._deps.events.emit(
+                    self.pod, "Normal", self._failure.reason, self._failure.message
+                )
+                return
             slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._status_manager.soon)
             try:
                 delay = await self._runtime_manager.sync(self.pod, self._is_deleted)
             finally:
                 slow.cancel()
             self._status_manager.soon()
-            await self._wakeup.wait(delay)
+            longest = min(math.inf if delay is None else delay, self._time_left())
+            await self._wakeup.wait(None if longest == math.inf else longest)
+
+    def _time_left(self) -> float:
+        """The seconds until `activeDeadlineSeconds` have passed."""
+        active = datetime.now(UTC) - datetime.fromisoformat(self._start_time)
+        return float(
+            self.pod["spec"].get("activeDeadlineSeconds", math.inf) - active.total_seconds()
+        )
 
     async def _terminate(self) -> None:
         began = asyncio.get_running_loop().time()
@@ -181,7 +210,8 @@ class PodWorker:
             prepared=self._runtime_manager.prepared,
             ended=self.ended,
             rejection=self._rejection,
-            waiting=self._runtime_manager.waiting,
+            failure=self._failure,
+            waiting=self._runtime_manager.reasons(pod),
             conditions=self._cm.resize_conditions(self._uid),
             resources=functools.partial(self._cm.container_status, pod),
         )
