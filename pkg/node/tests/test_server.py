@@ -1,4 +1,4 @@
-"""The node's port, over real TLS. Exec needs a container, so the cluster's tests cover it."""
+"""The node's port, over real TLS."""
 
 import asyncio
 import ssl
@@ -93,8 +93,11 @@ async def test_the_port_does_not_open_without_a_client_ca():
         ("/containerLogs/ns/p/c?tailLines=-1", 400, "tailLines must be a whole number"),
         ("/containerLogs/ns/p/c?sinceTime=noon", 400, "RFC 3339"),
         ("/exec/ns/p/c", 400, "needs a command"),
-        ("/exec/ns/p/c?command=id", 400, "only over WebSockets"),
-        ("/portForward/ns/p", 501, "has no portForward"),
+        ("/exec/ns/p/c?command=id", 400, "Upgrade request required"),
+        ("/containerLogs/ns/p/c?stream=Stderr", 400, "one stream of a log alone"),
+        ("/portForward/ns/q", 404, 'pod "q" does not exist'),
+        ("/stats/summary", 501, "has no /stats"),
+        ("/pods", 501, "has no /pods"),
     ],
 )
 async def test_a_bad_request_is_told_why(node, path, status, text):

@@ -6,7 +6,7 @@ context and terminal, and never talks to the API server. `crun.CrunRuntime` impl
 """
 
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -20,6 +20,8 @@ from kubeletkit.internal.model import Json
 
 if TYPE_CHECKING:
     from kubeletkit.runtime.execution import Execution
+
+STDIN, STDOUT, STDERR = range(3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +98,25 @@ class StartFailure(KubeletKitError):
         return cls("CreateContainerError", message)
 
 
+class Console(Protocol):
+    """The streams of a process in a container. A terminal's output is all STDOUT."""
+
+    async def copy_output(self, send: Callable[[int, bytes], Awaitable[None]]) -> None:
+        """Call `send` with STDOUT or STDERR and what came on it, until the output ends."""
+
+    async def write(self, data: bytes) -> None:
+        """Input that the process no longer takes is dropped."""
+
+    async def close_input(self) -> None: ...
+
+    def resize(self, columns: int, rows: int) -> None: ...
+
+
+def closes_input(container: Json) -> bool:
+    """Whether a container's input ends with that of the first client. A terminal's never does."""
+    return bool(container.get("stdinOnce") and not container.get("tty"))
+
+
 class Runtime(AbstractAsyncContextManager[object], Protocol):
     """Entering adopts the containers that exist; leaving lets them run on.
 
@@ -143,6 +164,9 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
 
         Raises `KubeletKitError` if it cannot be started. Cancelling kills all that it started.
         """
+
+    def attach_container(self, container: Container) -> AbstractAsyncContextManager[Console]:
+        """The streams of its own process, from now on. Raises `OSError` if it has ended."""
 
     def open_socket(self, uid: str, family: int = socket.AF_INET) -> socket.socket:
         """A TCP socket in the pod's network, not yet connected and never blocking.

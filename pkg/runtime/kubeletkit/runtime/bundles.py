@@ -22,6 +22,7 @@ from kubeletkit.internal.linux import processes
 from kubeletkit.internal.linux.processes import Process
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.runtime import closes_input
 from kubeletkit.runtime.logs import MAX_LOG_BYTES
 from kubeletkit.runtime.records import Files
 
@@ -59,12 +60,13 @@ class Bundle:
     def spec(self) -> Json:
         return dict(json.loads((self.directory / "config.json").read_bytes()))
 
-    def create(self, spec: Json, files: Files, *, stdin: bool) -> Live:
+    def create(self, spec: Json, files: Files, container: Json) -> Live:
         self.directory.mkdir(parents=True)
         (self.directory / "config.json").write_text(json.dumps(spec, ensure_ascii=False), "utf-8")
         argv = self._conmon(files)
         argv += ["--terminal"] * spec["process"]["terminal"]
-        argv += ["--stdin", "--leave-stdin-open"] * stdin
+        if container.get("stdin"):
+            argv += ["--stdin"] if closes_input(container) else ["--stdin", "--leave-stdin-open"]
         ours, theirs = os.pipe()
         with open(ours, "rb") as pipe, (self.directory / "conmon.log").open("w+") as said:
             try:

@@ -7,7 +7,6 @@ task that waits for conmon to exit, records the outcome and cleans up.
 """
 
 import asyncio
-import errno
 import logging
 import os
 import resource
@@ -28,6 +27,7 @@ from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.internal.tasks.executor import in_daemon_thread
 from kubeletkit.runtime import (
+    Console,
     Container,
     ContainerConfig,
     Runtime,
@@ -37,6 +37,7 @@ from kubeletkit.runtime import (
     rootfs,
 )
 from kubeletkit.runtime.assembly import Assembler
+from kubeletkit.runtime.attachment import attach
 from kubeletkit.runtime.execution import Execution, execute
 from kubeletkit.runtime.launcher import Launcher
 from kubeletkit.runtime.sandbox import Run, Sandbox, discard
@@ -164,10 +165,16 @@ class CrunRuntime(Runtime):
             output = await execution.output()
             return await execution.wait(), output
 
+    def attach_container(self, container: Container) -> AbstractAsyncContextManager[Console]:
+        run = self._run(container)
+        if not (run and run.record.container.running and run.live and run.live.init):
+            raise ProcessLookupError("the container has ended")
+        return attach(self._launcher.bundle(container.id).directory, run.live.init.pid)
+
     def open_socket(self, uid: str, family: int = socket.AF_INET) -> socket.socket:
         sandbox = self._sandboxes.get(uid)
         if not (sandbox and sandbox.ready):
-            raise OSError(errno.ENETDOWN, "the pod's sandbox is not running")
+            raise OSError("the pod's sandbox is not running")
         network = sandbox.namespaces.for_spec().get("network")
 
         def inside() -> socket.socket:

@@ -9,7 +9,7 @@ import socket
 import struct
 import tempfile
 import termios
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -18,9 +18,8 @@ from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux import readable
 from kubeletkit.internal.linux.processes import Process, stat_field
 from kubeletkit.internal.tasks import Tasks
+from kubeletkit.runtime import STDERR, STDIN, STDOUT
 from kubeletkit.runtime.bundles import Bundle
-
-STDIN, STDOUT, STDERR = range(3)
 
 # The shell enters each cgroup before `--`, so that not even the first instruction escapes it.
 _JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
@@ -53,17 +52,23 @@ class Execution:
             await self._readable_or_ended(self._streams[stream])
         return b""
 
+    async def copy_output(self, send: Callable[[int, bytes], Awaitable[None]]) -> None:
+        async def copy(stream: int) -> None:
+            while data := await self.read(stream):
+                await send(stream, data)
+                await asyncio.sleep(0)  # A flood of output must not hold up the node.
+
+        async with Tasks() as tasks:
+            await asyncio.wait([tasks.spawn(copy(stream)) for stream in (STDOUT, STDERR)])
+
     async def output(self) -> bytes:
         """Read both outputs to their ends, and return the start of them, interleaved."""
         kept = bytearray()
 
-        async def drain(stream: int) -> None:
-            while data := await self.read(stream):
-                kept.extend(data[: _KEPT_OUTPUT - len(kept)])
-                await asyncio.sleep(0)  # A flood of output must not hold up the node.
+        async def keep(_stream: int, data: bytes) -> None:
+            kept.extend(data[: _KEPT_OUTPUT - len(kept)])
 
-        async with Tasks() as tasks:
-            await asyncio.wait([tasks.spawn(drain(stream)) for stream in (STDOUT, STDERR)])
+        await self.copy_output(keep)
         return bytes(kept)
 
     async def write(self, data: bytes) -> None:

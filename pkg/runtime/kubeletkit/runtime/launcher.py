@@ -74,8 +74,7 @@ class Launcher:
             plan = self.assembler.plan(config, sandbox, run.files, cgroup)
             shortfalls = plan.security.shortfalls
             try:
-                stdin = bool(config.container.get("stdin"))
-                run.live = bundle.create(oci_spec(plan), run.files, stdin=stdin)
+                run.live = bundle.create(oci_spec(plan), run.files, config.container)
                 if cgroup and run.live.init:
                     cgroup.join(run.live.init.pid)
                 run.record = run.record.changed(started_at=datetime.now(UTC))

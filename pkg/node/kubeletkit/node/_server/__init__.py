@@ -1,4 +1,4 @@
-"""The node's HTTPS port, for logs and exec. Callers need a certificate from the client CA."""
+"""The node's HTTPS port, for logs and streams. Callers need a certificate from the client CA."""
 
 import asyncio
 import ssl
@@ -11,12 +11,14 @@ from aiohttp.typedefs import Handler
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.internal.model import Json, all_containers, uid
-from kubeletkit.node._server.execution import serve_exec
 from kubeletkit.node._server.logs import serve_logs
+from kubeletkit.node._server.port_forward import serve_port_forward
+from kubeletkit.node._server.remote_command import serve_attach, serve_exec
 from kubeletkit.node.config import KubeletConfig
 from kubeletkit.runtime import Runtime
 
 _CONTAINER = "{namespace}/{pod}/{container}"
+_KUBELET_ONLY = "pods|runningpods|stats|metrics|logs|run|checkpoint|flagz|statusz"
 
 
 @asynccontextmanager
@@ -26,18 +28,26 @@ async def serve(
     find_pod: Callable[[str, str], Json | None],
     routes: Iterable[web.AbstractRouteDef] = (),
 ) -> AsyncIterator[int]:
-    """Serve logs, exec, the node's own endpoints and `routes`. Yields the port."""
+    """Serve logs, streams, the node's own endpoints and `routes`. Yields the port."""
+
+    def pod_of(request: web.Request) -> Json:
+        name = request.match_info["pod"]
+        if (pod := find_pod(request.match_info["namespace"], name)) is None:
+            raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
+        return pod
+
+    async def port_forward(request: web.Request) -> web.StreamResponse:
+        return await serve_port_forward(runtime, pod_of(request), request)
 
     async def with_container(
         handler: Callable[..., Awaitable[web.StreamResponse]], request: web.Request
     ) -> web.StreamResponse:
-        name, container = request.match_info["pod"], request.match_info["container"]
-        pod = find_pod(request.match_info["namespace"], name)
-        if pod is None:
-            raise web.HTTPNotFound(text=f'pod "{name}" does not exist')
-        if all(each["name"] != container for each in all_containers(pod)):
-            raise web.HTTPNotFound(text=f'container "{container}" not found in pod "{name}"')
-        return await handler(runtime, pod, runtime.list_containers(uid(pod), container), request)
+        pod, name = pod_of(request), request.match_info["container"]
+        known = [*all_containers(pod), *(pod["spec"].get("ephemeralContainers") or ())]
+        if (spec := next((each for each in known if each["name"] == name), None)) is None:
+            where = request.match_info["pod"]
+            raise web.HTTPNotFound(text=f'container "{name}" not found in pod "{where}"')
+        return await handler(runtime, pod, spec, runtime.list_containers(uid(pod), name), request)
 
     tls = _tls(config)
     app = web.Application(middlewares=[_guard])
@@ -48,7 +58,9 @@ async def serve(
             web.get("/debug/tasks", _tasks),
             web.get(f"/containerLogs/{_CONTAINER}", partial(with_container, serve_logs)),
             web.route("*", f"/exec/{_CONTAINER}", partial(with_container, serve_exec)),
-            web.route("*", "/{verb:attach|portForward}/{rest:.*}", _not_implemented),
+            web.route("*", f"/attach/{_CONTAINER}", partial(with_container, serve_attach)),
+            web.route("*", "/portForward/{namespace}/{pod}", port_forward),
+            web.route("*", f"/{{route:{_KUBELET_ONLY}}}{{rest:(/.*)?}}", _not_implemented),
             *routes,
         ]
     )
@@ -117,5 +129,5 @@ async def _tasks(_request: web.Request) -> web.Response:
 
 
 async def _not_implemented(request: web.Request) -> web.Response:
-    verb = request.match_info["verb"]
-    raise web.HTTPNotImplemented(text=f"the built-in node has no {verb}: use logs or exec")
+    route = request.match_info["route"]
+    raise web.HTTPNotImplemented(text=f"the built-in node has no /{route}: use --node kubelet")

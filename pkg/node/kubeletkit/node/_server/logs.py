@@ -19,6 +19,7 @@ from kubeletkit.runtime import Container, Runtime
 from kubeletkit.runtime.logs import LogReader
 
 _LONGEST_AGO = 10**10
+_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,8 @@ class Options:
                 raise UsageError(f"{key} must be a whole number, not {query[key][:40]!r}")
             return int(query[key]) if key in query else None
 
+        if query.get("stream", "All") != "All":
+            raise UsageError("the built-in node cannot give one stream of a log alone")
         since = None
         if (seconds := count("sinceSeconds")) is not None:
             since = now - timedelta(seconds=min(seconds, _LONGEST_AGO))
@@ -55,7 +58,7 @@ class Options:
 def choose_run(pod: Json, container: str, runs: Sequence[Container], previous: bool) -> Container:
     """The run that the pod's status calls the current one, or the last."""
     status = pod.get("status") or {}
-    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    statuses = [each for key in _STATUSES for each in status.get(key, ())]
     waiting = next((s["state"].get("waiting") for s in statuses if s["name"] == container), None)
     subject = f'container "{container}" in pod "{name(pod)}"'
     # While a container waits to restart, the run that has just ended is the previous one.
@@ -70,13 +73,13 @@ def choose_run(pod: Json, container: str, runs: Sequence[Container], previous: b
 
 
 async def serve_logs(
-    runtime: Runtime, pod: Json, runs: Sequence[Container], request: web.Request
+    runtime: Runtime, pod: Json, spec: Json, runs: Sequence[Container], request: web.Request
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/plain"})
     with ExitStack() as stack:
         try:
             options = Options.parse(request.query, datetime.now(UTC))
-            run = choose_run(pod, request.match_info["container"], runs, options.previous)
+            run = choose_run(pod, spec["name"], runs, options.previous)
             path = Path(run.log_path)
             reader = stack.enter_context(
                 LogReader(
