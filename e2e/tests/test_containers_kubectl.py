@@ -18,6 +18,8 @@ from pathlib import Path
 
 from kubeletkit.e2e.harness import container, eventually, pod, restarts, scenario
 
+ONCE = ("--rm", "--restart=Never", "--image=kubeletkit.invalid/host", "--command", "--")
+
 
 @contextlib.asynccontextmanager
 async def running(case, *words, **streams):
@@ -108,12 +110,13 @@ async def test_exec(case):
     await eventually(killed, "the command of a client that left to end")
 
 
-@scenario("CK-4", "exec with a terminal has its size", parallel=True)
-async def test_terminal(case):
-    await case.start(pod("p", container(command=["sh"], stdin=True, tty=True), grace=1))
+SIZED = 'until [ "$(stty size)" = "33 99" ]; do sleep 0.1; done; echo ready; read x; exit $x'
+
+
+async def at_terminal(case, *words):
+    """Run kubectl at a terminal of 33 by 99, and answer 5 to `SIZED`. Returns its exit code."""
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 33, 99, 0, 0))
-    script = 'until [ "$(stty size)" = "33 99" ]; do sleep 0.1; done; echo ready; read x; exit $x'
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     os.set_blocking(ours, False)
     seen = bytearray()
@@ -124,13 +127,132 @@ async def test_terminal(case):
         assert b"ready\r\n" in seen, seen
 
     try:
-        async with running(case, "exec", "-it", "p", "--", "sh", "-c", script, **streams) as shell:
+        async with running(case, *words, **streams) as shell:
             await eventually(ready, "the terminal to be sized")
             os.write(ours, b"5\r")
-            assert await shell.wait() == 5
+            return await shell.wait()
     finally:
         os.close(ours)
         os.close(theirs)
+
+
+@scenario("CK-4", "exec and run with a terminal have its size", parallel=True)
+async def test_terminal(case):
+    await case.start(pod("p", container(command=["sh"], stdin=True, tty=True), grace=1))
+    assert await at_terminal(case, "exec", "-it", "p", "--", "sh", "-c", SIZED) == 5
+    assert await at_terminal(case, "run", "q", "-it", *ONCE, "sh", "-c", SIZED) == 5
+
+
+@scenario("CK-6", "run -i ends the container's input; attach leaves it open", parallel=True)
+async def test_attach(case):
+    data = random.Random(2).randbytes(1 << 20)
+    script = "cat; echo e >&2; exit 4"
+    code, out, err = await kubectl(
+        case, "run", "q", "-i", "-q", *ONCE, "sh", "-c", script, stdin=data
+    )
+    assert (code, out == data, err[:2]) == (4, True, b"e\n"), err
+
+    subject = await case.start(pod("p", container(command=["cat"], stdin=True), grace=1))
+    for word in (b"first\n", b"second\n"):
+        assert (await kubectl(case, "attach", "-i", "p", stdin=word))[0] == 0
+    assert await case.logged(subject, "second") == "first\nsecond\n"
+
+
+@scenario("CK-7", "a pod can end though an attached client has stopped reading", parallel=True)
+async def test_stalled_attach(case):
+    subject = await case.start(pod("p", container(command=["sh"], stdin=True), grace=1))
+    ours, theirs = os.pipe()
+    with open(ours, "rb"), open(theirs, "wb"):
+        async with running(case, "attach", "-i", "p", stdout=theirs) as process:
+            process.stdin.write(b"exec cat /dev/zero\n")
+            await asyncio.to_thread(os.read, ours, 1)
+            await case.delete(subject)
+
+
+@scenario("CK-8", "port-forward reaches a pod's loopback, tunnelled or not", parallel=True)
+async def test_port_forward(case):
+    script = """if True:
+        import socket
+        server = socket.create_server(("127.0.0.1", 8080))
+        print("listening", flush=True)
+        while True:
+            with server.accept()[0] as client, client.makefile("rb") as request:
+                client.sendall(request.read()[::-1])
+    """
+    subject = await case.start(pod("p", container(command=["python3", "-c", script]), grace=1))
+    await case.logged(subject, "listening")
+    data = random.Random(3).randbytes(1 << 20)
+
+    async def ask(port, question):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            writer.write(question)
+            writer.write_eof()
+            return await reader.read()
+
+    for tunnelled in ("true", "false"):
+        env = os.environ | {"KUBECTL_PORT_FORWARD_WEBSOCKETS": tunnelled}
+        words = ("port-forward", "--address=127.0.0.1", "p", ":8080", ":81")
+        async with running(case, *words, env=env) as process:
+            lines = [await process.stdout.readline() for _ in range(2)]
+            served, closed = (int(re.search(rb":(\d+) ->", line)[1]) for line in lines)
+            assert await ask(served, data) == data[::-1]
+            assert await ask(served, b"again") == b"niaga"
+            assert await ask(closed, b"") == b""
+            assert b"localhost:81 inside the pod: connection refused" in await process.stderr.read()
+
+
+@scenario("CK-9", "mounts propagate as each container asks, and not to the host", parallel=True)
+async def test_mount_propagation(case):
+    def sharing(mode):
+        mounts = [
+            {"name": name, "mountPath": f"/{name}", "mountPropagation": mode}
+            for name in ("empty", "host")
+        ]
+        return container(mode.lower(), volumeMounts=mounts, securityContext={"privileged": True})
+
+    with tempfile.TemporaryDirectory() as folder:
+        volumes = [
+            {"name": "empty", "emptyDir": {}},
+            {"name": "host", "hostPath": {"path": folder}},
+        ]
+        containers = map(sharing, ("None", "HostToContainer", "Bidirectional"))
+        subject = await case.start(pod("p", *containers, volumes=volumes))
+
+        async def shell(name, script):
+            code, out, err = await kubectl(case, "exec", "p", "-c", name, "--", "sh", "-c", script)
+            assert code == 0, err
+            return out.decode().split()
+
+        for name in ("hosttocontainer", "bidirectional"):
+            each = f"mkdir $d && mount -t tmpfs tmpfs $d && echo {name} > $d/mark || exit"
+            await shell(name, f"for d in /empty/{name} /host/{name}; do {each}; done")
+        look = "cat /empty/*/mark /host/*/mark || true"
+        assert await shell("none", look) == []
+        assert await shell("bidirectional", look) == ["bidirectional"] * 2
+        assert await shell("hosttocontainer", look) == ["bidirectional", "hosttocontainer"] * 2
+        assert folder not in Path("/proc/self/mountinfo").read_text()
+        await shell("bidirectional", "umount /host/bidirectional")
+        await case.delete(subject)
+    pods = case.node.target.cluster.directory / "kubelet/pods"
+    assert not (pods / subject["metadata"]["uid"]).exists()
+
+
+@scenario("CK-10", "a pod has its sysctls, and a memory volume its size", parallel=True)
+async def test_sysctls_and_size(case):
+    def setting(name):
+        return {"sysctls": [{"name": name, "value": "123"}]}
+
+    file = Path("/proc/sys/net/ipv4/tcp_keepalive_time")
+    before = file.read_text()
+    main = container(volumeMounts=[{"name": "v", "mountPath": "/v"}])
+    volumes = [{"name": "v", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}}]
+    context = setting("net/ipv4/tcp_keepalive_time")
+    subject = await case.start(pod("p", main, volumes=volumes, securityContext=context))
+    assert (await case.exec(subject, "cat", str(file)), file.read_text()) == ("123\n", before)
+    assert "No space" in (await case.run(subject, "fallocate", "-l", "2M", "/v/file")).stderr
+    unsafe = await case.create(pod("q", securityContext=setting("kernel.msgmax")))
+    assert (await case.finished(unsafe))["status"]["reason"] == "SysctlForbidden"
 
 
 def tar(files):

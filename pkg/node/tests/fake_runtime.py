@@ -84,6 +84,9 @@ class FakeRuntime:
         self.sandboxes.pop(uid, None)
         self.runs = {key: runs for key, runs in self.runs.items() if key[0] != uid}
 
+    async def create_tmpfs(self, path, _size):
+        path.mkdir(parents=True, exist_ok=True)
+
     def list_containers(self, uid, name):
         return self.runs.get((uid, name), [])[-2:]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, Quantity
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._unsupported import unsupported
@@ -18,7 +18,7 @@ from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS, Volume, VolumeHost,
 from kubeletkit.node._volumes.projection import File
 from kubeletkit.runtime import StartFailure
 
-NODE = NodeInfo("n", "10.0.0.1", 1, "b", {}, {}, True)
+NODE = NodeInfo("n", "10.0.0.1", 1, "b", {}, {"memory": Quantity("1Gi")}, True)
 
 
 def pod_with(volume):
@@ -38,12 +38,18 @@ def mounting(**mount):
 
 @pytest.fixture
 async def manager(tmp_path):
-    async def manager(volume, client=None):
+    async def create_tmpfs(path, size):
+        path.mkdir(parents=True)
+        (path / "size").write_text(str(size))
+
+    async def manager(volume, client=None, memory_limit=None):
         host = VolumeHost(
             pod=pod_with(volume),
             on_disk=tmp_path / "disk",
             in_memory=tmp_path / "memory",
             fs_group=None,
+            memory_limit=memory_limit,
+            create_tmpfs=create_tmpfs,
             node=NODE,
             client=client,
             objects=None,
@@ -111,7 +117,7 @@ async def test_a_token_is_bound_to_the_pod_and_renewed_before_it_expires(tmp_pat
         await requests.get()
     assert token.read_text() == "t2"
     [mount] = await volumes.mounts(mounting(), {})
-    assert (mount.host_path, mount.options) == (str(token.parent), ("rbind", "ro"))
+    assert (mount.host_path, mount.options) == (str(token.parent), ("rbind", "ro", "rprivate"))
 
 
 @pytest.mark.parametrize("sub_path", ["link/x", "$(UP)/x", "$(ABSOLUTE)"])
@@ -135,7 +141,7 @@ async def test_a_sub_path_cannot_leave_its_volume(manager, tmp_path, sub_path):
 )
 async def test_an_empty_directory_is_where_the_release_kept_it(manager, tmp_path, volume, path):
     [mount] = await (await manager(volume)).mounts(mounting(), {})
-    assert (mount.host_path, mount.options) == (str(tmp_path / path), ("rbind", "rw"))
+    assert (mount.host_path, mount.options) == (str(tmp_path / path), ("rbind", "rw", "rprivate"))
     assert (tmp_path / path).stat().st_mode & 0o777 == 0o777
 
 
@@ -154,3 +160,15 @@ async def test_a_row_in_the_table_is_all_that_a_new_kind_needs(manager, tmp_path
     assert [mount.host_path for mount in await volumes.mounts(mounting(), {})] == [str(tmp_path)]
     volumes.tear_down()
     assert undone == ["v"]
+
+
+@pytest.mark.parametrize(
+    ("size_limit", "pod_limit", "size"),
+    [("10Mi", None, 10 << 20), ("10Mi", 4096, 4096), ("0", None, 1 << 30), ("1Ti", None, 1 << 30)],
+)
+async def test_a_memory_volume_has_the_least_of_its_bounds(manager, size_limit, pod_limit, size):
+    volume = {"emptyDir": {"medium": "Memory", "sizeLimit": size_limit}}
+    volumes = await manager(volume, memory_limit=pod_limit)
+    [mount] = await volumes.mounts(mounting(subPath="inner"), {})
+    assert Path(mount.host_path).with_name("size").read_text() == str(size)
+    assert os.stat(mount.host_path).st_mode & 0o7777 == 0o1777

@@ -126,7 +126,7 @@ def test_plugin_and_cdi_edits_reach_the_specification(assemble, tmp_path):
     assert {"A=plugin", "B=pod", "C=cdi", "WHO=plugin"} <= set(spec["process"]["env"])
     assert 44 in spec["process"]["user"]["additionalGids"]
     assert spec["mounts"]["/dev/widget"]["source"] == "/dev/null"
-    assert spec["mounts"]["/lib/widget"]["options"] == ["rbind", "ro", "nodev"]
+    assert spec["mounts"]["/lib/widget"]["options"] == ["rbind", "ro", "nodev", "rprivate"]
     assert (tmp_path / "new").is_dir()
     assert [device["path"] for device in spec["linux"]["devices"]] == ["/dev/made"]
     assert spec["hooks"]["createContainer"][0]["path"] == "/bin/true"

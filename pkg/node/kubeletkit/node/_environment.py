@@ -17,6 +17,7 @@ Objects = Mapping[ObjectKey, Json | None]
 
 MAX_EXPANSION = 128 * 1024  # The kernel's own limit on one argument or variable.
 
+_MAX_HOSTNAME = 64
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 _KINDS = {"configmap": "ConfigMap", "secret": "Secret"}
@@ -124,15 +125,42 @@ def object_data(kind: str, obj: Json) -> dict[str, bytes]:
 
 
 def hostname(pod: Json, node: NodeInfo) -> str:
+    """The kernel's name for the pod. Raises `StartFailure` if that would be too long."""
     if pod["spec"].get("hostNetwork"):
         return node.name
-    return str(pod["spec"].get("hostname") or model.name(pod))[:63].rstrip("-.")
+    names = host_names(pod)
+    name = names[0] if pod["spec"].get("setHostnameAsFQDN") else names[-1]
+    if len(name) > _MAX_HOSTNAME:
+        raise StartFailure(
+            "FailedCreatePodSandBox",
+            "Failed to create pod sandbox: failed to construct FQDN from pod hostname and cluster "
+            f"domain, FQDN {name} is too long ({_MAX_HOSTNAME} characters is the max, "
+            f"{len(name)} characters requested)",
+        )
+    return name
 
 
-def hosts_file(pod: Json, node: NodeInfo) -> str:
-    lines = [f"127.0.0.1\tlocalhost {hostname(pod, node)}", "::1\tlocalhost ip6-localhost"]
-    for alias in pod["spec"].get("hostAliases") or ():
-        lines.append("\t".join([alias["ip"], *(alias.get("hostnames") or ())]))
+def host_names(pod: Json) -> list[str]:
+    """The pod's fully qualified name, if it has one, and its short one."""
+    spec, override = pod["spec"], pod["spec"].get("hostnameOverride")
+    short = str(override or spec.get("hostname") or model.name(pod))[:63].rstrip("-.")
+    if override or not spec.get("subdomain"):
+        return [short]
+    return [f"{short}.{spec['subdomain']}.{model.namespace(pod)}.svc.cluster.local", short]
+
+
+def hosts_file(pod: Json, node: NodeInfo, ip: str = "127.0.0.1") -> str:
+    """`ip` is the address that the pod's own names get."""
+    on_host = bool(pod["spec"].get("hostNetwork"))
+    lines = [
+        f"# Kubernetes-managed hosts file{' (host network)' * on_host}.",
+        "127.0.0.1\tlocalhost",
+        "::1\tlocalhost ip6-localhost ip6-loopback",
+        "\t".join([ip, *([node.name] if on_host else host_names(pod))]),
+    ]
+    if aliases := pod["spec"].get("hostAliases"):
+        lines += ["", "# Entries added by HostAliases."]
+        lines += ("\t".join([alias["ip"], *(alias.get("hostnames") or ())]) for alias in aliases)
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -17,7 +17,11 @@ VERSION = "v1.37.0+kubeletkit"
 """The kubelet whose behaviour the node follows."""
 
 # Each is named after its gate. The API server sends a node only what it has declared.
-_FEATURES = ("InPlacePodLevelResourcesVerticalScaling", "InPlacePodVerticalScalingInitContainers")
+_FEATURES = (
+    "ExtendWebSocketsToKubelet",
+    "InPlacePodLevelResourcesVerticalScaling",
+    "InPlacePodVerticalScalingInitContainers",
+)
 
 _PRESSURES = {
     "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),

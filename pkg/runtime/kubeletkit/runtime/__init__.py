@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self
 
 from kubeletkit.core import KubeletKitError
@@ -138,6 +139,9 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
 
     async def remove_pod_sandbox(self, uid: str) -> None:
         """Stop it, and delete the pod's directory on disk too."""
+
+    async def create_tmpfs(self, path: Path, size: int) -> None:
+        """Make `path`, in a pod's directory in memory, hold `size` bytes at most. May repeat."""
 
     def list_containers(self, uid: str, name: str) -> list[Container]:
         """The last two runs, oldest first."""

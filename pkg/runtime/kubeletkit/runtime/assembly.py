@@ -16,7 +16,7 @@ from kubeletkit.runtime import ContainerConfig, StartFailure, mounts, rootfs
 from kubeletkit.runtime.records import Files
 from kubeletkit.runtime.sandbox import Sandbox
 from kubeletkit.runtime.security import Privileges, security
-from kubeletkit.runtime.spec import Plan, clean
+from kubeletkit.runtime.spec import Plan, clean, propagates
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,8 @@ class Assembler:
         if rights.privileged:
             own += mounts.host_devices()
         root = rootfs.create(image, files.rootfs, rootless=rootless)
+        if propagates(asked, "slave", "shared"):
+            rootfs.make_mount_point(root)
         others = [*mounts.uncovered(own, asked), *asked, *binds]
         from_image = mounts.uncovered(rootfs.image_mounts(image, root, others), asked)
         defaults = {"PATH": DEFAULT_PATH, "HOSTNAME": sandbox.hostname}

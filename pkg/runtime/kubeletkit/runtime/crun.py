@@ -34,6 +34,7 @@ from kubeletkit.runtime import (
     SandboxConfig,
     StartFailure,
     hierarchy,
+    mounts,
     rootfs,
 )
 from kubeletkit.runtime.assembly import Assembler
@@ -114,6 +115,9 @@ class CrunRuntime(Runtime):
     async def remove_pod_sandbox(self, uid: str) -> None:
         if sandbox := self._sandboxes.get(uid):
             await self._serialized(sandbox, self._remove(sandbox))
+
+    async def create_tmpfs(self, path: Path, size: int) -> None:
+        await self._blocking(mounts.create_tmpfs, path, size)
 
     def list_containers(self, uid: str, name: str) -> list[Container]:
         sandbox = self._sandboxes.get(uid)
@@ -260,11 +264,11 @@ class CrunRuntime(Runtime):
         if cgroup := sandbox.cgroup:
             sandbox.cgroup = None
             await self._clean_up(hierarchy.destroy, cgroup)
-        await self._clean_up(remove_tree, sandbox.in_memory)
+        await self._clean_up(mounts.unmounting, lambda: remove_tree(sandbox.in_memory))
 
     async def _remove(self, sandbox: Sandbox) -> None:
         await self._stop(sandbox)
-        await self._clean_up(sandbox.remove_files)
+        await self._clean_up(mounts.unmounting, sandbox.remove_files)
         self._sandboxes.pop(sandbox.uid, None)
 
     def _close(self) -> None:

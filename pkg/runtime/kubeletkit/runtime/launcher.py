@@ -12,7 +12,14 @@ from pathlib import Path
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.store import CorruptCheckpoint
-from kubeletkit.runtime import Container, ContainerConfig, SandboxConfig, StartFailure, hierarchy
+from kubeletkit.runtime import (
+    Container,
+    ContainerConfig,
+    SandboxConfig,
+    StartFailure,
+    hierarchy,
+    sysctls,
+)
 from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.bundles import Bundle, Live, RuntimeRefusal
 from kubeletkit.runtime.records import Record
@@ -50,6 +57,8 @@ class Launcher:
             if self.cgroups:
                 sandbox.cgroup = self.cgroups.create_pod(config.pod, config.limits)
             sandbox.namespaces.open(config.pod, config.hostname, member)
+            if member is None:
+                sysctls.apply(config.pod, sandbox.namespaces.for_spec())
         except (CgroupError, CorruptCheckpoint, OSError) as error:
             message = f"Failed to create pod sandbox: {error}"
             raise StartFailure("FailedCreatePodSandBox", message) from error

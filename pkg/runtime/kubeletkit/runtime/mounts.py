@@ -1,11 +1,13 @@
 """What is mounted in a container: host paths, device files and its own cgroup. These block."""
 
+import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kubeletkit.internal import linux
 from kubeletkit.internal.cdi import DeviceNode, Mount
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.runtime import StartFailure
@@ -24,6 +26,33 @@ def create_sources(mounts: Sequence[Mount]) -> None:
     for mount in mounts:
         if not os.path.lexists(mount.host_path):
             os.makedirs(mount.host_path, 0o755, exist_ok=True)
+
+
+def create_tmpfs(path: Path, size: int) -> None:
+    """A directory that exists is left alone: it was made before the node restarted."""
+    if not path.exists():
+        path.mkdir(parents=True)
+        try:
+            linux.mount(path, "tmpfs", "tmpfs", options=f"size={size}")
+        except OSError:
+            path.rmdir()
+            raise
+
+
+def unmounting(remove: Callable[[], None]) -> None:
+    """Repeat `remove`, which deletes a tree, and detach each mount that stops it.
+
+    Those are memory volumes, and what containers have left mounted in a Bidirectional volume.
+    """
+    while True:
+        try:
+            return remove()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            # Or else the unmounting would spread to the mounts that these are copies of.
+            linux.mount(error.filename, flags=linux.Mount.PRIVATE | linux.Mount.RECURSIVE)
+            linux.unmount(error.filename)
 
 
 def uncovered(ours: Sequence[Mount], asked: Sequence[Mount]) -> list[Mount]:

@@ -40,8 +40,14 @@ def create(image: Image, directory: Path, *, rootless: bool) -> Path:
     return root
 
 
+def make_mount_point(root: Path) -> None:
+    """crun makes the mount that holds a root private, which would cut off the volumes on it."""
+    if not os.path.ismount(root):
+        linux.mount(root, root, flags=linux.Mount.BIND)
+
+
 def remove(directory: Path) -> None:
-    if os.path.ismount(directory / "root"):
+    with suppress(OSError):  # It is not always a mount.
         linux.unmount(directory / "root")
     remove_tree(directory)
 

@@ -66,7 +66,7 @@ def oci_spec(plan: Plan) -> Json:
                 for kind, path in {"mount": None, **plan.namespaces}.items()
             ],
             "devices": [_device(device) for device in plan.devices],
-            "rootfsPropagation": "rslave",
+            "rootfsPropagation": "rshared" if propagates(plan.mounts, "shared") else "rslave",
             "maskedPaths": [*_MASKED] if plan.security.masked_proc else [],
             "readonlyPaths": [*_READ_ONLY] if plan.security.masked_proc else [],
         },
@@ -76,6 +76,17 @@ def oci_spec(plan: Plan) -> Json:
 def clean(path: str) -> str:
     """A container's path, absolute and with no `..`."""
     return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def propagates(mounts: Sequence[Mount], *modes: str) -> bool:
+    """Whether one of them is in one of these modes, such as `shared`, recursively or not."""
+    return any(mode in m.options or f"r{mode}" in m.options for m in mounts for mode in modes)
+
+
+def _options(mount: Mount) -> list[str]:
+    """A bind follows the node's later mounts only if it asks to."""
+    chosen = propagates([mount], "private", "slave", "shared", "unbindable")
+    return [*mount.options, *["rprivate"] * (mount.type in (None, "bind") and not chosen)]
 
 
 def _process(plan: Plan) -> Json:
@@ -103,7 +114,7 @@ def _mounts(plan: Plan) -> list[Json]:
             "destination": path,
             "source": mount.host_path,
             "type": mount.type or "bind",
-            "options": [*mount.options],
+            "options": _options(mount),
         }
         for path, mount in sorted(by_path.items(), key=lambda item: item[0].count("/"))
     ]

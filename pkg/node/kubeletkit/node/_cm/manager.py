@@ -38,6 +38,7 @@ from kubeletkit.machine.topology_manager import TopologyManager
 from kubeletkit.node._cm.cpus import Cpus
 from kubeletkit.node._cm.devices import Claims, Devices
 from kubeletkit.node._cm.resource_manager import ResourceManager
+from kubeletkit.node._sysctls import admit_sysctls
 from kubeletkit.node.config import KubeletConfig
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.resize.kubelet import Resizer
@@ -65,6 +66,7 @@ class ContainerManager:
     ) -> None:
         self._paths = paths
         self._gates = config.feature_gates
+        self._unsafe_sysctls = config.allowed_unsafe_sysctls
         self._node_allocatable = allocatable
         self._advertised = advertised
         self._runtime = runtime
@@ -119,6 +121,7 @@ class ContainerManager:
         `running` names its containers that outlived a restart of the node. After a rejection,
         `release` the pod once those have stopped. After an `ApiError`, try again.
         """
+        admit_sysctls(pod, self._unsafe_sysctls)
         sized = self.allocated(pod)
         if has_pod_level(sized) and not self._gates["PodLevelResources"]:
             raise Rejection(

@@ -21,6 +21,8 @@ def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
         on_disk=deps.root / "pods" / uid(pod),
         in_memory=deps.runtime_dir / "pods" / uid(pod),
         fs_group=None if deps.runtime.rootless else fs_group,
+        memory_limit=deps.container_manager.pod_limits(pod).memory,
+        create_tmpfs=deps.runtime.create_tmpfs,
         node=deps.node,
         client=deps.client,
         objects=deps.objects,

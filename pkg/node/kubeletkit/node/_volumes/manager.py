@@ -19,6 +19,8 @@ from kubeletkit.runtime import StartFailure
 
 log = logging.getLogger(__name__)
 
+_PROPAGATIONS = {"None": "rprivate", "HostToContainer": "rslave", "Bidirectional": "rshared"}
+
 
 class VolumeManager:
     def __init__(self, host: VolumeHost, tasks: Tasks) -> None:
@@ -60,7 +62,8 @@ class VolumeManager:
                     f'"{container["name"]}": {sub_path!r} is outside of the volume'
                 )
             access = "ro" if mount.get("readOnly") or self._volumes[name].read_only else "rw"
-            found.append(Mount(str(source), mount["mountPath"], ("rbind", access)))
+            options = ("rbind", access, _PROPAGATIONS[mount.get("mountPropagation") or "None"])
+            found.append(Mount(str(source), mount["mountPath"], options))
         return found
 
     async def _set_up(self) -> None:

@@ -4,13 +4,13 @@ import asyncio
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, Quantity
 from kubeletkit.internal import model
 from kubeletkit.internal.kube import Client, url
 from kubeletkit.internal.model import Json
@@ -41,6 +41,9 @@ class VolumeHost:
     in_memory: Path
     """Goes when the pod stops."""
     fs_group: int | None
+    memory_limit: int | None
+    """That of the whole pod, in bytes."""
+    create_tmpfs: Callable[[Path, int], Awaitable[None]]
     node: NodeInfo
     client: Client
     objects: ObjectCache
@@ -88,13 +91,20 @@ class Volume:
 
 class EmptyDir(Volume):
     async def set_up(self) -> Path:
-        path: Path = self.host.on_disk / "volumes/kubernetes.io~empty-dir" / self.spec["name"]
-        if (self.spec.get("emptyDir") or {}).get("medium"):
-            path = self.host.in_memory / "volumes" / self.spec["name"]
-        await asyncio.to_thread(path.mkdir, parents=True, exist_ok=True)
-        if self.host.fs_group is not None:
-            os.chown(path, -1, self.host.fs_group)
-        path.chmod(0o777 if self.host.fs_group is None else 0o2777)
+        host, source = self.host, self.spec.get("emptyDir") or {}
+        path: Path = host.on_disk / "volumes/kubernetes.io~empty-dir" / self.spec["name"]
+        mode = 0o777
+        if source.get("medium"):
+            path, mode = host.in_memory / "volumes" / self.spec["name"], mode | stat.S_ISVTX
+            asked = Quantity(source.get("sizeLimit") or 0).value
+            bounds = (asked, host.memory_limit, host.node.allocatable["memory"].value)
+            await host.create_tmpfs(path, min(filter(None, bounds)))
+        else:
+            await asyncio.to_thread(path.mkdir, parents=True, exist_ok=True)
+        if host.fs_group is not None:
+            os.chown(path, -1, host.fs_group)
+            mode |= stat.S_ISGID
+        path.chmod(mode)
         return path
 
 

@@ -13,12 +13,13 @@ from kubeletkit.node.config._gates import DEFAULTS, read_gates
 from kubeletkit.node.config._settings import KubeletConfig
 from kubeletkit.node.config._unused import UNUSED_KEYS, check_unused
 from kubeletkit.node.config._values import amount, not_implemented, threshold
+from kubeletkit.runtime import sysctls
 
 _USED_KEYS = """
     apiVersion kind featureGates address port tlsCertFile tlsPrivateKeyFile authentication
     cgroupRoot crashLoopBackOff maxPods podsPerCore kubeReserved
     systemReserved evictionHard cpuManagerPolicy cpuManagerPolicyOptions reservedSystemCPUs
-    topologyManagerPolicy topologyManagerScope topologyManagerPolicyOptions
+    topologyManagerPolicy topologyManagerScope topologyManagerPolicyOptions allowedUnsafeSysctls
 """
 _EVICTION_SIGNALS = """
     memory.available allocatableMemory.available pid.available nodefs.available nodefs.inodesFree
@@ -83,6 +84,7 @@ def parse_config(
         client_ca_file=file(x509, "clientCAFile"),
         cgroup_root=fields.parsed("cgroupRoot", _cgroup_path, "") or None,
         max_container_restart_period=_restart_period(fields.section("crashLoopBackOff")),
+        allowed_unsafe_sysctls=_unsafe_sysctls(fields),
         max_pods=_count(fields, "maxPods") or _DEFAULT.max_pods,
         pods_per_core=_count(fields, "podsPerCore"),
         kube_reserved=_reservation(fields.section("kubeReserved")),
@@ -107,6 +109,15 @@ def _count(fields: Fields, key: str, most: int = _MAX_INT32) -> int:
     if not 0 <= count <= most:
         raise fields.error(key, f"expected a number from 0 to {most}, got {count}")
     return count
+
+
+def _unsafe_sysctls(fields: Fields) -> tuple[str, ...]:
+    patterns = tuple(map(sysctls.dotted, fields.get("allowedUnsafeSysctls", list[str], ())))
+    for pattern in patterns:
+        if not sysctls.namespace_of(pattern):
+            why = f'the sysctls "{pattern}" are not known to be namespaced'
+            raise fields.error("allowedUnsafeSysctls", why)
+    return patterns
 
 
 def _address(text: str) -> str:

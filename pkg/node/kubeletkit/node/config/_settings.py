@@ -23,3 +23,4 @@ class KubeletConfig(ResourceConfig):
 
     cgroup_root: str | None = None
     max_container_restart_period: float = 300.0
+    allowed_unsafe_sysctls: tuple[str, ...] = ()

@@ -41,7 +41,6 @@ _IGNORED: dict[Any, str] = {
     """,
     list[str]: """
         tlsCipherSuites tlsCurvePreferences preloadedImagesVerificationAllowlist clusterDNS
-        allowedUnsafeSysctls
     """,
     dict: """
         staticPodURLHeader authorization evictionSoft evictionSoftGracePeriod
