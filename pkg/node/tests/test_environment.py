@@ -131,11 +131,10 @@ def test_each_ignored_field_gets_a_sentence():
         securityContext={"seccompProfile": {"type": "RuntimeDefault"}},
         volumes=[{"name": "v", "csi": {}}],
         hostnameOverride="other",
-        subdomain="peers",
+        fieldOfALaterRelease="on",
     )
     assert unsupported(subject) == [
-        "The built-in node ignores spec.hostnameOverride",
-        "The built-in node ignores spec.subdomain",
+        "The built-in node ignores spec.fieldOfALaterRelease",
         "The built-in node ignores spec.securityContext.seccompProfile",
         'The built-in node ignores volumeDevices of container "c"',
         'The built-in node ignores lifecycle.stopSignal of container "c"',

@@ -1,23 +1,45 @@
-"""The parts of a pod that the built-in node ignores. No I/O."""
+"""The parts of a pod that the built-in node ignores. No I/O.
+
+It lists the fields that it honours or that are no node's business, so that a field which a later
+Kubernetes adds is reported too.
+"""
 
 from collections.abc import Iterator
 
 from kubeletkit.internal.model import Json, all_containers, ephemeral_containers
 from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS
 
-_PROJECTIONS = {"configMap", "secret", "downwardAPI", "serviceAccountToken"}
-_POD_FIELDS = (
-    *("dnsConfig", "hostnameOverride"),
-    *("runtimeClassName", "setHostnameAsFQDN", "subdomain"),
-)
-_PROFILES = ("seccompProfile", "appArmorProfile")
+_POD = """
+    activeDeadlineSeconds affinity automountServiceAccountToken containers dnsPolicy
+    enableServiceLinks ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers
+    hostname hostnameOverride imagePullSecrets initContainers nodeName nodeSelector os overhead
+    preemptionPolicy priority priorityClassName readinessGates resourceClaims resources
+    restartPolicy schedulerName schedulingGates schedulingGroup securityContext serviceAccount
+    serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
+    terminationGracePeriodSeconds tolerations topologySpreadConstraints volumes workloadRef
+"""
+_CONTAINER = """
+    args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports
+    readinessProbe resizePolicy resources restartPolicy securityContext startupProbe stdin
+    stdinOnce targetContainerName terminationMessagePath terminationMessagePolicy tty volumeMounts
+    workingDir
+"""
+_SECURITY_CONTEXT = """
+    allowPrivilegeEscalation capabilities fsGroup fsGroupChangePolicy privileged procMount
+    readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy supplementalGroups
+    supplementalGroupsPolicy sysctls windowsOptions
+"""
+_MOUNT = "mountPath mountPropagation name readOnly subPath subPathExpr"
+_VALUE_FROM = "configMapKeyRef fieldRef resourceFieldRef secretKeyRef"
+_PROJECTION = "configMap downwardAPI secret serviceAccountToken"
+_SWITCHED_OFF = ("Disabled", {"type": "Unconfined"})
 
 
 def unsupported(pod: Json) -> list[str]:
     """One sentence for each field that is set and has no effect."""
     found = [*_of_pod(pod["spec"])]
     for container in all_containers(pod) + ephemeral_containers(pod):
-        fields = _of(container, pod["spec"].get("hostNetwork", False))
+        fields = dict.fromkeys(_of(container, pod["spec"].get("hostNetwork", False)))
         found += (f'{field} of container "{container["name"]}"' for field in fields)
     sentences = [f"The built-in node ignores {field}" for field in found]
     for volume in pod["spec"].get("volumes") or ():
@@ -29,44 +51,42 @@ def unsupported(pod: Json) -> list[str]:
 
 
 def _of_pod(spec: Json) -> Iterator[str]:
-    yield from (f"spec.{field}" for field in _POD_FIELDS if spec.get(field))
+    yield from _others(spec, _POD, "spec.")
     if spec.get("hostUsers") is False:
         yield "spec.hostUsers"
-    yield from (f"spec.{field}" for field in _of_context(spec))
+    yield from _others(spec.get("securityContext"), _SECURITY_CONTEXT, "spec.securityContext.")
     for volume in spec.get("volumes") or ():
-        if (volume.get("emptyDir") or {}).get("sizeLimit"):
-            yield f'sizeLimit of volume "{volume["name"]}"'
-        for source in (volume.get("projected") or {}).get("sources") or ():
-            for kind in sorted(source.keys() - _PROJECTIONS):
-                yield f'{kind} of volume "{volume["name"]}"'
+        yield from (f'{field} of volume "{volume["name"]}"' for field in _of_volume(volume))
+
+
+def _of_volume(volume: Json) -> Iterator[str]:
+    empty_dir = volume.get("emptyDir") or {}
+    yield from _others(empty_dir, "medium sizeLimit")
+    if empty_dir.get("medium", "").startswith("HugePages"):
+        yield "medium"
+    for source in (volume.get("projected") or {}).get("sources") or ():
+        yield from _others(source, _PROJECTION)
 
 
 def _of(container: Json, host_network: bool) -> Iterator[str]:
-    if container.get("volumeDevices"):
-        yield "volumeDevices"
-    if "stopSignal" in (container.get("lifecycle") or ()):
-        yield "lifecycle.stopSignal"
-    yield from _of_context(container)
-    if container.get("restartPolicyRules"):
-        yield "restartPolicyRules"
+    yield from _others(container, _CONTAINER)
+    yield from _others(container.get("lifecycle"), "postStart preStop", "lifecycle.")
+    yield from _others(container.get("securityContext"), _SECURITY_CONTEXT, "securityContext.")
     # The API server fills in hostPort on the host's network, where it is true already.
     if not host_network and any(port.get("hostPort") for port in container.get("ports") or ()):
         yield "ports.hostPort"
-    mounts = container.get("volumeMounts") or ()
-    if any(mount.get("mountPropagation", "None") != "None" for mount in mounts):
-        yield "mountPropagation"
-    if any(mount.get("recursiveReadOnly", "Disabled") != "Disabled" for mount in mounts):
-        yield "recursiveReadOnly"
-    if any("fileKeyRef" in (var.get("valueFrom") or ()) for var in container.get("env") or ()):
-        yield "env.valueFrom.fileKeyRef"
+    for mount in container.get("volumeMounts") or ():
+        yield from _others(mount, _MOUNT)
+    for variable in container.get("env") or ():
+        yield from _others(variable.get("valueFrom"), _VALUE_FROM, "env.valueFrom.")
     for resource in (container.get("resources") or {}).get("limits") or ():
         if resource == "ephemeral-storage" or resource.startswith("hugepages-"):
             yield f"the {resource} limit"
 
 
-def _of_context(holder: Json) -> Iterator[str]:
-    context = holder.get("securityContext") or {}
-    for field in _PROFILES:
-        if (context.get(field) or {}).get("type", "Unconfined") != "Unconfined":
-            yield f"securityContext.{field}"
-    yield from (f"securityContext.{f}" for f in ("seLinuxOptions", "sysctls") if context.get(f))
+def _others(holder: Json | None, known: str, prefix: str = "") -> Iterator[str]:
+    """The fields of `holder` that ask for something and are not among the words of `known`."""
+    names = known.split()
+    for field, value in (holder or {}).items():
+        if field not in names and value and value not in _SWITCHED_OFF:
+            yield prefix + field
