@@ -10,12 +10,13 @@ from kubeletkit.internal.tasks.program import run_until_terminated
 from tools.qa.parity.differences import INTENDED
 from tools.qa.parity.rounds import Run
 from tools.qa.parity.subject import Subject
-from tools.qa.parity.subjects import claims, devices, pod_resources, resizes
+from tools.qa.parity.subjects import claims, devices, pod_resources, probes, resizes
 
 _SUBJECTS: dict[str, type[Subject]] = {
     "claims": claims.Claims,
     "devices": devices.Devices,
     "pod_resources": pod_resources.PodResources,
+    "probes": probes.Probes,
     "resizes": resizes.Resizes,
 }
 
