@@ -69,10 +69,19 @@ async def test_a_failed_probe_ends_a_pod_that_never_restarts(node, commands):
     node.runtime.stubborn.add("main")
     await node.run("p", container(livenessProbe=probe("alive")), restartPolicy="Never")
     await commands.answer("alive", 1)
-    assert await node.event("p", "Killing") == "Container main failed liveness probe"
+    assert await node.event("p", "Killing") == "Stopping container main"
     node.runtime.exit("p", "main", 137)
     await node.phase("p", "Failed")
     assert node.runtime.started == ["main"]
+
+
+async def test_a_failed_probe_spares_the_other_containers(node, commands):
+    probed = container(livenessProbe=probe("alive"))
+    await node.run("p", probed, container("other"), restartPolicy="Never")
+    await commands.answer("alive", 1)
+    assert await node.event("p", "Killing") == "Container main failed liveness probe"
+    await until(lambda: "terminated" in node.main("p")["state"])
+    assert (node.runtime.running("p"), node.status("p")["phase"]) == ({"other"}, "Running")
 
 
 async def test_kills_back_off_from_the_third_unless_the_run_outlasted_the_wait(node, commands):

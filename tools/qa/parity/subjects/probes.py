@@ -99,7 +99,9 @@ class Probes(Subject):
 
     def _fail_probe(self, name: str, policy: str, random: Random) -> Operation:
         """The probe fails only in the first run, which exits with 0 when it is told to stop."""
-        kind, how = random.choice(["liveness", "startup"]), random.choice(["exit 1", "sleep 60"])
+        kind = random.choice(["liveness", "startup"])
+        # Without `exec`, containerd would wait for the shell's child in spite of the time-out.
+        how = random.choice(["exit 1", "exec sleep 60"])
         check = _shell(f"test -e /shared/killed || {{ echo unwell; {how}; }}")
         main = container(
             "main",

@@ -11,10 +11,10 @@ so a Ready pod stays Ready until a probe says otherwise.
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from kubeletkit.internal.model import Json, init_containers
+from kubeletkit.internal.model import Json, app_containers, init_containers
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.node._pods import lifecycle, prober
 from kubeletkit.node._pods.containers import RunningContainer
@@ -129,13 +129,16 @@ class ProbeManager:
         spec, pod = container.spec, container.pod
         self.failed[spec["name"]] = container.run.id
         message = f"Container {spec['name']} failed {kind} probe"
+        grace = spec[f"{kind}Probe"].get("terminationGracePeriodSeconds")
         if spec in init_containers(pod):
             message = f"Init container {spec['name']} failed {kind} probe"
         elif lifecycle.restart_policy(pod, spec) != "Never":
             # Under OnFailure too, though it may exit with 0 when it is asked to stop.
             self._deps.boot.mark_replaced(container.run.id)
             message += ", will be restarted"
-        grace = spec[f"{kind}Probe"].get("terminationGracePeriodSeconds")
+        elif not any(other.running for other in _other_apps(container)):
+            # With nothing left to run, a kubelet stops the pod, in the pod's own grace period.
+            message, grace = f"Stopping container {spec['name']}", None
         await self._kill(container, message, grace)
 
     async def _kill(
@@ -143,6 +146,12 @@ class ProbeManager:
     ) -> None:
         seconds = grace or lifecycle.grace_period(container.pod)
         await self._stopper.stop(container, message, asyncio.get_running_loop().time() + seconds)
+
+
+def _other_apps(container: RunningContainer) -> Iterator[Container]:
+    for spec in app_containers(container.pod):
+        if spec["name"] != container.run.name:
+            yield from container.deps.runtime.list_containers(container.run.pod_uid, spec["name"])
 
 
 async def _first(container: RunningContainer, kind: str, wanted: Collection[bool]) -> bool:
