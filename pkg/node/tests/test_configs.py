@@ -1,14 +1,12 @@
 import asyncio
 from types import SimpleNamespace
 
-import pytest
-
 from kubeletkit.core import Quantity
 from kubeletkit.images.store import Image
 from kubeletkit.internal.cdi import ContainerEdits
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._pods.configs import container_config
-from kubeletkit.runtime import RunContainerOptions, StartFailure
+from kubeletkit.runtime import RunContainerOptions
 
 
 async def resolve(container, plugin_env=None):
@@ -23,12 +21,12 @@ async def resolve(container, plugin_env=None):
     deps = SimpleNamespace(
         services=SimpleNamespace(synced=synced, objects={}),
         container_manager=SimpleNamespace(run_options=run_options, allocated=lambda pod: pod),
-        images={"app": Image("app", "id", None, cmd=("sh",))},
         node=NodeInfo("n", "10.0.0.1", 1, "b", {"memory": Quantity(1000)}, {}, True),
         api_server=("192.0.2.1", 6443),
     )
     pod = {"metadata": {}, "spec": {"containers": [{"name": "c", "image": "app", **container}]}}
-    return await container_config(deps, pod, "c", SimpleNamespace(mounts=mounts))
+    image = Image("app", "id", None, cmd=("sh",))
+    return await container_config(deps, pod, "c", image, SimpleNamespace(mounts=mounts))
 
 
 async def test_the_pods_variables_win_over_a_plugins_and_both_expand_in_the_command():
@@ -36,9 +34,3 @@ async def test_the_pods_variables_win_over_a_plugins_and_both_expand_in_the_comm
     config = await resolve(container, {"A": "plugin", "B": "plugin"})
     assert config.args == ["plugin", "pod"]
     assert (config.env["A"], config.env["B"]) == ("plugin", "pod")
-
-
-async def test_an_image_that_was_not_loaded_is_named():
-    with pytest.raises(StartFailure, match='"other" is not present') as failure:
-        await resolve({"image": "other"})
-    assert failure.value.reason == "ErrImageNeverPull"

@@ -1,1 +1,1 @@
-"""The image store, for both kinds of node: the host image, and those loaded from archives."""
+"""Images, for both kinds of node: the host image, those loaded from archives, and pulled ones."""

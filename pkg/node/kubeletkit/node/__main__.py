@@ -23,6 +23,7 @@ def main() -> None:
     add("--hostname-override", dest="name", required=True, help="the Node's name")
     add("--node-ip", dest="ip", required=True, help="the address that the Node advertises")
     add("--image-dir", type=Path, required=True)
+    add("--pull-socket", type=Path, help="where to ask for images; without it, none is pulled")
     add("--programs", type=Path, required=True, help="the folder that holds crun and conmon")
     add("--machine", metavar="SOCKETSxCORESxTHREADS", help="hardware to simulate")
     add("--root-dir", type=Path, default=Path("/var/lib/kubelet"))

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
-from kubeletkit.images.store import ImageStore
 from kubeletkit.internal.kube import ApiError, Client, Events, Informer, connect, url
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.machine import hardware
@@ -19,6 +18,7 @@ from kubeletkit.machine.config import allocatable, capacity
 from kubeletkit.node import _server
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
+from kubeletkit.node._images import NodeImages
 from kubeletkit.node._lease import renew_lease
 from kubeletkit.node._node_status import NodeInfo, NodeStatusManager, declared_features
 from kubeletkit.node._pods.dependencies import Dependencies, Wakeups
@@ -43,6 +43,7 @@ class NodeOptions:
     machine: str | None
     root_dir: Path
     runtime_dir: Path
+    pull_socket: Path | None = None
 
 
 @contextlib.asynccontextmanager
@@ -59,7 +60,7 @@ async def running_node(
     storage = shutil.disk_usage(paths.root).total
     for_pods = allocatable(machine, config, storage)
     root, runtime_dir = paths.root.absolute(), options.runtime_dir.absolute()
-    images = ImageStore(options.image_dir.absolute())
+    images = NodeImages(options.image_dir.absolute(), options.pull_socket)
     wakeups = Wakeups()
 
     async with contextlib.AsyncExitStack() as stack:
@@ -98,7 +99,7 @@ async def running_node(
             wake=wakeups.wake,
         )
         boot = Boot(options.runtime_dir)
-        images.add_host_image()
+        images.loaded.add_host_image()
         await _await_api_server(client, options.name)
         await enter(runtime)
         had_checkpoint = await enter(manager.serve_plugins())

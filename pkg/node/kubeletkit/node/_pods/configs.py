@@ -1,7 +1,8 @@
-"""Resolves a pod's spec into what the runtime takes: image, variables, command and mounts."""
+"""Resolves a pod's spec into what the runtime takes: variables, command and mounts."""
 
 import asyncio
 
+from kubeletkit.images.store import Image
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, all_containers, ephemeral_containers, namespace, uid
 from kubeletkit.node import _environment
@@ -37,19 +38,12 @@ def sandbox_config(deps: Dependencies, pod: Json) -> SandboxConfig:
 
 
 async def container_config(
-    deps: Dependencies, pod: Json, name: str, volumes: VolumeManager
+    deps: Dependencies, pod: Json, name: str, image: Image, volumes: VolumeManager
 ) -> ContainerConfig:
     """Call it right before each start, since device plugins are told. Raises `StartFailure`."""
     options = await deps.container_manager.run_options(pod, find_container(pod, name))
     pod = deps.container_manager.allocated(pod)
     container = find_container(pod, name)
-    image = deps.images.get(container["image"])
-    if image is None:
-        raise StartFailure(
-            "ErrImageNeverPull",
-            f'Container image "{container["image"]}" is not present, and the built-in node '
-            "pulls no images: add it with `kubeletkit cluster load`",
-        )
     objects = {
         (kind, key): await deps.client.find(url(f"{kind}s", namespace(pod), key))
         for kind, key in _environment.referenced_objects(container)

@@ -5,11 +5,11 @@ from datetime import timedelta
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from kubeletkit.images.store import ImageStore
 from kubeletkit.internal.kube import Client, Events, Informer
 from kubeletkit.internal.tasks import Signal, Tasks
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
+from kubeletkit.node._images import NodeImages
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.runtime import Runtime
@@ -43,7 +43,7 @@ class Dependencies:
     boot: Boot
     wakeups: Wakeups
     node: NodeInfo
-    images: ImageStore
+    images: NodeImages
     objects: ObjectCache
     services: Informer
     tasks: Tasks

@@ -7,10 +7,12 @@ and why a container waits. Every start passes through `_start`, and every stop t
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from kubeletkit.core import KubeletKitError
+from kubeletkit.images.store import Image
 from kubeletkit.internal.model import (
     Json,
     all_containers,
@@ -21,6 +23,7 @@ from kubeletkit.internal.model import (
 )
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.internal.text import format_duration
+from kubeletkit.node._images import PodImages
 from kubeletkit.node._pods import configs, lifecycle
 from kubeletkit.node._pods.containers import RunningContainer, field_path
 from kubeletkit.node._pods.dependencies import Dependencies
@@ -49,6 +52,8 @@ class RuntimeManager:
         self._volumes: VolumeManager | None = None
         self.prepared = False
         self.waiting: dict[str, Waiting] = {}
+        wake = functools.partial(deps.wakeups.wake, uid(pod))
+        self._images = PodImages(deps.images, deps.client, deps.tasks, wake)
         self._stopper = Stopper(deps.tasks)
         adopted = History(self._runs(pod), deps.boot.began).running.values()
         self._probes = ProbeManager(deps, pod, adopted, self._stopper, changed)
@@ -92,7 +97,11 @@ class RuntimeManager:
             tried.add(due[0]["name"])
             if delay := self._back_off(pod, due[0]):
                 delays.append(delay)
-            elif not await self._start(pod, due[0]):
+            elif not (image := await self._image(pod, due[0])):
+                healthy = False  # Loading an image wakes nobody, so look again.
+                if self._images.is_pulling(due[0]["name"]):
+                    break  # Containers start in order.
+            elif not deleted() and not await self._start(pod, due[0], image):
                 healthy = False
         if healthy:
             self._retries.reset()
@@ -102,6 +111,7 @@ class RuntimeManager:
 
     async def stop(self, pod: Json, since: float) -> None:
         """Stop all, within the pod's grace period counted from `since` on the loop's clock."""
+        self._images.close()
         self._probes.terminating()
         if not self.prepared:  # Hooks and probes need the network of a pod that was adopted.
             with contextlib.suppress(KubeletKitError, OSError):
@@ -119,6 +129,7 @@ class RuntimeManager:
             await asyncio.gather(*map(tasks.spawn, stops))
 
     async def stop_sandbox(self, pod: Json) -> None:
+        self._images.close()
         if self._volumes:
             self._volumes.tear_down()
         await self._runtime.stop_pod_sandbox(uid(pod))
@@ -223,20 +234,28 @@ class RuntimeManager:
     def _allocated(self, pod: Json, container: Json) -> Json:
         return configs.find_container(self._cm.allocated(pod), container["name"])
 
-    async def _start(self, pod: Json, container: Json) -> bool:
+    async def _image(self, pod: Json, container: Json) -> Image | None:
+        emit = functools.partial(self._event, pod, container["name"])
+        try:
+            return await self._images.ensure(pod, container, emit)
+        except StartFailure as error:
+            self.waiting[container["name"]] = Waiting(error.reason, str(error))
+            return None
+
+    async def _start(self, pod: Json, container: Json, image: Image) -> bool:
         key = container["name"]
         previous = self.history(pod).last(container)
         assert self._volumes is not None
         try:
-            config = await configs.container_config(self._deps, pod, key, self._volumes)
+            config = await configs.container_config(self._deps, pod, key, image, self._volumes)
             run = await self._runtime.start_container(config)
         except (KubeletKitError, OSError) as error:
             reason = error.reason if isinstance(error, StartFailure) else _CONFIG_ERROR
             self.waiting[key] = Waiting(reason, str(error))
-            event = reason if reason == "ErrImageNeverPull" else "Failed"
-            self._event(pod, key, "Warning", event, f"Error: {error}")
+            self._event(pod, key, "Warning", "Failed", f"Error: {error}")
             return False
         self.waiting.pop(key, None)
+        self._images.release(key)
         self._cm.started(pod, key)
         self._sync_probes(pod)
         if previous and self._counts_as_crash(previous):
