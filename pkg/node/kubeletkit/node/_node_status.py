@@ -24,9 +24,9 @@ _FEATURES = (
 )
 
 _PRESSURES = {
-    "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node never evicts pods"),
-    "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node never evicts pods"),
-    "PIDPressure": ("False", "KubeletHasSufficientPID", "this node never evicts pods"),
+    "MemoryPressure": ("False", "KubeletHasSufficientMemory", "this node does not measure it"),
+    "DiskPressure": ("False", "KubeletHasNoDiskPressure", "this node does not measure it"),
+    "PIDPressure": ("False", "KubeletHasSufficientPID", "this node does not measure it"),
 }
 
 

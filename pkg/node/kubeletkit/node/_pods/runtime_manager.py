@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.images.store import Image
 from kubeletkit.internal.model import (
     Json,
@@ -57,6 +57,10 @@ class RuntimeManager:
         self._stopper = Stopper(deps.tasks)
         adopted = History(self._runs(pod), deps.boot.began).running.values()
         self._probes = ProbeManager(deps, pod, adopted, self._stopper, changed)
+
+    @property
+    def eviction(self) -> Rejection | None:
+        return self._volumes.eviction if self._volumes else None
 
     def history(self, pod: Json) -> History:
         runs = self._runs(pod)

@@ -142,6 +142,10 @@ class PodWorker:
                     self.pod, "Normal", self._failure.reason, self._failure.message
                 )
                 return
+            if eviction := self._runtime_manager.eviction:
+                self._failure = eviction
+                self._deps.events.emit(self.pod, "Warning", eviction.reason, eviction.message)
+                return
             slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._status_manager.soon)
             try:
                 delay = await self._runtime_manager.sync(self.pod, self._is_deleted)

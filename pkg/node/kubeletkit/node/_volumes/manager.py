@@ -5,16 +5,17 @@ import logging
 import os
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from kubeletkit.core import KubeletKitError
+from kubeletkit.core import KubeletKitError, Quantity, Rejection
 from kubeletkit.internal import model
 from kubeletkit.internal.cdi import Mount
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.node._environment import expand
 from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS, EmptyDir, VolumeHost
+from kubeletkit.node._volumes.usage import wait_for_excess
 from kubeletkit.runtime import StartFailure
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class VolumeManager:
         self._host = host
         self._tasks = tasks
         self._ready = False
+        self.eviction: Rejection | None = None
+        """Set, and the pod woken, once a volume has outgrown its limit."""
         self._paths: dict[str, Path] = {}
         self._volumes = {}
         for spec in host.pod["spec"].get("volumes") or ():
@@ -41,6 +44,9 @@ class VolumeManager:
         if not self._ready:
             await self._set_up()
             self._host.teardown.callback(self._tasks.spawn(self._keep_current()).cancel)
+            if limits := self._disk_limits():
+                watching = self._tasks.spawn(self._watch_usage(limits, self._host.wake))
+                self._host.teardown.callback(watching.cancel)
             self._host.wake = lambda: None  # The worker has stopped waiting for them.
             self._ready = True
 
@@ -74,6 +80,18 @@ class VolumeManager:
             except (KubeletKitError, OSError, ValueError) as error:
                 message = f'MountVolume.SetUp failed for volume "{name}" : {error}'
                 raise StartFailure("FailedMount", message) from error
+
+    def _disk_limits(self) -> dict[Path, Quantity]:
+        sources = {self._paths[n]: v.spec.get("emptyDir") or {} for n, v in self._volumes.items()}
+        return {
+            path: limit
+            for path, source in sources.items()
+            if not source.get("medium") and (limit := Quantity(source.get("sizeLimit") or 0))
+        }
+
+    async def _watch_usage(self, limits: dict[Path, Quantity], wake: Callable[[], None]) -> None:
+        self.eviction = await wait_for_excess(limits)
+        wake()
 
     async def _keep_current(self) -> None:
         """After a failure the files stay as they were."""
