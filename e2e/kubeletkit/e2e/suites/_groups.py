@@ -3,8 +3,7 @@
 from typing import Self
 
 from kubeletkit.e2e.harness import Case, eventually, pod
-from kubeletkit.e2e.suites.drivers import API as CLAIMS_API
-from kubeletkit.e2e.suites.drivers import manifest, using
+from kubeletkit.e2e.suites.drivers import manifest, served_api, using
 from kubeletkit.internal.model import Json, name, uid
 
 API = "scheduling.k8s.io/v1beta1"
@@ -75,7 +74,7 @@ class Group:
         """With the gates off, nothing would free the group or its claim."""
         await switch(self._case, group_claims=True)
         await self.delete()
-        claims = await self._case.watch("resourceclaims", CLAIMS_API)
+        claims = await self._case.watch("resourceclaims", await served_api(self._case.node))
         await claims.until(
             lambda now: all(
                 self.reservation not in claim["status"].get("reservedFor", ())

@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from kubeletkit.e2e.harness import Case, container, needs, pod, python_pod
 from kubeletkit.e2e.harness.api import url
+from kubeletkit.e2e.harness.node import Node
 from kubeletkit.e2e.harness.waiting import Objects, Watched
 from kubeletkit.internal.model import Json
 
 API = "resource.k8s.io/v1"
-NEEDS = [needs.api(API)]
+_BETA_API = "resource.k8s.io/v1beta2"  # The same fields, in Kubernetes 1.33.
 
 _RULES = [
     {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
@@ -23,16 +24,31 @@ _RULES = [
 ]
 
 
+async def served_api(node: Node) -> str:
+    server, _ = await node.features()
+    return API if "DRAv1" in server else _BETA_API
+
+
+async def _is_served(node: Node) -> str | None:
+    return await needs.api(await served_api(node))(node)
+
+
+NEEDS = [_is_served, needs.feature("DynamicResourceAllocation")]
+
+
 class SampleDriver:
     """A driver that only this case uses, with a DeviceClass of the same name.
 
     Its devices are `dev-0`, `dev-1` and so on. `claims` and `slices` are under a watch.
     """
 
-    def __init__(self, case: Case, name: str, count: int, claims: Watched, slices: Watched) -> None:
+    def __init__(
+        self, case: Case, name: str, count: int, api: str, claims: Watched, slices: Watched
+    ) -> None:
         self.case = case
         self.name = name
         self.count = count
+        self.api = api
         self.claims = claims
         self.slices = slices
         self._account = ""
@@ -42,15 +58,16 @@ class SampleDriver:
         """Create the DeviceClass, and start no instance."""
         name = f"{case.namespace}.example.com"
         selector = f"spec.driver={name}"
-        slices = await case.watch("resourceslices", API, namespaced=False, fieldSelector=selector)
-        driver = cls(case, name, count, await case.watch("resourceclaims", API), slices)
+        api = await served_api(case.node)
+        slices = await case.watch("resourceslices", api, namespaced=False, fieldSelector=selector)
+        driver = cls(case, name, count, api, await case.watch("resourceclaims", api), slices)
         spec = {
             "selectors": [{"cel": {"expression": f'device.driver == "{name}"'}}],
             "config": [driver.opaque(class_config)] if class_config else [],
         }
-        await case.apply(manifest("DeviceClass", name, spec))
+        await case.apply(manifest("DeviceClass", name, spec, api))
         # The kubelet would do it too, but only half a minute later.
-        everything = url("resourceslices", api=API)
+        everything = url("resourceslices", api=api)
         case.defer(lambda: case.client.delete(everything, fieldSelector=selector))
         return driver
 
@@ -108,11 +125,13 @@ class SampleDriver:
     def claim(self, name: str, *config: Json, requests: Sequence[str] = ("device",)) -> Json:
         """A ResourceClaim for one device a request, to pass to `case.apply`."""
         wanted = [{"name": each, "exactly": {"deviceClassName": self.name}} for each in requests]
-        return manifest("ResourceClaim", name, {"devices": {"requests": wanted, "config": config}})
+        spec = {"devices": {"requests": wanted, "config": config}}
+        return manifest("ResourceClaim", name, spec, self.api)
 
     def template(self, name: str, *config: Json) -> Json:
         """A ResourceClaimTemplate for one device."""
-        return manifest("ResourceClaimTemplate", name, {"spec": self.claim(name, *config)["spec"]})
+        spec = {"spec": self.claim(name, *config)["spec"]}
+        return manifest("ResourceClaimTemplate", name, spec, self.api)
 
 
 def using(*uses: str, name: str = "main") -> Json:

@@ -156,7 +156,11 @@ async def test_finished_pod(case):
     await driver.claims.until(lambda all: not all, "the claim to go while its pod stays")
 
 
-@parallel_scenario("RC-08", "the pod resources API lists claims", needs=[*NEEDS, needs.sockets])
+@parallel_scenario(
+    "RC-08",
+    "the pod resources API lists claims",
+    needs=[*NEEDS, needs.sockets, needs.gate("KubeletPodResourcesDynamicResources")],
+)
 async def test_pod_resources(case):
     driver = await SampleDriver.deploy(case)
     claim = await case.apply(driver.claim("own"))
