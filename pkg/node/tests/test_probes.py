@@ -17,18 +17,19 @@ def commands(node):
 
 
 @pytest.mark.parametrize(
-    ("kind", "delay", "age", "expected"),
+    ("eager", "delay", "age", "expected"),
     [
-        ("readiness", 0, 0, 0),
-        ("readiness", 5, 1, 4),
-        ("readiness", 5, 100, 0),
-        ("liveness", 0, 0, 10),
-        ("liveness", 30, 1, 29),
-        ("startup", 5, 100, 10),
+        (True, 0, 0, 0),
+        (True, 5, 1, 4),
+        (True, 5, 100, 0),
+        (False, 0, 0, 10),
+        (False, 30, 1, 29),
+        (False, 5, 100, 10),
     ],
 )
-def test_the_first_try_waits_for_the_delay_and_if_it_can_kill_a_period(kind, delay, age, expected):
-    assert first_delay(kind, {"initialDelaySeconds": delay, "periodSeconds": 10}, age) == expected
+def test_the_first_try_waits_for_the_delay_and_unless_eager_a_period(eager, delay, age, expected):
+    spec = {"initialDelaySeconds": delay, "periodSeconds": 10}
+    assert first_delay(spec, age, eager=eager) == expected
 
 
 async def test_readiness_changes_only_after_enough_results_in_a_row(node, commands):
@@ -192,6 +193,18 @@ async def test_a_restart_of_the_node_changes_no_readiness_and_probing_goes_on(no
     await commands.answer("ready", 1 - code)
     await until(lambda: is_ready(node) == (code == 1))
     assert node.runtime.executed.count(("main", ["up"])) == 1
+
+
+async def test_a_restarted_node_is_in_no_hurry_to_probe_a_ready_container(node, commands):
+    """A plugin's probe fails until it has registered again."""
+    slow, fast = probe("ready", periodSeconds=3600), probe("alive")
+    await node.run("p", container(readinessProbe=slow, livenessProbe=fast))
+    await commands.answer("ready", 0)
+    await until(lambda: is_ready(node))
+    await node.stop()
+    await node.start()
+    await commands.answer("alive", 0, 0)
+    assert node.runtime.executed.count(("main", ["ready"])) == 1
 
 
 async def test_a_sidecar_that_had_not_started_is_still_awaited_after_a_restart(node, commands):

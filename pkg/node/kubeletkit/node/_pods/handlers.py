@@ -149,7 +149,7 @@ class Handlers:
 
     def _target(self, action: Json) -> tuple[str, int]:
         named = {each.get("name"): each["containerPort"] for each in self.spec.get("ports") or ()}
-        port = named.get(action["port"], action["port"])
+        port: int | str = named.get(action["port"]) or action["port"]
         if isinstance(port, str):
             raise KubeletKitError(f"port {port} not found")
         return action.get("host") or self.pod_ip, port

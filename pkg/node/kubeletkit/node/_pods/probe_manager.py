@@ -94,7 +94,8 @@ class ProbeManager:
                 killer.add_done_callback(self._killers.discard)
             await started.wait()
             if "readinessProbe" in container.spec:
-                async for ready in prober.verdicts(container, "readiness"):
+                eager = watched.stage is Stage.UNREADY
+                async for ready in prober.verdicts(container, "readiness", eager=eager):
                     self._set(watched, Stage.READY if ready else Stage.UNREADY)
             await self._deps.runtime.wait_container(container.run)
 

@@ -15,22 +15,24 @@ from kubeletkit.node._pods.handlers import Failure
 _EAGER_TRIES = 3
 
 
-def first_delay(kind: str, probe: Json, age: float) -> float:
+def first_delay(probe: Json, age: float, *, eager: bool) -> float:
     """The seconds until the first try, for a container that has run for `age`.
 
-    A probe that can kill waits a period, so that `failureThreshold` periods are the container's.
+    A container that has something to lose gets `failureThreshold` whole periods.
     """
-    least = 0 if kind == "readiness" else probe.get("periodSeconds", 10)
+    least = 0 if eager else probe.get("periodSeconds", 10)
     return float(max(probe.get("initialDelaySeconds", 0) - age, least))
 
 
-async def verdicts(container: RunningContainer, kind: str) -> AsyncGenerator[bool, None]:
+async def verdicts(
+    container: RunningContainer, kind: str, *, eager: bool = False
+) -> AsyncGenerator[bool, None]:
     """Probe for ever, and yield each result that has come often enough in a row to count."""
     probe, loop = container.spec[f"{kind}Probe"], asyncio.get_running_loop()
     needed = {True: probe.get("successThreshold", 1), False: probe.get("failureThreshold", 3)}
     age = (datetime.now(UTC) - container.run.started_at).total_seconds()
-    due = loop.time() + first_delay(kind, probe, age)
-    eager = _EAGER_TRIES if kind == "readiness" else 0
+    due = loop.time() + first_delay(probe, age, eager=eager)
+    quick = _EAGER_TRIES if eager else 0
     last, streak = None, 0
     while True:
         await asyncio.sleep(due - loop.time())
@@ -38,11 +40,11 @@ async def verdicts(container: RunningContainer, kind: str) -> AsyncGenerator[boo
         if (result := await _try(container, kind, probe)) is not None:
             last, streak = result, streak + 1 if result == last else 1
             if streak >= needed[result]:
-                eager = 0 if result else eager
+                quick = 0 if result else quick
                 yield result
-        eager -= 1
+        quick -= 1
         period = probe.get("periodSeconds", 10)
-        due = began + (min(period, 1) if eager > 0 else period)
+        due = began + (min(period, 1) if quick > 0 else period)
 
 
 async def _try(container: RunningContainer, kind: str, probe: Json) -> bool | None:
