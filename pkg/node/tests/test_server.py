@@ -96,8 +96,8 @@ async def test_the_port_does_not_open_without_a_client_ca():
         ("/exec/ns/p/c?command=id", 400, "Upgrade request required"),
         ("/containerLogs/ns/p/c?stream=Stderr", 400, "one stream of a log alone"),
         ("/portForward/ns/q", 404, 'pod "q" does not exist'),
-        ("/stats/summary", 501, "has no /stats"),
-        ("/pods", 501, "has no /pods"),
+        ("/stats/summary", 404, "has no /stats"),
+        ("/pods", 404, "has no /pods"),
     ],
 )
 async def test_a_bad_request_is_told_why(node, path, status, text):

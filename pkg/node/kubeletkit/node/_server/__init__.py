@@ -129,5 +129,7 @@ async def _tasks(_request: web.Request) -> web.Response:
 
 
 async def _not_implemented(request: web.Request) -> web.Response:
-    route = request.match_info["route"]
-    raise web.HTTPNotImplemented(text=f"the built-in node has no /{route}: use --node kubelet")
+    """The reason is in a Status, since kubectl prints no other text of a 404."""
+    why = f"the built-in node has no /{request.match_info['route']}: use --node kubelet"
+    status = {"apiVersion": "v1", "kind": "Status", "status": "Failure", "reason": "NotFound"}
+    return web.json_response(status | {"code": 404, "message": why}, status=404)
