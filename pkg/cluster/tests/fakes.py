@@ -10,6 +10,7 @@ PROGRAMS = (
     *("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"),
     *("crun", "kubelet", "containerd", "ctr", "runc", "cni"),
 )
+FURTHER_PORTS = ("node-2", "node-3")
 
 
 def make_setup(path, *, version="1.34.3", cgroups=None, **options):
@@ -19,7 +20,7 @@ def make_setup(path, *, version="1.34.3", cgroups=None, **options):
         options=ClusterOptions(**options),
         kubernetes_version=version,
         programs={name: f"/programs/bin/{name}" for name in PROGRAMS},
-        ports={name: 12000 + index for index, name in enumerate(PORTS)},
+        ports={name: 12000 + index for index, name in enumerate((*PORTS, *FURTHER_PORTS))},
         cgroups=cgroups or {},
         on_overlay=False,
         keep_folder=False,

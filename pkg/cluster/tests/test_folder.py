@@ -132,7 +132,7 @@ def test_a_copied_folder_proves_nothing(short_tmp):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "has format 2"),
+        ({"version": 3}, "has format 3"),
         ({"kind": "other"}, "not a cluster's record"),
         ({"options": 3}, "damaged"),
         ({"cgroups": [1]}, "damaged"),

@@ -7,7 +7,6 @@ from kubeletkit.cluster import ClusterOptions
 from kubeletkit.cluster._components.component import Listens, Withdrawn
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster._components.plan import plan
-from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import UsageError
 from kubeletkit.node.config import parse_config
@@ -127,9 +126,8 @@ def test_exactly_one_claim_controller_runs(node, ours):
 
 @pytest.mark.parametrize("back_end", ["builtin", "kubelet"])
 def test_a_nodes_components_share_no_name_file_or_address_with_another_nodes(back_end):
-    setup = make_setup(FOLDER, node=back_end)
-    (first,) = nodes(setup)
-    second = type(first)("kubeletkit-2", "192.0.2.2", 13000, Folder(FOLDER / "2"), {})
+    setup = make_setup(FOLDER, node=back_end, nodes=2)
+    first, second = nodes(setup)
 
     def taken(node):
         components = node.components(setup)

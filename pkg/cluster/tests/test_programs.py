@@ -37,7 +37,7 @@ def find(monkeypatch):
 
 async def test_programs_are_installed_once_by_whatever_link_the_cache_is_reached(find, tmp_path):
     crun, installed = await find(tmp_path / "cache")
-    assert installed == ["builtin", "etcd", "kubernetes"]
+    assert installed == ["builtin", "cni", "coredns", "etcd", "kubernetes"]
     (tmp_path / "link").symlink_to("cache")
     assert await find(tmp_path / "link") == (crun, [])
 

@@ -5,11 +5,12 @@ import socket
 
 import pytest
 
-from kubeletkit.cluster._components.nodes import FIRST_ADDRESS
 from kubeletkit.cluster._supervisor.supervisor import Supervisor
 from kubeletkit.internal import relay
 
 from .fakes import killed_cluster
+
+FIRST_ADDRESS = "192.0.2.1"
 
 
 async def shout(reader, writer):

@@ -34,9 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         return added
 
-    up = action("up", _up, "start a cluster, and return once its node is Ready")
+    up = action("up", _up, "start a cluster, and return once its nodes are Ready")
     up.add_argument("--node", choices=("builtin", "kubelet"), default="builtin")
-    _add_node_arguments(up)
+    up.add_argument("--nodes", type=int, default=1, metavar="N", help="how many, up to 16")
+    _add_config(up)
+    up.add_argument(
+        "--machine",
+        action="append",
+        default=[],
+        metavar="[NODE=]SOCKETSxCORESxTHREADS",
+        help="hardware for the built-in nodes to simulate, or for the one named; can be repeated",
+    )
     up.add_argument("--feature-gates", action="append", default=[], metavar="A=true,B=false")
     up.add_argument(
         "--kubernetes", metavar="VERSION", help="such as 1.37 or 1.37.3 (default: 1.34.3)"
@@ -50,11 +58,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     action("down", _down, "stop the cluster and delete its state")
 
-    restart = action("restart-node", _restart_node, "restart the node; containers keep running")
+    restart = action("restart-node", _restart_node, "restart a node; containers keep running")
+    restart.add_argument(
+        "--name", default="kubeletkit", metavar="NODE", help="which one (default: %(default)s)"
+    )
     restart.add_argument(
         "--reboot", action="store_true", help="also end the containers and empty /run"
     )
-    _add_node_arguments(restart)
+    _add_config(restart)
+    restart.add_argument(
+        "--machine", metavar="SOCKETSxCORESxTHREADS", help="hardware for it to simulate"
+    )
 
     gates = action("feature-gates", _feature_gates, "show feature gates, or switch some")
     gates.add_argument("gates", nargs="*", metavar="A=true,B=false")
@@ -71,22 +85,20 @@ def run(args: argparse.Namespace) -> int:
     return status or 0
 
 
-def _add_node_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a KubeletConfiguration")
-    parser.add_argument(
-        "--machine",
-        metavar="SOCKETSxCORESxTHREADS",
-        help="hardware for the built-in node to simulate",
-    )
 
 
 async def _up(args: argparse.Namespace) -> None:
     from kubeletkit.cluster import Cluster, ClusterOptions
 
+    machines = dict(text.rpartition("=")[::2] for text in args.machine)
     options = ClusterOptions(
         node=args.node,
+        nodes=args.nodes,
         config=_read_config(args.config) if args.config else {},
-        machine=args.machine,
+        machine=machines.pop("", None),
+        machines={name: machine or None for name, machine in machines.items()},
         feature_gates=parse_gates(",".join(args.feature_gates)),
         kubernetes=args.kubernetes,
         kubernetes_bin=args.kubernetes_bin,
@@ -119,13 +131,23 @@ async def _status(args: argparse.Namespace) -> int:
             "version": cluster.version,
             "node": cluster.options.node,
             "limits_enforced": cluster.cgroup is not None,
+            "nodes": [
+                {
+                    "name": node.name,
+                    "address": node.address,
+                    "kubelet_root": str(node.paths.root),
+                    "cdi_root": str(node.paths.cdi),
+                }
+                for node in cluster.nodes.values()
+            ],
         }
         document(facts | dataclasses.asdict(status), args.output)
     elif status.running:
         api = "ready" if status.api_ready else "not ready"
         node = f"{cluster.options.node}, {'Ready' if status.node_ready else 'NotReady'}"
         print(f"Kubernetes {cluster.version} in {printable(cluster.directory)}")
-        print(f"API server: {api}\nNode: {node if cluster.options.node else 'none'}\n")
+        count = f"Nodes: {len(cluster.nodes)}" if len(cluster.nodes) > 1 else "Node:"
+        print(f"API server: {api}\n{count} {node if cluster.options.node else 'none'}\n")
         table(
             ("component", "pid", "restarts", "log"),
             (
@@ -158,8 +180,10 @@ def _holds_nothing(folder: Path) -> bool:
 
 async def _restart_node(args: argparse.Namespace) -> None:
     config = _read_config(args.config) if args.config else None
-    await _open(args).restart_node(reboot=args.reboot, config=config, machine=args.machine)
-    _say(f"The node has {'rebooted' if args.reboot else 'restarted'}.")
+    cluster = _open(args)
+    await cluster.restart_node(args.name, reboot=args.reboot, config=config, machine=args.machine)
+    node = args.name if len(cluster.nodes) > 1 else "The node"
+    _say(f"{node} has {'rebooted' if args.reboot else 'restarted'}.")
 
 
 async def _feature_gates(args: argparse.Namespace) -> None:

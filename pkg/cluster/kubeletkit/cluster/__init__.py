@@ -1,4 +1,4 @@
-"""A single-node Kubernetes cluster on this machine, from plain programs.
+"""A Kubernetes cluster on this machine, from plain programs.
 
 async with local_cluster() as cluster:
     print(cluster.kubeconfig, cluster.paths.root)
@@ -7,7 +7,7 @@ async with local_cluster() as cluster:
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle.cluster import Cluster, local_cluster
 from kubeletkit.cluster._options import ClusterOptions
-from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
 from kubeletkit.internal.cgroups import Cgroup, CgroupError, Reading
 from kubeletkit.internal.cgroups.limits import Limits
 
@@ -16,6 +16,7 @@ __all__ = [
     "CgroupError",
     "Cluster",
     "ClusterError",
+    "ClusterNode",
     "ClusterOptions",
     "ClusterStatus",
     "ComponentStatus",

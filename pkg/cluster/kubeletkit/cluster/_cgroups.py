@@ -1,6 +1,6 @@
-"""The cgroups that hold a node, always below the caller's own.
+"""The cgroups that hold the nodes, always below the caller's own.
 
-On cgroup v1 that is one new child in each hierarchy. On v2 a cgroup that holds processes cannot
+On cgroup v1 a node has one new child in each hierarchy. On v2 a cgroup with processes cannot
 give controllers to its children. So the first cluster moves the processes of the caller's cgroup
 into a leaf inside it, where the same limits bind them, and the last cluster moves them back.
 """
@@ -19,7 +19,7 @@ from kubeletkit.internal.cgroups import Cgroup, CgroupError
 
 ROOT = Path("/sys/fs/cgroup")
 
-_OURS = re.compile(r"kubeletkit-[0-9a-f]{16}")
+_OURS = re.compile(r"kubeletkit-[0-9a-f]{16}(-\d+)?")
 # The leaf's name goes on to list the controllers that were switched on, and must go off again.
 _LEAF = "kubeletkit-callers"
 _V2 = ""

@@ -2,6 +2,28 @@
 
 from dataclasses import dataclass
 
+from kubeletkit.core import KubeletPaths
+from kubeletkit.internal.cgroups import Cgroup
+
+
+@dataclass(frozen=True)
+class ClusterNode:
+    """One of a cluster's nodes.
+
+    Attributes:
+        name: That of its Node object.
+        address: Its InternalIP, in the cluster's own network.
+        paths: Its sockets and folders, as a process outside it reaches them.
+        cgroup: Its root cgroup. None where limits are not enforced.
+        component: Its kubelet or built-in node, for the cluster's `log`, `pid` and `restart`.
+    """
+
+    name: str
+    address: str
+    paths: KubeletPaths
+    cgroup: Cgroup | None
+    component: str
+
 
 @dataclass(frozen=True)
 class ComponentStatus:
@@ -19,4 +41,5 @@ class ClusterStatus:
     running: bool
     api_ready: bool = False
     node_ready: bool = False
+    """Whether every node is."""
     components: tuple[ComponentStatus, ...] = ()

@@ -20,7 +20,7 @@ from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.store import write_atomic
 
 _KIND = "kubeletkit.cluster"
-_VERSION = 1
+_VERSION = 2  # Version 1 is the same with a single node, so it is read as it is.
 _RECORD = "cluster.json"
 _MAX_RECORD = 1 << 20
 _MAX_SOCKET_PATH = 107
@@ -71,7 +71,11 @@ class Folder:
     def log(self, component: str) -> Path:
         return self.path / "logs" / f"{component}.log"
 
-    def check_path(self) -> None:
+    def of_node(self, number: int) -> "Folder":
+        """The first node shares the cluster's folder, and each other has one like it inside."""
+        return self if number == 1 else Folder(self.path / f"node/{number}")
+
+    def check_path(self, nodes: int = 1) -> None:
         """Refuses a folder whose sockets and layers could not be named, or the node not see."""
         for covered in _COVERED:
             if self.path.is_relative_to(os.path.realpath(covered)):
@@ -84,7 +88,7 @@ class Folder:
                 f"the path {str(self.path)!r} has a {odd[0]!r}, which socket addresses and mount "
                 "options cannot hold; choose another folder"
             )
-        excess = len(os.fsencode(self.paths.kubelet_socket)) - _MAX_SOCKET_PATH
+        excess = len(os.fsencode(self.of_node(nodes).paths.kubelet_socket)) - _MAX_SOCKET_PATH
         if excess > 0:
             raise UsageError(
                 f"{self.path} is {excess} bytes too long for the unix sockets inside it; "
@@ -112,8 +116,11 @@ class Folder:
             )
         self.path.chmod(0o700)
         self.write(record)
-        for name in _FOLDERS:
-            (self.path / name).mkdir(mode=0o700)
+        self.create()
+
+    def create(self) -> None:
+        for name in ("", *_FOLDERS):
+            (self.path / name).mkdir(mode=0o700, exist_ok=True)
 
     def write(self, record: dict[str, Any]) -> None:
         head = {"kind": _KIND, "version": _VERSION, "folder": str(self.path)}
@@ -138,7 +145,7 @@ class Folder:
             raise ClusterError(f"{self.record} is not a cluster's record, so it is left alone")
         if owner != os.geteuid():
             raise ClusterError(f"the cluster in {self.path} belongs to user {owner}; be that user")
-        if record.get("version") != _VERSION:
+        if record.get("version") not in (1, _VERSION):
             raise ClusterError(
                 f"the cluster in {self.path} has format {record.get('version')!r:.20}, not "
                 f"{_VERSION}; use the kubeletkit release that started it"

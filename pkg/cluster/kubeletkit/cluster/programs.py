@@ -30,7 +30,9 @@ _IN_CONDA_FORGE = ("1.30.3", "1.31.4", "1.32.2", "1.32.3", "1.33.2", "1.33.4", "
 _GROUPS = {
     "etcd": ("etcd==3.4.16",),
     "builtin": ("crun==1.27", "conmon==2.2.1"),
-    "kubelet": ("runc==1.4.1", "cni-plugins==1.3.0"),
+    "kubelet": ("runc==1.4.1",),
+    "cni": ("cni-plugins==1.3.0",),
+    "coredns": ("coredns==1.8.4",),
 }
 _CONTROL_PLANE = ("kube-apiserver", "kube-scheduler", "kube-controller-manager")
 _COMPLETE = ".complete"
@@ -49,7 +51,11 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     for back_end in back_ends(options):
         found |= {name: _from_system(name) for name in back_end.system_programs}
         kubernetes += back_end.kubernetes_programs
-        pinned |= back_end.pinned_programs
+        pinned |= {**back_end.pinned_programs, "cni": ("cni", "lib/cni")}
+        if os.uname().machine == "x86_64":  # conda-forge builds it for no other.
+            pinned["coredns"] = ("coredns", "bin/coredns")
+        elif coredns := shutil.which("coredns"):
+            found["coredns"] = Path(coredns).absolute()
     if folder := options.kubernetes_bin:
         if missing := [name for name in kubernetes if not os.access(folder / name, os.X_OK)]:
             raise UsageError(f"{folder} has no executable {', '.join(missing)}")
@@ -58,6 +64,8 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     found |= {name: folder / name for name in kubernetes}
     if (folder / "kubectl").exists():
         found["kubectl"] = folder / "kubectl"
+    if options.node and (folder / "kube-proxy").exists():
+        found["kube-proxy"] = folder / "kube-proxy"
     prefixes = {group: await _prefix(group, _GROUPS[group]) for group in dict(pinned.values())}
     found |= {name: prefixes[group] / path for name, (group, path) in pinned.items()}
     return {name: str(path) for name, path in found.items()}

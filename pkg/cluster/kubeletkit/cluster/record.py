@@ -7,13 +7,13 @@ from typing import Annotated, Any, Self
 
 from kubeletkit.cluster import _cgroups, _gates
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._options import ClusterOptions, to_json
+from kubeletkit.cluster._options import ClusterOptions, numbered, to_json
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.core import UsageError
 from kubeletkit.internal import releases
 from kubeletkit.internal.convert import Style, Via, convert
 
-# Each is a free port on loopback, chosen when the cluster starts.
+# Each is a free port on loopback, chosen when the cluster starts. Further nodes add theirs.
 PORTS = ("apiserver", "node", "podgroups")
 
 
@@ -26,7 +26,7 @@ class Setup:
     programs: Mapping[str, str]
     ports: Mapping[str, int]
     cgroups: Mapping[str, str]
-    """The node's cgroup by hierarchy. Empty where limits cannot be enforced."""
+    """The first node's cgroup by hierarchy. Empty where limits cannot be enforced."""
 
     on_overlay: bool
     """Whether the folder is on an overlay file system, as in a container."""
@@ -49,6 +49,18 @@ class Setup:
     @property
     def kubernetes_gates(self) -> dict[str, bool]:
         return _gates.for_kubernetes(self.gates, self.release, self.options.node)
+
+    def cgroups_of(self, number: int) -> dict[str, str]:
+        """A node's cgroups, which lie beside the first's."""
+        return {hierarchy: numbered(path, number) for hierarchy, path in self.cgroups.items()}
+
+    def thaw(self) -> None:
+        for index in range(self.options.nodes):
+            _cgroups.thaw(self.cgroups_of(index + 1))
+
+    def remove_cgroups(self) -> None:
+        for index in range(self.options.nodes):
+            _cgroups.remove(self.cgroups_of(index + 1))
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"folder": str(self.folder.path), "options": to_json(self.options)}
@@ -75,6 +87,6 @@ class Setup:
 
     def clean_up(self) -> None:
         """Removes the cgroups and files, once no process is left. It can be repeated."""
-        _cgroups.remove(self.cgroups)
+        self.remove_cgroups()
         if self.is_current():
             self.folder.remove(keep_empty=self.keep_folder)

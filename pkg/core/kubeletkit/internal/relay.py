@@ -42,6 +42,16 @@ def unix_listener(path: Path) -> socket.socket:
     return listener
 
 
+async def connect(connection: socket.socket, address: tuple[str, int]) -> Streams:
+    """Connects a socket that does not block, which may be of another network. Takes it over."""
+    try:
+        await asyncio.get_running_loop().sock_connect(connection, address)
+    except BaseException:
+        connection.close()
+        raise
+    return await asyncio.open_connection(sock=connection)
+
+
 def tunnel(dial: Callable[[str, int], Awaitable[Streams]]) -> Handler:
     """Returns an HTTP CONNECT proxy. `dial` decides what it may reach. A request has 64 KiB."""
 

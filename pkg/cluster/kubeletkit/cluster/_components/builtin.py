@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from kubeletkit.cluster._components.component import Component, Exists, Listens
 from kubeletkit.cluster._components.node import Node
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._options import ClusterOptions, of_node
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.releases import for_ours
@@ -42,7 +42,7 @@ class BuiltinNode(Node):
             simulate(options.machine)
 
     def components(self, setup: Setup) -> list[Component]:
-        machine = setup.options.machine
+        machine = of_node(setup.options, self.name).machine
         command = python(
             "kubeletkit.node",
             f"--image-dir={self.folder.images}",

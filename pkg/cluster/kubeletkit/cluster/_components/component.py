@@ -7,6 +7,9 @@ from typing import Any
 
 SERVICE_RANGE = "10.96.0.0/16"
 SERVICE_IP = "10.96.0.1"
+DNS_IP = "10.96.0.10"
+DOMAIN = "cluster.local"
+POD_RANGE = "10.244.0.0/16"
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ class Component:
     directory: Path = Path("/")
     on_node: str | None = None
     """The node in whose sandbox it runs."""
+
+    network: str | None = None
+    """For one that runs in no sandbox: the network that it joins in place of the machine's."""
+
+    demand: str | None = None
+    """If set, it starts only once this has been asked for, and nothing waits for it."""
 
     grace: float = 5.0
     """Seconds between SIGTERM and SIGKILL."""

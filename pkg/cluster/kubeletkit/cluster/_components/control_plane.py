@@ -21,17 +21,22 @@ from kubeletkit.internal.releases import apis, controllers, gates_flag, has, is_
 _ETCD_CLIENTS = "etcd:2379"
 _ETCD_PEERS = "etcd:2380"
 
-# Those that act on one node with no cloud, storage or Service traffic. The node lifecycle
-# controller is left out so that a test can stop the node without its pods being evicted.
+# Those that need no cloud, storage or metrics. The node lifecycle controller is left out so that
+# a test can stop a node without its pods being evicted.
 _CONTROLLERS = (
     "clusterrole-aggregation-controller",
     "cronjob-controller",
     "daemonset-controller",
     "deployment-controller",
+    "disruption-controller",
+    "endpoints-controller",
+    "endpointslice-controller",
+    "endpointslice-mirroring-controller",
     "garbage-collector-controller",
     "job-controller",
     "namespace-controller",
     "replicaset-controller",
+    "replicationcontroller-controller",
     "resourcequota-controller",
     "root-ca-certificate-publisher-controller",
     "serviceaccount-controller",

@@ -14,18 +14,17 @@ from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
+from kubeletkit.internal.linux.networks import CNI_VERSION
 from kubeletkit.internal.releases import kubelet_settings
 
 PAUSE_IMAGE = "kubeletkit.invalid/pause:latest"
-
-_POD_RANGE = "10.244.0.0/16"
 
 
 class KubeletNode(Node):
     own_network = True
     kubernetes_programs = ("kubelet",)
     system_programs = ("containerd", "ctr")
-    pinned_programs: ClassVar = {"runc": ("kubelet", "bin/runc"), "cni": ("kubelet", "lib/cni")}
+    pinned_programs: ClassVar = {"runc": ("kubelet", "bin/runc")}
 
     @property
     def containerd_socket(self) -> Path:
@@ -85,7 +84,7 @@ class KubeletNode(Node):
 
     def _containerd(self, setup: Setup) -> Component:
         folder = self.folder
-        path, network = folder.config("containerd.toml"), folder.config("cni/bridge.conflist")
+        path, network = folder.config("containerd.toml"), folder.config("cni/pods.conflist")
         cri = 'plugins."io.containerd.grpc.v1.cri"'
         runc = f"{cri}.containerd.runtimes.runc"
         settings = {
@@ -110,12 +109,7 @@ class KubeletNode(Node):
             f"{cri}.cni.bin_dir": setup.programs["cni"],
             f"{cri}.cni.conf_dir": str(network.parent),
         }
-        bridge = {
-            "type": "bridge",
-            "bridge": "pods",
-            "isDefaultGateway": True,
-            "ipam": {"type": "host-local", "subnet": _POD_RANGE},
-        }
+        plugins = {"cniVersion": CNI_VERSION, "name": "pods", "plugins": [self.pod_network]}
         # JSON's strings, lists and booleans are TOML's too.
         toml = functools.partial(json.dumps, ensure_ascii=False)
         return Component(
@@ -123,7 +117,7 @@ class KubeletNode(Node):
             command=(setup.programs["containerd"], f"--config={path}"),
             files={
                 path: "".join(f"{key} = {toml(value)}\n" for key, value in settings.items()),
-                network: json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}),
+                network: json.dumps(plugins),
             },
             ready=(Listens(self.containerd_socket),),
             on_node=self.name,

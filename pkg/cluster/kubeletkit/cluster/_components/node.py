@@ -11,28 +11,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kubeletkit.cluster._components.component import Answers, Component, Condition, Listens
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._components.component import (
+    DNS_IP,
+    DOMAIN,
+    Answers,
+    Component,
+    Condition,
+    Listens,
+)
+from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions, numbered, of_node
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 
-FIRST_NODE = "kubeletkit"
+NODE_NETWORK = Path("/run/kubeletkit/node-network")
+"""Where a node whose processes stay in the machine's network finds its own."""
 
 
 @dataclass(frozen=True)
 class Node(ABC):
-    name: str
-    address: str
-    """The one that it advertises."""
+    number: int
+    """Counted from 1."""
 
-    port: int
     folder: Folder
     """Holds its kubelet root, CDI folder, configuration, keys and runtime state."""
 
     cgroups: Mapping[str, str]
 
     own_network: ClassVar[bool] = False
-    """Whether its sandbox has network, UTS and IPC namespaces, or shares the machine's."""
+    """Whether its processes run in its network, with UTS and IPC namespaces, or the machine's."""
 
     our_controllers: ClassVar[bool] = False
     """Whether our claim controller and PodGroup layer run beside it."""
@@ -57,12 +63,36 @@ class Node(ABC):
         """Adds the images of an archive, and returns their names."""
 
     @property
+    def name(self) -> str:
+        return self.named(FIRST_NODE)
+
+    @property
+    def address(self) -> str:
+        """Its own in the cluster's network, from a range that is reserved for documentation."""
+        return f"192.0.2.{self.number}"
+
+    @property
+    def pod_range(self) -> str:
+        """Its sixteenth of the cluster's."""
+        return f"10.244.{16 * (self.number - 1)}.0/20"
+
+    @property
+    def pod_network(self) -> dict[str, Any]:
+        """The CNI configuration of its pods' links."""
+        # Routed, since on a bridge the replies of a Service would pass by kube-proxy's rules.
+        ipam = {"type": "host-local", "subnet": self.pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
+        return {"name": "pods", "type": "ptp", "ipam": ipam}
+
+    @property
     def ready(self) -> Answers:
         return Answers(f"/api/v1/nodes/{self.name}", condition="Ready")
 
     def named(self, component: str) -> str:
         """The name of its own instance of a component. The first node's have no suffix."""
-        return component + self.name.removeprefix(FIRST_NODE)
+        return numbered(component, self.number)
+
+    def port(self, setup: Setup) -> int:
+        return setup.ports[self.named("node")]
 
     def _kubelet(
         self,
@@ -75,17 +105,19 @@ class Node(ABC):
     ) -> Component:
         """Declares a program that takes the kubelet's flags and configuration."""
         pki, paths, path = self.folder.pki, self.folder.paths, self.folder.config("kubelet.json")
-        chosen = setup.options.config
+        chosen = of_node(setup.options, self.name).config
         # The configuration's gates beat our defaults, and lose to the cluster's explicit ones.
         explicit = {name: on for name, on in gates.items() if name in setup.options.feature_gates}
         configuration = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
-            "port": self.port,
+            "port": self.port(setup),
             "tlsCertFile": str(pki / "node-server.crt"),
             "tlsPrivateKeyFile": str(pki / "node-server.key"),
             "authentication": {"x509": {"clientCAFile": str(setup.folder.pki / "ca.crt")}},
             "nodeStatusUpdateFrequency": "1s",
+            "clusterDNS": [DNS_IP],
+            "clusterDomain": DOMAIN,
             **defaults,
             **chosen,
             "featureGates": {**gates, **chosen.get("featureGates", {}), **explicit},

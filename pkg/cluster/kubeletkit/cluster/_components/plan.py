@@ -1,6 +1,6 @@
 """Which components a cluster has."""
 
-from kubeletkit.cluster._components import control_plane, podgroups
+from kubeletkit.cluster._components import control_plane, network, podgroups
 from kubeletkit.cluster._components.component import Component
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster.record import Setup
@@ -20,4 +20,8 @@ def plan(setup: Setup) -> dict[str, Component]:
         components += [control_plane.claim_controller(setup)]
     for node in nodes(setup):
         components += node.components(setup)
+        if network.PROXY in setup.programs:
+            components += [network.kube_proxy(setup, node)]
+    if network.DNS in setup.programs:
+        components += [network.coredns(setup)]
     return {component.name: component for component in components}

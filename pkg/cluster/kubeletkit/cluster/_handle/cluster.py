@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from kubeletkit.cluster import _cgroups
-from kubeletkit.cluster._components.node import FIRST_NODE, Node
 from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle import control, prepare
-from kubeletkit.cluster._options import ClusterOptions, to_json
+from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions, to_json, with_setting
 from kubeletkit.cluster._process import LET_GO
-from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
+from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletPaths, UsageError
@@ -33,6 +32,7 @@ class Cluster:
     """
 
     node_name = FIRST_NODE
+    """The first node's."""
 
     def __init__(self, setup: Setup) -> None:
         """@private: a handle comes from `up`, `open` or `local_cluster`."""
@@ -41,7 +41,7 @@ class Cluster:
 
     @classmethod
     async def up(cls, directory: Path | str, options: ClusterOptions | None = None) -> Self:
-        """Starts a cluster that runs until `down`, and returns once its node is Ready.
+        """Starts a cluster that runs until `down`, and returns once its nodes are Ready.
 
         The folder must be new or empty, or hold a cluster that was killed. Missing programs are
         installed first. If this fails or is cancelled, nothing is left.
@@ -74,7 +74,7 @@ class Cluster:
 
     @property
     def paths(self) -> KubeletPaths:
-        """The node's sockets and folders, as a process outside it reaches them."""
+        """The first node's sockets and folders, as a process outside it reaches them."""
         return self._folder.paths
 
     @property
@@ -94,8 +94,22 @@ class Cluster:
 
     @property
     def cgroup(self) -> Cgroup | None:
-        """The node's root cgroup. None where limits are not enforced."""
+        """The first node's root cgroup. None where limits are not enforced."""
         return _cgroups.as_cgroup(self._setup.cgroups) if self._setup.cgroups else None
+
+    @property
+    def nodes(self) -> Mapping[str, ClusterNode]:
+        """Each node by its name, the first first."""
+        return {
+            node.name: ClusterNode(
+                name=node.name,
+                address=node.address,
+                paths=node.folder.paths,
+                cgroup=_cgroups.as_cgroup(node.cgroups) if node.cgroups else None,
+                component=node.named("node"),
+            )
+            for node in nodes(self._setup)
+        }
 
     def log(self, component: str) -> Path:
         """Returns the log file of a component that `status` lists."""
@@ -125,6 +139,7 @@ class Cluster:
 
     async def restart_node(
         self,
+        name: str = FIRST_NODE,
         *,
         reboot: bool = False,
         kill: bool = False,
@@ -132,21 +147,22 @@ class Cluster:
         machine: str | None = None,
         while_stopped: Callable[[], object] | None = None,
     ) -> None:
-        """Restarts the kubelet or the built-in node, and returns once it is serving again.
+        """Restarts one kubelet or built-in node, and returns once it is serving again.
 
         Args:
+            name: Which node. The others are left as they are.
             reboot: Also end every container and empty /run and the CDI folder, as a power cut does.
             kill: Stop it with SIGKILL.
-            config: Replaces the configuration. If the node refuses it, the old one comes back.
-            machine: Replaces the simulated hardware. "" goes back to the real machine.
+            config: Replaces its configuration. If the node refuses it, the old one comes back.
+            machine: Replaces its simulated hardware. "" goes back to the real machine.
             while_stopped: Called, or awaited, in between. The node starts even if it raises.
         """
-        node, options = self._node(), self.options
+        node, options = node_named(self._current(), name), self.options
         if config is not None:
-            options = dataclasses.replace(options, config=config)
+            options = with_setting(options, name, "config", config)
         if machine is not None:
-            options = dataclasses.replace(options, machine=machine or None)
-        node.check(options, node.cgroups)
+            options = with_setting(options, name, "machine", machine or None)
+        prepare.check_nodes(options, node.cgroups)
         try:
             if reboot:
                 await self._ask(do="power-off", node=node.name)
@@ -165,21 +181,21 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
-        for node in nodes(setup):
-            node.check(options, node.cgroups)
+        prepare.check_nodes(options, setup.cgroups)
         await prepare.check_gates(dataclasses.replace(setup, options=options))
         await self._ask(do="start", options=to_json(options))
 
     async def load(self, archive: Path | str, name: str | None = None) -> list[str]:
-        """Adds the images of an OCI or `docker save` archive to the node. Returns their names.
+        """Adds the images of an OCI or `docker save` archive to every node. Returns their names.
 
         `name` replaces the name in an archive of one image.
         """
-        node = self._node()
+        self._known("node")
         if not control.pids(self._folder):
             raise control.NotRunning(self._folder)
         try:
-            return await node.load(self._setup, Path(archive), name)
+            loaded = [await n.load(self._setup, Path(archive), name) for n in nodes(self._setup)]
+            return loaded[0]
         except OSError as error:
             cause = self._folder.cause(error)
             raise ClusterError(f"cannot write to {self._folder.images}: {cause}") from None
@@ -195,10 +211,6 @@ class Cluster:
         if component not in names:
             raise UsageError(f"this cluster has no {component!r}, only {', '.join(names)}")
         return component
-
-    def _node(self) -> Node:
-        self._known("node")
-        return node_named(self._setup, self.node_name)
 
     async def _ask(self, **request: Any) -> dict[str, Any]:
         if not self._setup.is_current():

@@ -8,7 +8,6 @@ import socket
 import subprocess
 from typing import Any
 
-from kubeletkit.cluster import _cgroups
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import encode, environment, last_lines, python
 from kubeletkit.cluster.folder import Folder
@@ -89,7 +88,7 @@ async def wait_for_killed(folder: Folder) -> None:
 async def end(setup: Setup) -> None:
     """Stops the cluster if it runs, and removes what is left of it."""
     folder = setup.folder
-    _cgroups.thaw(setup.cgroups)
+    setup.thaw()
     try:
         async with asyncio.timeout(2 * _STOP_TIMEOUT):
             while (lock := folder.try_lock()) is None:

@@ -5,11 +5,12 @@ import os
 import random
 import socket
 import sys
+from collections.abc import Mapping
 
 from kubeletkit.cluster import _cgroups, _gates, programs
-from kubeletkit.cluster._components.nodes import back_ends
+from kubeletkit.cluster._components.nodes import back_ends, nodes
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._options import ClusterOptions, node_names, numbered, of_node
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import PORTS, Setup
 from kubeletkit.core import UsageError
@@ -21,10 +22,10 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     """Gathers the facts for a new cluster, and refuses one that could not run."""
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
-    folder.check_path()
+    folder.check_path(options.nodes)
     cgroups = _cgroups.choose() if options.node else {}
-    for back_end in back_ends(options):
-        back_end.check(options, cgroups)
+    check_nodes(options, cgroups)
+    ports = [*PORTS, *(numbered("node", number) for number in range(2, options.nodes + 1))]
     version = options.kubernetes or programs.KUBERNETES
     if not options.kubernetes_bin:  # Sooner than after a download.
         _gates.check(options.feature_gates, releases.parse_release(version), options.node)
@@ -37,7 +38,7 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
         options=options,
         kubernetes_version=version,
         programs=found,
-        ports=dict(zip(PORTS, _free_ports(len(PORTS)), strict=True)),
+        ports=dict(zip(ports, _free_ports(len(ports)), strict=True)),
         cgroups=cgroups,
         on_overlay=is_overlay(folder.path),
         keep_folder=keep_folder,
@@ -46,6 +47,13 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
         raise UsageError(f"Kubernetes {version} is too old; the oldest is 1.{releases.OLDEST[1]}")
     await check_gates(setup)
     return setup
+
+
+def check_nodes(options: ClusterOptions, cgroups: Mapping[str, str]) -> None:
+    """Refuses what a node could not run with, before anything is started or stopped."""
+    for back_end in back_ends(options):
+        for name in node_names(options):
+            back_end.check(of_node(options, name), cgroups)
 
 
 async def check_gates(setup: Setup) -> None:
@@ -73,9 +81,11 @@ def take_folder(setup: Setup) -> int:
     try:
         if os.path.lexists(folder.record):
             killed = Setup.read(folder)
-            _cgroups.thaw(killed.cgroups)
-            _cgroups.remove(killed.cgroups)
+            killed.thaw()
+            killed.remove_cgroups()
         folder.claim(setup.to_json())
+        for node in nodes(setup):
+            node.folder.create()
         if kubectl := setup.programs.get("kubectl"):
             (folder.path / "bin/kubectl").symlink_to(kubectl)
     except BaseException as error:

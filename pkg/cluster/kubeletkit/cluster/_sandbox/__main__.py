@@ -1,4 +1,4 @@
-"""Process 1 of a node: `python -m kubeletkit.cluster._sandbox FOLDER SOCKET_FD LOCK_FD NODE`.
+"""Process 1 of a node. Its arguments are FOLDER SOCKET_FD LOCK_FD NODE NETWORK_FD.
 
 It starts what the supervisor asks for and reaps orphans. It ends when the supervisor's end of the
 socket closes, and the kernel then kills every process of the node and drops every mount.
@@ -15,6 +15,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kubeletkit.cluster._components.component import SERVICE_IP
+from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._components.nodes import node_named
 from kubeletkit.cluster._process import MAX_PACKET
 from kubeletkit.cluster._sandbox import isolation
@@ -22,24 +24,34 @@ from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import linux
+from kubeletkit.internal.linux.namespaces import become_root
+from kubeletkit.internal.linux.networks import NetworkNamespace
 
 
-def main(folder: str, socket_fd: str, lock_fd: str, name: str) -> None:
+def main(folder: str, socket_fd: str, lock_fd: str, name: str, network_fd: str = "") -> None:
     for inherited in (socket_fd, lock_fd):
         os.set_inheritable(int(inherited), False)
     channel, setup = socket.socket(fileno=int(socket_fd)), Setup.read(Folder(Path(folder)))
     node = node_named(setup, name)
     try:
-        isolation.enter(node)
+        network = NetworkNamespace(int(network_fd)) if network_fd else _released_network(node)
+        isolation.enter(node, network)
         if os.fork():
             os._exit(0)
-        isolation.set_up(setup, node)
+        isolation.set_up(setup, node, network)
+        network.close()
     except KubeletKitError as error:
         _refuse(channel, str(error))
     except OSError as error:
         _refuse(channel, f"cannot set up the node's namespaces: {error}")
     else:
         _listen(channel)
+
+
+def _released_network(node: Node) -> NetworkNamespace:
+    """The supervisor of release 68e12c3 makes no network, and asks for sockets in this one."""
+    become_root()
+    return NetworkNamespace.create(node.address, SERVICE_IP)
 
 
 def _listen(channel: socket.socket) -> None:

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from kubeletkit.cluster import _cgroups
-from kubeletkit.cluster._components.component import SERVICE_IP
-from kubeletkit.cluster._components.node import Node
+from kubeletkit.cluster._components.node import NODE_NETWORK, Node
 from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.cgroups import Cgroup
-from kubeletkit.internal.linux import Mount, Namespace, bring_up_loopback, mount
+from kubeletkit.internal.linux import Mount, Namespace, mount, setns
 from kubeletkit.internal.linux.namespaces import bind, cover, detach, hide_kubelet, unshare
+from kubeletkit.internal.linux.networks import NetworkNamespace
 
 _INERT = Mount.NO_SUID | Mount.NO_DEVICES | Mount.NO_EXEC
 
@@ -26,19 +26,20 @@ _TUNABLES = {
 }
 
 
-def enter(node: Node) -> None:
+def enter(node: Node, network: NetworkNamespace) -> None:
     """Enters the node's cgroups and namespaces. The next child is pid 1, and calls `set_up`."""
     namespaces = Namespace.PID
     if node.cgroups:
         _cgroups.join(_cgroups.as_cgroup(node.cgroups))
         namespaces |= Namespace.CGROUP
     if node.own_network:
-        namespaces |= Namespace.NETWORK | Namespace.UTS | Namespace.IPC
+        setns(network.descriptor)
+        namespaces |= Namespace.UTS | Namespace.IPC
     unshare(namespaces)
 
 
-def set_up(setup: Setup, node: Node) -> None:
-    """Gives the new namespaces the node's folders, cgroups and addresses."""
+def set_up(setup: Setup, node: Node, network: NetworkNamespace) -> None:
+    """Gives the new namespaces the node's folders, cgroups and network."""
     folder = node.folder
     mount("/proc", "proc", "proc", _INERT)
     needed = [setup.folder.path, *map(Path, (sys.prefix, sys.base_prefix, *sys.path))]
@@ -53,9 +54,9 @@ def set_up(setup: Setup, node: Node) -> None:
         cover(unified)  # crun refuses a hybrid machine, even with cgroups switched off.
     if node.own_network:
         socket.sethostname(node.name)
-        # With the Service's address on loopback, pods reach the API without kube-proxy.
-        bring_up_loopback(node.address, SERVICE_IP)
         _protect_sysctls()
+    else:
+        bind(network.path, NODE_NETWORK)
     mount("/", flags=Mount.SHARED | Mount.RECURSIVE)  # For volumes with mountPropagation.
 
 

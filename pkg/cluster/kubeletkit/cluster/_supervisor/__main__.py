@@ -17,8 +17,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kubeletkit.cluster._components.node import FIRST_NODE
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions
 from kubeletkit.cluster._process import LET_GO, encode
 from kubeletkit.cluster._supervisor import pki
 from kubeletkit.cluster._supervisor.supervisor import Supervisor
@@ -27,6 +26,7 @@ from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import relay
 from kubeletkit.internal.linux import adopt_orphans
+from kubeletkit.internal.linux.namespaces import become_root
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.internal.tasks.program import log_to_stderr, on_stop_signal
 
@@ -90,11 +90,8 @@ class _Daemon:
                 return self._supervisor.pids()
             async with self._turn:
                 await self._change(request)
-        except (KubeletKitError, OSError) as error:
-            return {"error": str(error)}
         except Exception as error:
-            _log.exception("cannot serve %s", request)
-            return {"error": f"the cluster's supervisor failed: {error!r}"}
+            return _failure(error)
         return {}
 
     async def _change(self, request: dict[str, Any]) -> None:
@@ -111,16 +108,25 @@ class _Daemon:
                 raise KubeletKitError("the cluster was started by another release of kubeletkit")
 
 
+def _failure(error: Exception) -> dict[str, Any]:
+    if isinstance(error, KubeletKitError | OSError):
+        return {"error": str(error)}
+    _log.error("unexpected error", exc_info=error)
+    return {"error": f"the cluster's supervisor failed: {error!r}"}
+
+
 def main(folder: Folder, lifeline: socket.socket, lock: int) -> None:
     log_to_stderr()
     adopt_orphans()
     setup = Setup.read(folder)
     try:
+        if setup.options.node:
+            become_root()  # Namespaces can be linked only if one user namespace owns them all.
         pki.create(setup)
         asyncio.run(_Daemon(setup, lock).run(lifeline.dup()))
     except Exception as error:
         with contextlib.suppress(OSError):
-            lifeline.send(encode({"error": f"the cluster's supervisor failed: {error!r}"}))
+            lifeline.send(encode(_failure(error)))
         raise
     finally:
         setup.clean_up()

@@ -85,7 +85,7 @@ def _request(
         "127.0.0.1",
         setup.ports["apiserver"],
         timeout=_REQUEST_TIMEOUT,
-        context=_tls(setup.folder.pki),
+        context=tls(setup.folder.pki),
     )
     with contextlib.closing(connection):
         connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": kind})
@@ -94,7 +94,7 @@ def _request(
 
 
 @functools.cache
-def _tls(pki: Path) -> ssl.SSLContext:
+def tls(pki: Path) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=pki / "ca.crt")
     context.load_cert_chain(pki / "admin.crt", pki / "admin.key")
     return context

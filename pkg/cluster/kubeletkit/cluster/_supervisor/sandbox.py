@@ -13,17 +13,16 @@ from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import MAX_PACKET, last_lines, python
 from kubeletkit.cluster.record import Setup
-from kubeletkit.internal import relay
 from kubeletkit.internal.linux import readable
+from kubeletkit.internal.linux.networks import NetworkNamespace
 from kubeletkit.internal.linux.processes import Supervised
 
 
 class Sandbox:
     """One boot of a node. It outlives the processes in it, so containers survive a restart."""
 
-    def __init__(self, setup: Setup, node: Node, lock: int) -> None:
+    def __init__(self, setup: Setup, node: Node, lock: int, network: NetworkNamespace) -> None:
         self.node = node
-        self._relays = contextlib.AsyncExitStack()
         self._log = setup.folder.log("supervisor")
         self._turn = asyncio.Lock()
         self._init: Supervised | None = None
@@ -31,8 +30,9 @@ class Sandbox:
         _cgroups.create(node.cgroups)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            inherit = theirs.fileno(), lock
-            command = python("kubeletkit.cluster._sandbox", setup.folder.path, *inherit, node.name)
+            inherit = theirs.fileno(), lock, network.descriptor
+            arguments = setup.folder.path, theirs.fileno(), lock, node.name, network.descriptor
+            command = python("kubeletkit.cluster._sandbox", *arguments)
             self._starter = Supervised.start(
                 command, log=self._log, directory=Path("/"), inherit=inherit
             )
@@ -41,25 +41,8 @@ class Sandbox:
         request = {"command": command, "log": str(log), "directory": str(directory)}
         return Supervised.from_pidfd(await self._ask(request))
 
-    async def forward(self, address: tuple[str, int], port: int) -> None:
-        """Makes an address in the node's network lead to a port on the machine's loopback."""
-        listener = await self._new_socket()
-        listener.bind(address)
-        await self._relays.enter_async_context(relay.serve(listener, relay.forward(port)))
-
-    async def connect(self, host: str, port: int) -> relay.Streams:
-        """Connects to an address in the node's network."""
-        connection = await self._new_socket()
-        try:
-            await asyncio.get_running_loop().sock_connect(connection, (host, port))
-        except BaseException:
-            connection.close()
-            raise
-        return await asyncio.open_connection(sock=connection)
-
     async def close(self) -> None:
         """Ends every process inside, and removes the node's cgroups."""
-        await self._relays.aclose()
         await self._starter.stop(grace=0)
         async with self._turn:
             with contextlib.suppress(ClusterError):
@@ -69,11 +52,6 @@ class Sandbox:
         if self._init:
             await self._init.stop(grace=0)
         _cgroups.remove(self.node.cgroups)
-
-    async def _new_socket(self) -> socket.socket:
-        created = socket.socket(fileno=await self._ask({}))
-        created.setblocking(False)
-        return created
 
     async def _ask(self, request: Mapping[str, object]) -> int:
         async with self._turn:

@@ -29,6 +29,7 @@ class Worker:
         setup: Setup,
         component: Component,
         spawn: Callable[[Component], Awaitable[Supervised]],
+        on_exit: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         self.component = component
         self.process: Supervised | None = None
@@ -36,6 +37,7 @@ class Worker:
         self.restart_on_exit = False  # Until the cluster is ready, an exit is a failed start.
         self._setup = setup
         self._spawn = spawn
+        self._on_exit = on_exit
         self._log = setup.folder.log(component.name)
         self._log_start = self._log.stat().st_size if self._log.exists() else 0
         self._awaited: Condition | None = None
@@ -99,6 +101,8 @@ class Worker:
             if not self.restart_on_exit:
                 raise ClusterError(cause)
             _log.warning("%s", cause)
+            if self._on_exit:
+                await self._on_exit(cause)
             if time.monotonic() - started > backoff.most:
                 backoff.reset()
             await backoff.sleep()

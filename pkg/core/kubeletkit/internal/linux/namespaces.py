@@ -25,14 +25,29 @@ def unshare(namespaces: Namespace) -> None:
 
     Raises `KubeletKitError` with the remedy where the machine forbids it.
     """
+    with _explained():
+        become_root()
+        linux.unshare(namespaces | Namespace.MOUNT)
+        mount("/", flags=Mount.PRIVATE | Mount.RECURSIVE)
+
+
+def become_root() -> None:
+    """Makes an ordinary user the root of a new user namespace. Raises as `unshare` does."""
     uid, gid = os.geteuid(), os.getegid()
-    try:
-        linux.unshare(namespaces | Namespace.MOUNT | (Namespace.USER if uid else 0))
-        if uid:
+    if uid:
+        with _explained():
+            linux.unshare(Namespace.USER)
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
             Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
-        mount("/", flags=Mount.PRIVATE | Mount.RECURSIVE)
+            linux.unshare(Namespace.UTS)  # AppArmor may allow the above, but not its use.
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    uid = os.geteuid()
+    try:
+        yield
     except OSError as error:
         kind = "user namespaces" if uid else "namespaces"
         raise KubeletKitError(

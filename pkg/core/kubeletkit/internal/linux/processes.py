@@ -79,10 +79,22 @@ class Supervised(Process):
 
     @classmethod
     def start(
-        cls, command: Sequence[str], *, log: Path, directory: Path, inherit: Sequence[int]
+        cls,
+        command: Sequence[str],
+        *,
+        log: Path,
+        directory: Path,
+        inherit: Sequence[int],
+        namespace: int | None = None,
     ) -> Self:
         """Start a child that the kernel kills when this process ends, however it ends."""
         parent = os.getpid()
+
+        def prepare() -> None:
+            if namespace is not None:
+                linux.setns(namespace)
+            linux.die_with_parent(parent)
+
         with open(log, "ab") as output:
             child = subprocess.Popen(
                 command,
@@ -91,7 +103,7 @@ class Supervised(Process):
                 stderr=output,
                 cwd=directory,
                 pass_fds=inherit,
-                preexec_fn=lambda: linux.die_with_parent(parent),
+                preexec_fn=prepare,
             )
         process = cls(child.pid)
         process._child = child
