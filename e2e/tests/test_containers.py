@@ -256,7 +256,9 @@ async def test_unsupported(case):
     await case.event(subject, "Unsupported", 'ephemeral-storage limit of container "main"')
     await case.event(subject, "Unsupported", "no nfs volumes")
 
-    absent = await case.create(pod("absent", container(image="example.invalid/absent:1")))
+    absent = await case.create(
+        pod("absent", container(image="example.invalid/absent:1", imagePullPolicy="Never"))
+    )
     await case.event(absent, "ErrImageNeverPull", "kubeletkit cluster load")
     assert "example.invalid/absent:1" in await waiting(case, absent, "ErrImageNeverPull")
 

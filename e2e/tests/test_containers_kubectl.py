@@ -295,7 +295,8 @@ async def test_loaded_image(case):
         WorkingDir="/etc",
         StopSignal="SIGQUIT",
     )
-    early = await case.create(pod("early", {"name": "main", "image": name}, restart="Never"))
+    unloaded = {"name": "main", "image": name, "imagePullPolicy": "Never"}
+    early = await case.create(pod("early", unloaded, restart="Never"))
     await case.event(early, "ErrImageNeverPull")
     with tempfile.NamedTemporaryFile() as file:
         file.write(archive)

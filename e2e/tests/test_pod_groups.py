@@ -92,7 +92,7 @@ class Space:
     async def pod(self, name, group="group", entry=ENTRY, **spec):
         labels = {"kubeletkit.dev/pod-group": group} if group else {}
         spec = {
-            "containers": [{"name": "c", "image": "none"}],
+            "containers": [{"name": "c", "image": "kubeletkit.invalid/none"}],
             "resourceClaims": [entry],
             "nodeSelector": {"space": self.name},
             "terminationGracePeriodSeconds": 0,
@@ -207,7 +207,7 @@ async def test_the_manifest_of_a_rewritten_member_can_be_applied_again(cluster, 
         "labels": {"kubeletkit.dev/pod-group": "group"},
     }
     spec = {
-        "containers": [{"name": "c", "image": "none"}],
+        "containers": [{"name": "c", "image": "kubeletkit.invalid/none"}],
         "resourceClaims": [ENTRY],
         "nodeSelector": {"space": space.name},
     }

@@ -148,7 +148,12 @@ class Api:
     async def _create(self, spec: Json, node: str | None) -> tuple[Json, Json]:
         body = {"metadata": {"generateName": "check-"}, "spec": spec}
         claim = await self._client.create(_claim_url(), body)
-        main = {"name": "main", "image": "none.invalid", "resources": {"claims": [{"name": "c"}]}}
+        main = {
+            "name": "main",
+            "image": "none.invalid",
+            "imagePullPolicy": "Never",
+            "resources": {"claims": [{"name": "c"}]},
+        }
         pod = {
             "metadata": {"name": name(claim)},
             "spec": {
