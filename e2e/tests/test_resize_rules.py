@@ -1,7 +1,12 @@
-"""`Quantity` and `plan` beside the real API server, on seeded random inputs."""
+"""`Quantity` and `plan` beside the real API server, on seeded random inputs.
+
+To compare `plan` with another server, set KUBELETKIT_PLAN_KUBERNETES to a version or a folder of
+programs, and KUBELETKIT_PLAN_GATES to its gates. KUBELETKIT_PLAN_INPUTS is the count.
+"""
 
 import asyncio
 import copy
+import os
 import random
 import re
 from collections import Counter
@@ -11,16 +16,22 @@ import pytest
 from kubeletkit.cluster import ClusterOptions, local_cluster
 from kubeletkit.core import Quantity
 from kubeletkit.internal.kube import ApiError, connect, url
+from kubeletkit.internal.releases import has, parse_gates, parse_release
 from kubeletkit.resize import AsyncClient, plan
 
-INPUTS = 2000
+SPELLINGS = 2000
+INPUTS = int(os.environ.get("KUBELETKIT_PLAN_INPUTS", "600"))
+KUBERNETES = os.environ.get("KUBELETKIT_PLAN_KUBERNETES")
+GATES = parse_gates(os.environ.get("KUBELETKIT_PLAN_GATES", ""))
 
 
 @pytest.fixture(scope="module")
 def kubeconfig():
+    source = "kubernetes_bin" if "/" in (KUBERNETES or "") else "kubernetes"
+    chosen = {source: KUBERNETES} if KUBERNETES else {}
     # Each test has an event loop of its own, so the cluster gets one too.
     with asyncio.Runner() as runner:
-        context = local_cluster(ClusterOptions(node=None))
+        context = local_cluster(ClusterOptions(node=None, feature_gates=GATES, **chosen))
         cluster = runner.run(context.__aenter__())
         try:
             yield cluster.kubeconfig
@@ -76,7 +87,7 @@ def padded(text):
 
 async def test_quantity_agrees_on_what_parses_on_values_and_on_text(api):
     rng, tally = random.Random(1), Counter()
-    for text in (random_spelling(rng) for _ in range(INPUTS)):
+    for text in (random_spelling(rng) for _ in range(SPELLINGS)):
         theirs = await servers_text(api, text)
         try:
             ours = Quantity(text)
@@ -102,7 +113,15 @@ AMOUNTS = {
     "memory": ["0", "10Ki", "20Mi", "20971520", "1G", "1Gi", "1.5Gi"],
     "ephemeral-storage": ["1", "1Gi"],
     "example.com/widget": ["1", "2"],
+    "hugepages-2Mi": ["2Mi", "4Mi"],
 }
+POD_AMOUNTS = AMOUNTS | {
+    "cpu": ["0", "20m", "1", "2500m", "6", "10", "12"],
+    "memory": ["0", "20Mi", "1Gi", "3G", "6Gi", "8Gi", "9Gi"],
+    "hugepages-2Mi": ["2Mi", "20Mi"],
+}
+FEATURES = ["InPlacePodLevelResourcesVerticalScaling", "InPlacePodVerticalScalingInitContainers"]
+NODES = {"current": ("linux", FEATURES), "old": ("linux", []), "windows": ("windows", FEATURES)}
 
 
 def random_policy(rng):
@@ -116,7 +135,8 @@ def random_container(rng, name, qos):
     for resource, amounts in AMOUNTS.items():
         low, high = sorted(rng.choices(amounts[qos == "Guaranteed" :], k=2), key=Quantity)
         if resource not in ("cpu", "memory"):
-            if rng.random() < 0.15:
+            sized = any(r in requests | limits for r in ("cpu", "memory"))
+            if rng.random() < 0.12 and (sized or resource != "hugepages-2Mi"):
                 requests[resource] = limits[resource] = low
         elif qos == "Guaranteed":
             requests[resource] = limits[resource] = low
@@ -126,7 +146,21 @@ def random_container(rng, name, qos):
     return {"name": name, "image": "i", "resources": {"requests": requests, "limits": limits}}
 
 
-def random_pod(rng, name):
+def random_pod_level(rng):
+    """Large enough for any containers."""
+    block, equal = {}, rng.random() < 0.3
+    for resource in rng.choice([["cpu"], ["memory"], ["cpu", "memory"], ["cpu", "memory"]]):
+        low, high = POD_AMOUNTS[resource][-2:]
+        for side in rng.choice([["requests"], ["limits"], ["requests", "limits"]]):
+            block.setdefault(side, {})[resource] = low if equal or side == "requests" else high
+        if equal:
+            block |= {
+                side: block.get(side, {}) | {resource: low} for side in ("requests", "limits")
+            }
+    return block
+
+
+def random_pod(rng, name, pod_level_share):
     qos = rng.choice(["Guaranteed", "Burstable", "Burstable", "Burstable", "BestEffort"])
     spec = {
         "restartPolicy": rng.choice(["Always", "OnFailure", "Never"]),
@@ -142,33 +176,52 @@ def random_pod(rng, name):
             container["resizePolicy"] = random_policy(rng)
     metadata, oddity = {"name": name}, rng.random()
     if oddity < 0.03:
-        metadata["annotations"], spec["nodeName"] = {"kubernetes.io/config.mirror": "x"}, "n"
+        metadata["annotations"], spec["nodeName"] = {"kubernetes.io/config.mirror": "x"}, "old"
     elif oddity < 0.06:
         spec["os"] = {"name": "windows"}
-    elif oddity < 0.09:
-        spec["resources"] = {"limits": {"cpu": "64", "memory": "64Gi"}}
-    elif oddity < 0.17:
+    elif oddity < 0.14:
         spec["resourceClaims"] = [{"name": "gpu", "resourceClaimName": "gpu"}]
         user = rng.choice(spec["containers"] + spec["initContainers"])
         user["resources"]["claims"] = [{"name": "gpu"}]
+    if "os" not in spec and rng.random() < pod_level_share:
+        spec["resources"] = random_pod_level(rng)
+    if rng.random() < 0.4:
+        spec["nodeName"] = rng.choices(list(NODES), [5, 4, 1])[0]
     return {"metadata": metadata, "spec": spec}
+
+
+def change_pod_level(rng, spec):
+    kind = rng.random()
+    if kind < 0.06:
+        spec.pop("resources", None)
+    elif kind < 0.1 or (kind < 0.5 and not spec.get("resources")):
+        spec["resources"] = random_pod_level(rng)
+    else:
+        change_amount(rng, spec.setdefault("resources", {}), POD_AMOUNTS)
+
+
+def change_amount(rng, block, amounts):
+    resource = rng.choices(list(amounts), [10, 10, 1, 1, 1])[0]
+    invalid = [] if resource == "hugepages-2Mi" else ["-1", "1500m"]
+    amount = rng.choice(amounts[resource] * 8 + invalid) if rng.random() < 0.86 else None
+    for side in rng.choice([["requests"], ["limits"], ["requests", "limits"]]):
+        if amount:
+            block.setdefault(side, {})[resource] = amount
+        else:
+            block.get(side, {}).pop(resource, None)
 
 
 def randomly_changed(rng, pod):
     desired = copy.deepcopy(pod)
     for _ in range(rng.choice([1, 1, 2, 3])):
+        if "os" not in pod["spec"] and rng.random() < (0.6 if "resources" in pod["spec"] else 0.1):
+            change_pod_level(rng, desired["spec"])
+            continue
         lists = [desired["spec"]["containers"]] * 2 + [desired["spec"].get("initContainers")]
         members = rng.choice([each for each in lists if each])
         container, kind = rng.choice(members), rng.random()
-        resource = rng.choices(list(AMOUNTS), [10, 10, 1, 1])[0]
-        sides = rng.choice([["requests"], ["limits"], ["requests", "limits"]])
-        amount = rng.choice(AMOUNTS[resource] * 8 + ["-1", "1500m"])
-        if kind < 0.75:
-            for side in sides:
-                container["resources"].setdefault(side, {})[resource] = amount
-        elif kind < 0.87:
-            for side in sides:
-                container["resources"].get(side, {}).pop(resource, None)
+        if kind < 0.87:
+            change_amount(rng, container["resources"], AMOUNTS)
         elif kind < 0.92:
             container["resizePolicy"] = random_policy(rng)
         elif kind < 0.94:
@@ -186,14 +239,26 @@ async def servers_errors(client, pod, desired, method):
     try:
         await client.apply(pod, desired, method=method, dry_run=True)
     except ApiError as error:
-        if error.status != 422:
+        if error.status not in (403, 422):
             raise
+        if error.status == 403 or not error.body:
+            return {error.message.split("is forbidden: ")[-1]}
         return {f"{c['field']}: {c['message']}" for c in error.body["details"]["causes"]}
     return set()
 
 
-async def create(api, rng, name):
-    pod = await api.create(url("pods", "default"), random_pod(rng, name))
+async def create_nodes(api):
+    nodes = {}
+    for name, (system, features) in NODES.items():
+        room = {"cpu": "10", "memory": "8Gi"}
+        status = {"capacity": room, "allocatable": room, "declaredFeatures": features}
+        metadata = {"name": name, "labels": {"kubernetes.io/os": system}}
+        nodes[name] = await api.create(url("nodes"), {"metadata": metadata, "status": status})
+    return nodes
+
+
+async def create(api, rng, name, pod_level_share):
+    pod = await api.create(url("pods", "default"), random_pod(rng, name, pod_level_share))
     if rng.random() < 0.3:
         status = {"name": "c0", "state": {"running": {}}}
         status |= {"resources": {}} if rng.random() < 0.7 else {}
@@ -208,17 +273,30 @@ def names(pod):
 
 async def test_plan_agrees_with_a_dry_run_on_verdict_and_messages(api, kubeconfig):
     rng, tally = random.Random(1), Counter()
-    version = (await api.get("/version"))["gitVersion"]
+    version, nodes = (await api.get("/version"))["gitVersion"], await create_nodes(api)
+    # A server that cannot resize them has little to say about them.
+    pod_level_share = 0.4 if has(FEATURES[0], parse_release(version), GATES) else 0.08
+    disagreements = []
     async with AsyncClient(kubeconfig=kubeconfig) as client:
         for index in range(INPUTS):
-            if index % 8 == 0:
-                pod = await create(api, rng, f"p{index}")
+            if index % 5 == 0:
+                pod = await create(api, rng, f"p{index}", pod_level_share)
             desired = randomly_changed(rng, pod)
-            method = rng.choice(["patch", "replace"]) if names(pod) == names(desired) else "replace"
+            # A patch cannot say that a block is empty, nor change the lists of containers.
+            block = desired["spec"].get("resources")
+            patchable = names(pod) == names(desired) and (block is None or any(block.values()))
+            method = rng.choice(["patch", "replace"]) if patchable else "replace"
             theirs = await servers_errors(client, pod, desired, method)
+            node = nodes.get(pod["spec"].get("nodeName"))
+            forecast = plan(pod, desired, version=version, node=node, feature_gates=GATES)
             # As sets, since the server walks each list of resources in a random order.
-            ours = set(plan(pod, desired, version=version).errors)
-            assert ours == theirs, f"input {index}, by {method}: {desired['spec']}"
-            tally[min(len(theirs), 2)] += 1
-    print({"accepted": tally[0], "one error": tally[1], "several": tally[2]})
-    assert min(tally[0], tally[1], tally[2]) > INPUTS / 10
+            if (ours := set(forecast.errors)) != theirs:
+                disagreements.append(
+                    f"{index} by {method}: ours {ours - theirs}, theirs {theirs - ours}"
+                )
+            tally[["accepted", "one error", "several"][min(len(theirs), 2)]] += 1
+            if block != pod["spec"].get("resources"):
+                tally["pod-level refused" if theirs else "pod-level accepted"] += 1
+    print(version, dict(tally))
+    assert not disagreements, "\n".join(disagreements)
+    assert min(tally["accepted"], tally["one error"], tally["several"]) > INPUTS / 10

@@ -52,8 +52,8 @@ class Cluster:
     def wait(self, applied, **_):
         return self.outcome
 
-    def views(self, pod, cgroups):
-        return resize.views(pod, pod)
+    def views(self, pod, cgroups, pod_level):
+        return resize.views(pod, pod, pod_level=pod_level)
 
 
 @pytest.fixture
@@ -142,6 +142,8 @@ def test_with_no_amounts_it_shows_the_views(call):
         (["--cpu", "1", "-c", "ap"], "choose one of app"),
         (["--cpu", "1", "--timeout", "soon"], "90s"),
         (["--cpu", "1", "--timeout", "0"], "above zero"),
+        (["--pod-memory", "128"], "128Mi"),
+        (["--pod-cpu", "1", "-c", "app"], "-c goes with --cpu"),
         (["--dry-run"], "give --cpu or --memory"),
     ],
 )
@@ -208,3 +210,38 @@ def test_a_refusal_for_a_claim_names_its_cause(cluster, call, monkeypatch):
     monkeypatch.setitem(POD["spec"]["containers"][0]["resources"], "claims", [{"name": "card"}])
     cluster.refusal = resize.ApiError(422, "only cpu and memory resources are mutable")
     assert "container app uses a resource claim" in call("--cpu", "1")[2]
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "cause"),
+    [
+        (403, 'requires features X which are not available on node "n"', "status.declaredFeatures"),
+        (403, "node didn't have enough allocatable resources: cpu, requested", "mean 500m?"),
+        (422, "pods with pod-level resources cannot be resized", "needs Kubernetes 1.36"),
+        (422, "resources for non-sidecar init containers are immutable", "needs Kubernetes 1.36"),
+    ],
+)
+def test_a_refusal_by_the_release_or_the_node_is_explained(cluster, call, status, message, cause):
+    cluster.refusal = resize.ApiError(status, message)
+    code, _, err = call("--pod-cpu", "500")
+    assert (code, message in err, cause in err) == (1, True, True)
+
+
+def test_pod_level_amounts_have_rows_of_their_own(call):
+    status, out, _ = call("--pod-cpu", "1", "--cpu", "200m")
+    assert status == 0
+    assert [line.split() for line in out.splitlines()[1:-1]] == [
+        ["(pod)", "cpu", "-/-", "1/1", "no"],
+        ["(pod)", "memory", "-/-", "64Mi/64Mi", "no"],
+        ["app", "cpu", "100m/100m", "200m/200m", "no"],
+    ]
+
+
+def test_a_container_that_restarts_for_the_pods_limit_is_listed(call, monkeypatch):
+    monkeypatch.setitem(POD["spec"], "resources", {"requests": SIZE, "limits": SIZE})
+    monkeypatch.setitem(POD["spec"]["containers"][0], "resources", {})
+    assert [line.split() for line in call("--pod-memory", "1Gi")[1].splitlines()[1:-1]] == [
+        ["(pod)", "memory", "64Mi/64Mi", "1Gi/1Gi", "no"],
+        ["app", "memory", "-/-", "-/-", "yes"],
+    ]
+    assert call()[1].splitlines()[1].split()[:3] == ["(pod)", "cpu", "100m/100m"]

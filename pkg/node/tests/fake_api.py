@@ -32,6 +32,7 @@ class FakeApi:
     """`failing[method, resource]` is a status to answer with; `refused` lists who got one."""
 
     def __init__(self):
+        self.minor = 37
         self.objects = {}
         self.history = []
         self.failing = {}
@@ -89,7 +90,7 @@ class FakeApi:
 
     async def _handle(self, request):
         if request.path == "/version":
-            return web.json_response({"major": "1", "minor": "37"})
+            return web.json_response({"minor": str(self.minor), "gitVersion": f"v1.{self.minor}.0"})
         resource, name = _PATH.match(request.path).groups()
         body = await request.json() if request.can_read_body else {}
         if status := self.failing.get((request.method, resource)):

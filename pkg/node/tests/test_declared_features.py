@@ -1,9 +1,11 @@
 """The features that the node declares, and that it keeps its word."""
 
+import pytest
+
 from kubeletkit.deviceplugin import Device
 from kubeletkit.internal.cgroups.limits import Limits
 
-from .harness import NODE, container, until
+from .harness import NODE, STATIC, container, until
 
 MI = 2**20
 POD_LEVEL = "InPlacePodLevelResourcesVerticalScaling"
@@ -23,6 +25,21 @@ async def test_the_features_are_sorted_and_come_back_when_removed(node):
     assert declared == sorted({*declared, POD_LEVEL, INIT_CONTAINERS})
     node.api.patch("nodes", NODE, {"status": {"declaredFeatures": None}})
     await until(lambda: node.node_status().get("declaredFeatures") == declared)
+
+
+@pytest.mark.parametrize(
+    ("minor", "config", "declared"),
+    [
+        (34, {}, None),
+        (35, {}, ["GuaranteedQoSPodCPUResize", POD_LEVEL]),
+        (35, STATIC, [POD_LEVEL]),
+        (36, {}, ["ExtendWebSocketsToKubelet", POD_LEVEL, INIT_CONTAINERS]),
+    ],
+)
+async def test_the_features_are_those_that_the_server_knows(stopped_node, minor, config, declared):
+    stopped_node.api.minor = minor
+    await stopped_node.start(**config)
+    assert (await until(stopped_node.node_status)).get("declaredFeatures") == declared
 
 
 async def test_a_server_that_drops_the_field_is_not_written_to_again_for_it(stopped_node):

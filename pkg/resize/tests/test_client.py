@@ -25,12 +25,17 @@ class Script:
     def __init__(self):
         self.lists, self.changes, self.watches, self.writes = [UNSEEN], [], [], []
         self.reads, self.stored = [], UNSEEN
+        self.version, self.refusal = "v1.34.3", None
         self.kubelet = web.HTTPNotFound(text="404 page not found\n")
 
     async def handle(self, request):
         if request.method != "GET":
             self.writes.append((request.method, request.path_qs, await request.json()))
+            if self.refusal:
+                return web.json_response({"kind": "Status", **self.refusal}, status=404)
             return web.json_response(self.stored)
+        if request.path == "/version":
+            return web.json_response({"gitVersion": self.version})
         if "/proxy/" in request.path:
             raise self.kubelet
         if "watch" in request.query:
@@ -268,3 +273,27 @@ async def test_the_blocking_client_opens_inside_an_event_loop_and_says_when_it_i
         pass
     with pytest.raises(UsageError, match="not open"):
         client.get("p")
+
+
+@pytest.mark.parametrize(
+    ("version", "details", "message"),
+    [
+        ("v1.32.3", {}, "resizing a pod needs Kubernetes 1.33 or later, and this is v1.32.3: no"),
+        ("v1.32.3", {"name": "p"}, "no"),
+        ("v1.34.3", {}, "no"),
+    ],
+)
+async def test_a_server_without_the_subresource_is_named(server, client, version, details, message):
+    server.version, server.refusal = version, {"message": "no", "details": details}
+    with pytest.raises(ApiError) as raised:
+        await client.apply(OLD, NEW)
+    assert (raised.value.status, raised.value.message) == (404, message)
+
+
+async def test_nothing_is_stored_if_the_server_would_drop_the_pod_level_part(server, client):
+    desired = resized(OLD, cpu="25m", pod_cpu="1")
+    with pytest.raises(ApiError, match=r"needs Kubernetes 1\.36"):
+        await client.apply(OLD, desired)
+    server.stored = desired
+    assert await client.apply(OLD, desired) == desired
+    assert ["dryRun" in path for _, path, _ in server.writes] == [True, True, False]

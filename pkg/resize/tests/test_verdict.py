@@ -98,8 +98,9 @@ def test_an_init_container_may_end_and_a_sidecar_may_not(fields, message):
         (("50m", "50M"), ("100m/105m", "50M/100M"), None, "waiting"),
         (("50m", "50M"), ("50m/100m", "50M/100M"), None, "waiting"),
         (("50m", "50M"), ("50m/", "50M/100M"), None, "waiting"),
-        (("50m", "50M"), ("50m/105m", "40M/100M"), None, "waiting"),
         (("50m", "50M"), ("50m/105m", "50M/99M"), None, "waiting"),
+        # A 1.36 kubelet never updates this memory request.
+        (("50m", "50M"), ("50m/105m", "40M/100M"), None, "done"),
         # Read back from cgroup v2, with the systemd driver.
         (("50m", "50M"), ("28m/110m", "50M/99999744"), None, "done"),
         (("300m", "50M"), ("300m/355m", "50M/100M"), {"cpu": "250m"}, "done"),

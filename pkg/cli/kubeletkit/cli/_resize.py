@@ -1,4 +1,4 @@
-"""`kubeletkit resize`: change a container's CPU or memory, and follow the outcome."""
+"""`kubeletkit resize`: change the CPU or memory of a container or pod, and follow the outcome."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING
 
 from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletKitError, Quantity, UsageError
-from kubeletkit.internal.model import Json, all_containers
+from kubeletkit.internal.model import Json
 from kubeletkit.internal.text import positive_duration_flag, printable
 
 if TYPE_CHECKING:
     from kubeletkit.resize import CgroupReading, Client, Resources, Verdict, Views
 
 _RESOURCES = ("cpu", "memory")
+_AMOUNTS = ("cpu", "memory", "pod_cpu", "pod_memory")
+_POD = "(pod)"  # No container can have this name.
 _DOCUMENTS = ("json", "yaml")
 _KEPT = "The pod's spec keeps the new values until you change them."
 _HUNDREDS = r"([1-9][0-9]{2,})(?:/|$)"
@@ -24,7 +26,7 @@ _HUNDREDS = r"([1-9][0-9]{2,})(?:/|$)"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "With neither --cpu nor --memory, it shows the pod's desired, allocated and actual sizes. "
+        "With no amounts, it shows the pod's desired, allocated and actual sizes. "
         "The exit status is 0 if the resize is done, 1 if it is not, and 2 for a wrong call."
     )
     add = parser.add_argument
@@ -33,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-c", "--container", help="needed if the pod has several and no default")
     add("--cpu", metavar="REQ[/LIMIT]", help="500m also moves a limit that equals the request")
     add("--memory", metavar="REQ[/LIMIT]", help="likewise; /1Gi sets only the limit")
+    add("--pod-cpu", metavar="REQ[/LIMIT]", help="like --cpu, for the pod as a whole (from 1.36)")
+    add("--pod-memory", metavar="REQ[/LIMIT]", help="like --memory, for the pod as a whole")
     add("--dry-run", action="store_true", help="change nothing; say whether it would be done")
     add(
         "--timeout",
@@ -94,11 +98,13 @@ def _run(args: argparse.Namespace, report: Json) -> int:
     from kubeletkit.resize import Client
     from kubeletkit.resize.changes import find_container, parse_amounts
 
-    asked = {r: text for r in _RESOURCES if (text := getattr(args, r)) is not None}
-    for resource, text in asked.items():
-        parse_amounts(resource, text)  # A typing mistake should not have to wait for a cluster.
+    asked = {key: text for key in _AMOUNTS if (text := getattr(args, key)) is not None}
+    for key, text in asked.items():  # A typing mistake should not have to wait for a cluster.
+        parse_amounts(key.removeprefix("pod_"), text)
+    if asked and args.container is not None and asked.keys().isdisjoint(_RESOURCES):
+        raise UsageError("-c goes with --cpu and --memory; --pod-cpu and --pod-memory need none")
     if not asked and (args.dry_run or args.keep_waiting):
-        raise UsageError("there is nothing to change: give --cpu or --memory")
+        raise UsageError("there is nothing to change: give --cpu or --memory, or a --pod- form")
     if "/" in report["pod"]:
         raise UsageError(f"{args.pod!r} is not a pod's name: only pods are resized in place")
 
@@ -106,22 +112,23 @@ def _run(args: argparse.Namespace, report: Json) -> int:
         pod = client.get(report["pod"], args.namespace)
         report["namespace"] = pod["metadata"].get("namespace")
         if asked:
-            return _resize(client, pod, args, report)
+            return _resize(client, pod, asked, args, report)
         only = None if args.container is None else find_container(pod, args.container)["name"]
-        views = client.views(pod, cgroups=args.cgroups)
+        views = client.views(pod, cgroups=args.cgroups, pod_level=True)
         _show({name: view for name, view in views.items() if only in (None, name)}, args.output)
         return 0
 
 
-def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -> int:
+def _resize(client: Client, pod: Json, asked: Json, args: argparse.Namespace, report: Json) -> int:
     from kubeletkit import resize
 
-    desired = resize.resized(pod, args.container, cpu=args.cpu, memory=args.memory)
-    applied = _apply(client, pod, desired, args.dry_run)
+    desired = resize.resized(pod, args.container, **asked)
+    applied = _apply(client, pod, desired, args)
     report |= {"generation": applied["metadata"].get("generation"), "dryRun": args.dry_run}
 
     plan = client.plan(pod, applied) if args.dry_run else resize.plan(pod, applied)
-    changes = list(_changes(resize.views(pod), resize.views(applied), plan.restarts))
+    before, after = (resize.views(each, pod_level=True) for each in (pod, applied))
+    changes = list(_changes(before, after, plan.restarts))
     report["changes"] = changes
     if args.output == "table" and changes:
         rows = (row | {"restart": "yes" if row["restart"] else "no"} for row in changes)
@@ -142,9 +149,8 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
         if verdict.outcome in (*retried, resize.Outcome.INFEASIBLE, resize.Outcome.TIMED_OUT):
             print(_KEPT, file=sys.stderr)
 
-    # Some nodes do have hundreds of CPUs, so this slip cannot be refused beforehand.
-    if verdict.outcome is resize.Outcome.INFEASIBLE and (n := re.match(_HUNDREDS, args.cpu or "")):
-        print(f"--cpu {n[1]} is {n[1]} whole CPUs: did you mean {n[1]}m?", file=sys.stderr)
+    if verdict.outcome is resize.Outcome.INFEASIBLE:
+        _suggest_millicores(args)
     if args.output == "table":
         print(printable(f"pod/{report['pod']} {'(dry run) ' * args.dry_run}{verdict}"))
     else:
@@ -153,18 +159,24 @@ def _resize(client: Client, pod: Json, args: argparse.Namespace, report: Json) -
     return 0 if verdict else 1
 
 
-def _apply(client: Client, pod: Json, desired: Json, dry_run: bool) -> Json:
-    """Explains the one refusal whose words point away from its cause."""
-    from kubeletkit.resize import ApiError
+def _apply(client: Client, pod: Json, desired: Json, args: argparse.Namespace) -> Json:
+    from kubeletkit.resize import ApiError, refusals
 
     try:
-        return client.apply(pod, desired, dry_run=dry_run)
+        return client.apply(pod, desired, dry_run=args.dry_run)
     except ApiError as error:
-        users = [c["name"] for c in all_containers(pod) if (c.get("resources") or {}).get("claims")]
-        if not users or "only cpu and memory resources" not in error.message:
+        if "enough allocatable resources: cpu" in error.message:
+            _suggest_millicores(args)
+        if (cause := refusals.cause(pod, error.message)) is None:
             raise
-        cause = f"container {users[0]} uses a resource claim, which rules out a resize before 1.37"
         raise ApiError(error.status, f"{error.message} ({cause})", error.body) from error
+
+
+def _suggest_millicores(args: argparse.Namespace) -> None:
+    """Some nodes do have hundreds of CPUs, so this slip cannot be refused beforehand."""
+    for flag, text in (("--cpu", args.cpu), ("--pod-cpu", args.pod_cpu)):
+        if n := re.match(_HUNDREDS, text or ""):
+            print(f"{flag} {n[1]} is {n[1]} whole CPUs: did you mean {n[1]}m?", file=sys.stderr)
 
 
 def _forecast(applied: Json, fit: Verdict | None) -> Verdict:
@@ -184,18 +196,26 @@ def _forecast(applied: Json, fit: Verdict | None) -> Verdict:
 def _changes(
     before: dict[str, Views], after: dict[str, Views], restarts: tuple[str, ...]
 ) -> Iterator[Json]:
-    for name in before:
-        for resource in _RESOURCES:
-            old, new = (_pair(side[name].desired, resource) for side in (before, after))
-            if old != new:
-                row = {"container": name, "resource": resource, "before": old, "after": new}
-                yield row | {"restart": name in restarts}
+    from kubeletkit.resize import POD
+
+    def amounts(name: str, resource: str) -> list[str | None]:
+        return [_pair(s[name].desired, resource) if name in s else "-/-" for s in (before, after)]
+
+    def changed(name: str) -> list[str]:
+        return [resource for resource in _RESOURCES if len({*amounts(name, resource)}) > 1]
+
+    for name in after:
+        # A container with no change of its own restarts for a limit that it inherits.
+        for resource in changed(name) or (changed(POD) if name in restarts else ()):
+            old, new = amounts(name, resource)
+            row = {"container": name or _POD, "resource": resource, "before": old, "after": new}
+            yield row | {"restart": name in restarts}
 
 
 def _show(views: dict[str, Views], output: str) -> None:
     rows = [
         {
-            "container": name,
+            "container": name or _POD,
             "resource": resource,
             "desired": _pair(view.desired, resource),
             "allocated": _pair(view.allocated, resource),

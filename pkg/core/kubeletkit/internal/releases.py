@@ -43,6 +43,8 @@ FACTS: Mapping[str, Release] = {
     "LowersMemoryInPlace": (1, 34),
     "NativePodGroups": (1, 37),
     "ResourceAPI": (1, 32),  # In a version that our client speaks.
+    "ResizeChecksAddedResources": (1, 35),
+    "ResizeChecksInitPolicy": (1, 36),
     "ResizeChecksNodeSize": (1, 36),
     "ResizeConditions": (1, 33),
     "ResizeSubresource": (1, 32),

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.internal.kube import ApiError, Client, Events, Informer, connect, url
+from kubeletkit.internal.releases import Release, parse_release
 from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.machine import hardware
 from kubeletkit.machine.config import allocatable, capacity
@@ -100,7 +101,7 @@ async def running_node(
         )
         boot = Boot(options.runtime_dir)
         images.loaded.add_host_image()
-        await _await_api_server(client, options.name)
+        release = await _await_api_server(client, options.name)
         await enter(runtime)
         had_checkpoint = await enter(manager.serve_plugins())
 
@@ -112,7 +113,7 @@ async def running_node(
             capacity=capacity(machine, config, storage),
             allocatable=for_pods,
             enforces_limits=runtime.enforces_limits,
-            features=declared_features(gates),
+            features=declared_features(config, release),
         )
         node_status: NodeStatusManager = NodeStatusManager(
             client,
@@ -157,14 +158,14 @@ async def running_node(
         yield
 
 
-async def _await_api_server(client: Client, node_name: str) -> None:
-    """A server that is starting refuses with every kind of status, so each one is retried."""
+async def _await_api_server(client: Client, node_name: str) -> Release:
+    """Returns its release. One that is starting refuses with any status, so each is retried."""
     backoff = Backoff(most=0.1)
     said = ""
     while True:
         try:
             await client.list(url("nodes"), fieldSelector=f"metadata.name={node_name}")
-            return
+            return parse_release((await client.get("/version"))["gitVersion"])
         except ApiError as error:
             if error.message != said:
                 log.info("waiting for the API server: %s", said := error.message)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kubeletkit.deviceplugin.kubelet import Counts
+from kubeletkit.internal import releases
 from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, timestamp, url
 from kubeletkit.internal.linux import ARCHITECTURE
 from kubeletkit.internal.model import Json, Resources, quantities, uid
 from kubeletkit.internal.tasks import Backoff, Signal
+from kubeletkit.node.config import KubeletConfig
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,10 @@ class NodeInfo:
     features: tuple[str, ...] = ()
 
 
-def declared_features(gates: Mapping[str, bool]) -> tuple[str, ...]:
-    """The features that the node implements and has switched on, sorted as the API requires."""
-    return tuple(sorted(name for name in _FEATURES if gates[name]))
+def declared_features(config: KubeletConfig, release: releases.Release) -> tuple[str, ...]:
+    """What the node implements and has switched on, of what an API server of `release` knows."""
+    unpinned = ["GuaranteedQoSPodCPUResize"] if config.cpu_manager_policy == "none" else []
+    return tuple(releases.declared_features([*_FEATURES, *unpinned], config.feature_gates, release))
 
 
 def node_status(

@@ -10,11 +10,13 @@ from kubeletkit.internal.cgroups.limits import Limits as CgroupLimits
 from kubeletkit.internal.kube import ApiError, Unreachable
 from kubeletkit.resize._client import AsyncClient, Client
 from kubeletkit.resize._plan import Plan, plan
+from kubeletkit.resize._sizes import POD
 from kubeletkit.resize._verdict import Outcome, Verdict, verdict
 from kubeletkit.resize._views import Resources, Views, views
 from kubeletkit.resize.changes import resized
 
 __all__ = [
+    "POD",
     "ApiError",
     "AsyncClient",
     "CgroupLimits",

@@ -13,8 +13,10 @@ from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.cgroups import Reading
 from kubeletkit.internal.kube import ApiError, expected_shape, url
 from kubeletkit.internal.model import Json
+from kubeletkit.resize import refusals
 from kubeletkit.resize._plan import Plan, plan
 from kubeletkit.resize._replies import checked_pod
+from kubeletkit.resize._rules import Rules
 from kubeletkit.resize._sizes import as_pod, is_running, statuses
 from kubeletkit.resize._verdict import Outcome, Verdict
 from kubeletkit.resize._views import READ_CGROUP, Views, parse_cgroup, views
@@ -69,10 +71,7 @@ class AsyncClient:
 
         `fit` is None for a pod on no node, or a caller who may not read the node and its pods.
         """
-        reply = await self._api.get("/version")
-        with expected_shape():
-            version = reply["gitVersion"].strip()
-        forecast = functools.partial(plan, pod, desired, version=version)
+        forecast = functools.partial(plan, pod, desired, version=await self._version())
         if not (node_name := as_pod(pod)["spec"].get("nodeName")):
             return forecast()
         try:
@@ -98,8 +97,28 @@ class AsyncClient:
 
         "patch" sends only what differs from `pod`; "replace" sets every container's resources.
         With `resource_version`, the server refuses with status 409 if the pod has changed at all.
+        Pod-level resources that the server would ignore are refused with status 422.
         """
         current, wanted = as_pod(pod), as_pod(desired)
+        send = functools.partial(self._send, current, wanted, method, resource_version)
+        adds_pod_level = model.has_pod_level(wanted) and not model.has_pod_level(current)
+        try:
+            # An older server would take the rest, and drop these without a word.
+            if adds_pod_level and not model.has_pod_level(await send(dry_run=True)):
+                raise ApiError(422, refusals.POD_LEVEL_UNSERVED)
+            return await send(dry_run=dry_run)
+        except ApiError as error:
+            # A 404 that names no object is about the subresource.
+            if error.status != 404 or (error.body.get("details") or {}).get("name"):
+                raise
+            if Rules.of(version := await self._version()).serves_resize:
+                raise
+            message = f"{refusals.UNSERVED}, and this is {version}: {error.message}"
+            raise ApiError(404, message, error.body) from error
+
+    async def _send(
+        self, current: Json, wanted: Json, method: str, resource_version: str | None, dry_run: bool
+    ) -> Json:
         path = self._path(current, "resize")
         known = {"uid": current["metadata"].get("uid"), "resourceVersion": resource_version}
         preconditions = {key: value for key, value in known.items() if value}
@@ -135,8 +154,10 @@ class AsyncClient:
             raise UsageError("wait needs the pod that apply returned, not a manifest")
         return await Wait(self._api, pod, through, on_change).run(timeout)
 
-    async def views(self, pod: object, *, cgroups: bool = False) -> dict[str, Views]:
-        """Reads the pod afresh, and returns each container's views by name.
+    async def views(
+        self, pod: object, *, cgroups: bool = False, pod_level: bool = False
+    ) -> dict[str, Views]:
+        """Reads the pod afresh, and returns its views as the function `views` does.
 
         With `cgroups`, it runs `grep` in each running container to read the files. A view that
         the node, the image or the caller's rights do not allow is None.
@@ -149,7 +170,7 @@ class AsyncClient:
         for name, status in statuses(current).items():
             if cgroups and is_running(status) and (read := await self._read_cgroup(current, name)):
                 readings[name] = read
-        return views(current, allocated, readings)
+        return views(current, allocated, readings, pod_level=pod_level)
 
     async def allocated_pods(self, node: str) -> list[Json]:
         """Lists a node's pods with the resources that it admitted, from `/allocatedPods`.
@@ -165,6 +186,11 @@ class AsyncClient:
             return None
         identity = model.namespace(current), model.name(current), model.uid(current)
         return await self._ask_kubelet(node, *identity)
+
+    async def _version(self) -> str:
+        reply = await self._api.get("/version")
+        with expected_shape():
+            return str(reply["gitVersion"].strip())
 
     async def _ask_kubelet(self, node: str, *identity: str) -> Json | None:
         parts = ["proxy", "allocatedPods", *(quote(part, safe="") for part in identity)]

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kubeletkit.core import Quantity
 from kubeletkit.internal import model
 from kubeletkit.internal.cgroups.limits import Limits, container_limits, pod_limits
 from kubeletkit.internal.kube import as_json
 from kubeletkit.internal.model import Json
-from kubeletkit.resize import _decisions, _sizes
-from kubeletkit.resize._sizes import RESIZABLE, as_pod, differ, sizes_of
-from kubeletkit.resize._validation import Rules, as_stored, errors
+from kubeletkit.resize import _admission, _decisions, _sizes, refusals
+from kubeletkit.resize._defaults import as_stored
+from kubeletkit.resize._rules import POD_LEVEL, Rules
+from kubeletkit.resize._sizes import POD, as_pod, effective, sizes_of
+from kubeletkit.resize._validation import errors
 from kubeletkit.resize._verdict import Outcome, Verdict, conditions
 
 
@@ -37,16 +38,17 @@ def plan(
     node: object = None,
     node_pods: Iterable[object] = (),
     static_cpu_policy: bool = False,
+    feature_gates: Mapping[str, bool] | None = None,
 ) -> Plan:
     """Forecasts resizing `pod` to the resources of `desired`, a changed copy of it.
 
     `version` is the API server's, such as "1.34"; without it, only what every release refuses
-    is an error. Give the pod's `node` and the pods on it, with or without this one, for `fit`.
+    is an error. `feature_gates` are those that the server does not have at their defaults.
+    Give the pod's `node` and the pods on it, with or without this one, for `fit`.
     Quotas, limit ranges and webhooks are unknown here: a dry run covers those.
     """
-    old = as_pod(pod)
-    old, new = as_stored(old, old), as_stored(old, as_pod(desired))
-    rules = Rules.of(version)
+    current, wanted, rules = as_pod(pod), as_pod(desired), Rules.of(version, feature_gates)
+    old, new = as_stored(current, current, rules), as_stored(current, wanted, rules)
     problems, fit = errors(old, new, rules), None
     if node is not None:
         allocatable = model.quantities((as_json(node).get("status") or {}).get("allocatable"))
@@ -61,8 +63,12 @@ def plan(
         fit = Verdict(Outcome.DONE)
         if objection:
             fit = Verdict(Outcome[objection.reason.upper()], objection.message)
-        if rules.checks_node_size and not problems and differ(sizes_of(old), sizes_of(new)):
-            problems = _oversized(new, allocatable)
+        if not problems and (refusal := _admission.refusal(old, new, as_json(node), rules)):
+            problems = [refusal]
+    if not rules.serves_resize:
+        problems = [refusals.UNSERVED]
+    elif not problems and model.has_pod_level(wanted) and rules.lacks(POD_LEVEL):
+        problems = [refusals.POD_LEVEL_UNSERVED]  # The server would drop them without a word.
     cgroups = {c["name"]: container_limits(new, c) for c in model.all_containers(new)}
     return Plan(tuple(problems), _restarts(old, new), cgroups, pod_limits(new), fit)
 
@@ -77,10 +83,13 @@ def _restarts(old: Json, new: Json) -> tuple[str, ...]:
         running = {c["name"] for c in model.all_containers(old) if not _sizes.runs_once(old, c)}
     if conditions(old):  # An earlier resize is unfinished, so the spec is not what runs.
         before |= {n: s["resources"] for n, s in reported.items() if s.get("resources")}
+        if before[POD] and (actual := old["status"].get("resources")):
+            before[POD] = actual
+    was, will_be = effective(before), effective(sizes_of(new))
     return tuple(
         c["name"]
         for c in model.all_containers(new)
-        if c["name"] in running and _decisions.restarts(c, before[c["name"]], c["resources"])
+        if c["name"] in running and _decisions.restarts(c, was[c["name"]], will_be[c["name"]])
     )
 
 
@@ -96,18 +105,12 @@ def _as_allocated(pod: Json) -> Json:
                 "requests": requests,
                 "limits": {r: amount for r, amount in limits.items() if r in requests},
             }
+    whole = model.quantities((pod.get("status") or {}).get("allocatedResources"))
+    if desired[POD] and whole:
+        overhead = model.quantities(pod["spec"].get("overhead"))
+        net = {r: q - overhead[r] if r in overhead else q for r, q in whole.items()}
+        held[POD] = desired[POD] | {"requests": net}
     return _sizes.with_sizes(pod, held)
-
-
-def _oversized(pod: Json, allocatable: Mapping[str, Quantity]) -> list[str]:
-    requests = model.pod_requests(pod)
-    lacks = [model.shortage({r: requests[r]}, {}, allocatable) for r in RESIZABLE if r in requests]
-    text = "; ".join(
-        f"{lack.resource}, requested: {lack.requested}, allocatable: {lack.capacity}"
-        for lack in lacks
-        if lack
-    )
-    return [f"node didn't have enough allocatable resources: {text}"] if text else []
 
 
 def _identity(pod: Json) -> tuple[str, str | None]:

@@ -13,7 +13,7 @@ def checked_pod(reply: Json) -> Json:
         for key in ("name", "uid"):
             metadata_text(reply, key)
         try:
-            views(reply)
+            views(reply, pod_level=True)
             verdict(reply, generation_of(reply))
         except ValueError as error:  # It would otherwise pass for the caller's mistake.
             raise ApiError(502, f"the API server's reply is not a valid pod: {error}") from error

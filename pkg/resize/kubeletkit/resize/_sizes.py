@@ -67,6 +67,11 @@ def differ(before: Sizes, after: Sizes) -> bool:
     return any(changed(before.get(name, {}), block) for name, block in after.items())
 
 
+def names(pod: Json, key: str) -> list[str]:
+    """The names in one of `CONTAINER_LISTS`."""
+    return [c["name"] for c in pod["spec"].get(key) or ()]
+
+
 def generation_of(pod: Json) -> int:
     return int(pod["metadata"].get("generation") or 0)
 

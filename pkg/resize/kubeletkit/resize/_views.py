@@ -7,8 +7,8 @@ from typing import Self
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.cgroups import Reading
-from kubeletkit.internal.model import Json, all_containers
-from kubeletkit.resize._sizes import amounts, as_pod, sizes_of, statuses
+from kubeletkit.internal.model import Json, all_containers, has_pod_level
+from kubeletkit.resize._sizes import POD, amounts, as_pod, sizes_of, statuses
 
 _CGROUP_FILES = (
     *("cpu.weight", "cpu.max", "memory.max"),
@@ -23,7 +23,7 @@ _UNLIMITED = 2**62  # v1 shows no memory limit as the largest whole number of pa
 
 @dataclass(frozen=True)
 class Resources:
-    """A container's requests and limits, by resource name."""
+    """The requests and limits of a container or pod, by resource name."""
 
     requests: Mapping[str, Quantity]
     limits: Mapping[str, Quantity] | None
@@ -36,7 +36,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Views:
-    """One container from four sides. A view that is not available is None."""
+    """One container, or the pod itself, from four sides. A view that is not available is None."""
 
     desired: Resources
     allocated: Resources | None
@@ -46,12 +46,19 @@ class Views:
 
 
 def views(
-    pod: object, allocated: object = None, cgroups: Mapping[str, Reading] | None = None
+    pod: object,
+    allocated: object = None,
+    cgroups: Mapping[str, Reading] | None = None,
+    *,
+    pod_level: bool = False,
 ) -> dict[str, Views]:
-    """Returns each container's views by name. `allocated` is the pod from `/allocatedPods`."""
+    """Returns each container's views by name. `allocated` is the pod from `/allocatedPods`.
+
+    With `pod_level`, a pod that has `spec.resources` comes first, under the name `POD`.
+    """
     current = as_pod(pod)
     admitted = {} if allocated is None else sizes_of(as_pod(allocated))
-    reported = statuses(current)
+    reported = statuses(current) | {POD: current.get("status") or {}}
 
     def of(name: str, block: Json | None) -> Views:
         status = reported.get(name, {})
@@ -63,7 +70,9 @@ def views(
         actual = Resources._of(status["resources"]) if "resources" in status else None
         return Views(Resources._of(block), held, actual, (cgroups or {}).get(name))
 
-    return {c["name"]: of(c["name"], c.get("resources")) for c in all_containers(current)}
+    whole = {POD: current["spec"]} if pod_level and has_pod_level(current) else {}
+    holders = whole | {c["name"]: c for c in all_containers(current)}
+    return {name: of(name, holder.get("resources")) for name, holder in holders.items()}
 
 
 def parse_cgroup(output: str) -> Reading | None:

@@ -5,8 +5,16 @@ import re
 from typing import TypeAlias
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.internal.model import Json, all_containers, app_containers
-from kubeletkit.resize._sizes import CONTAINER_LISTS, SIDES, amounts, as_pod
+from kubeletkit.internal.model import (
+    Json,
+    aggregate,
+    all_containers,
+    app_containers,
+    has_pod_level,
+    qos_class,
+    requests,
+)
+from kubeletkit.resize._sizes import CONTAINER_LISTS, RESIZABLE, SIDES, amounts, as_pod
 
 Amount: TypeAlias = str | int | float | Quantity
 
@@ -20,18 +28,37 @@ def resized(
     *,
     cpu: Amount | None = None,
     memory: Amount | None = None,
+    pod_cpu: Amount | None = None,
+    pod_memory: Amount | None = None,
 ) -> Json:
-    """Returns a copy of the pod with one container's CPU or memory changed.
+    """Returns a copy of the pod with the CPU or memory of one container, or its own, changed.
 
     `"500m/1"` sets the request and the limit, `"500m/"` only the request, and `"/1"` only the
     limit. A single amount sets the request, and the limit too where the two were equal, so that
     a Guaranteed pod stays one. `container` may be left out if the pod has one, or names a default
     as kubectl understands it. Raises `UsageError` for a bad amount or an unknown container.
+
+    `pod_cpu` and `pod_memory` change the pod-level `spec.resources` in the same way. A Guaranteed
+    pod that has none yet starts from its containers' totals.
     """
     desired = copy.deepcopy(as_pod(pod))
-    target = find_container(desired, container)
-    block = target["resources"] = target.get("resources") or {}
-    for resource, text in {"cpu": cpu, "memory": memory}.items():
+    guaranteed = qos_class(desired) == "Guaranteed"
+    pod_level = (pod_cpu, pod_memory) != (None, None)
+    if not pod_level or (container, cpu, memory) != (None, None, None):
+        _set(find_container(desired, container), cpu=cpu, memory=memory)
+    if pod_level:
+        if guaranteed and not has_pod_level(desired):
+            totals = aggregate(desired, requests)
+            desired["spec"]["resources"] = {
+                s: {r: str(totals[r]) for r in RESIZABLE} for s in SIDES
+            }
+        _set(desired["spec"], cpu=pod_cpu, memory=pod_memory)
+    return desired
+
+
+def _set(holder: Json, **asked: Amount | None) -> None:
+    block = holder["resources"] = holder.get("resources") or {}
+    for resource, text in asked.items():
         if text is None:
             continue
         wanted = parse_amounts(resource, text)
@@ -40,7 +67,6 @@ def resized(
             wanted["limits"] = wanted["requests"]
         for side, amount in wanted.items():
             block[side] = (block.get(side) or {}) | {resource: str(amount)}
-    return desired
 
 
 def parse_amounts(resource: str, text: Amount) -> dict[str, Quantity]:

@@ -90,7 +90,9 @@ def _pod_level_matches(pod: Json) -> bool:
         reports += [(side, amounts(actual, side), True) for side in ("requests", "limits")]
     for side, report, from_cgroup in reports:
         for resource, amount in amounts(pod["spec"].get("resources"), side).items():
-            if resource not in RESIZABLE or not amount:
+            # No cgroup holds a memory request, and a 1.36 kubelet keeps reporting the first one.
+            unread = from_cgroup and (side, resource) == ("requests", "memory")
+            if resource not in RESIZABLE or not amount or unread:
                 continue
             got = report.get(resource, _ZERO)
             # Some of these figures count the pod's overhead, and some do not.
@@ -105,7 +107,7 @@ def _pod_level_matches(pod: Json) -> bool:
 def _reads_back_as(side: str, resource: str, goal: Quantity, got: Quantity) -> bool:
     """Whether writing `goal` to the pod's cgroup and reading it again can give `got`."""
     if resource == "memory":  # The kernel keeps whole pages.
-        return side == "limits" and 0 <= goal.value - got.value < _LARGEST_PAGE
+        return 0 <= goal.value - got.value < _LARGEST_PAGE
     if side == "limits":
         quota = milli_to_quota(goal.milli)
         return bool(got) and milli_to_quota(got.milli) in (quota, _as_systemd_rounds(quota))

@@ -173,8 +173,8 @@ def has_pod_level(pod: Json) -> bool:
 def pod_level(pod: Json, kind: Literal["requests", "limits"]) -> Resources:
     """The amounts in `spec.resources`, of the resources that may be set there."""
     listed = quantities((pod["spec"].get("resources") or {}).get(kind))
-    return {
-        resource: amount
-        for resource, amount in listed.items()
-        if resource in ("cpu", "memory") or resource.startswith("hugepages-")
-    }
+    return {resource: amount for resource, amount in listed.items() if fits_pod_level(resource)}
+
+
+def fits_pod_level(resource: str) -> bool:
+    return resource in ("cpu", "memory") or resource.startswith("hugepages-")
