@@ -1,4 +1,4 @@
-"""Puts images into containerd: the caller's archives, and the two that the CRI proxy builds.
+"""Puts images into containerd: loaded ones, pulled ones, and the two that the CRI proxy builds.
 
 `command` imports an archive, and `folder` takes the files that are written on the way.
 """
@@ -14,12 +14,15 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import run
+from kubeletkit.images.archive import Packed
 from kubeletkit.images.host import HOST_IMAGE, host_image
+from kubeletkit.images.pulled import PullRecords
 from kubeletkit.images.store import check_layers, read_archive
 from kubeletkit.internal.linux import ARCHITECTURE
 
@@ -47,14 +50,31 @@ async def install(
 async def load(command: Sequence[str], folder: Path, archive: Path, name: str | None) -> list[str]:
     """Imports a user's archive. The built-in node's reader goes first, so both nodes agree."""
     with tempfile.NamedTemporaryFile(dir=folder) as repacked:
-        names = await asyncio.to_thread(_repack, archive, name, Path(repacked.name))
+        images = await asyncio.to_thread(_repack, archive, name, Path(repacked.name))
         await _import(command, Path(repacked.name), f"cannot load {archive}: ")
+    names = [each for image in images for each in image.names]
+    for each in names:
+        PullRecords(folder).forget(each)  # From now on it wins over any registry.
     return names
 
 
-def _repack(archive: Path, name: str | None, target: Path) -> list[str]:
+async def add_pulled(
+    command: Sequence[str], folder: Path, archive: Path, names: Sequence[str]
+) -> str:
+    """Imports an archive of one image under these names. Returns the image's id."""
+    with tempfile.NamedTemporaryFile(dir=folder) as repacked:
+        target = Path(repacked.name)
+        images = await asyncio.to_thread(_repack, archive, names[0], target, names[1:])
+        await _import(command, target)
+    return images[0].id
+
+
+def _repack(
+    archive: Path, name: str | None, target: Path, aliases: Sequence[str] = ()
+) -> list[Packed]:
     """Writes the images for this machine under their final names, as `docker save` would."""
-    with read_archive(archive, name, target.parent) as images, tarfile.open(target, "w") as tar:
+    with read_archive(archive, name, target.parent) as read, tarfile.open(target, "w") as tar:
+        images = [replace(image, names=(*image.names, *aliases)) for image in read]
         check_layers(images)
         files = [(image.config, *(file for file, _ in image.layers)) for image in images]
         for file in dict.fromkeys(itertools.chain(*files)):
@@ -64,7 +84,7 @@ def _repack(archive: Path, name: str | None, target: Path) -> list[str]:
             for image, (config, *layers) in zip(images, files, strict=True)
         ]
         _add(tar, "manifest.json", json.dumps(manifest).encode())
-        return [each for image in images for each in image.names]
+        return images
 
 
 async def _import(command: Sequence[str], archive: Path, context: str = "") -> None:

@@ -62,6 +62,10 @@ class Folder:
         return self.path / "run/egress.sock"
 
     @property
+    def pull_socket(self) -> Path:
+        return self.path / "run/pull.sock"
+
+    @property
     def record(self) -> Path:
         return self.path / _RECORD
 

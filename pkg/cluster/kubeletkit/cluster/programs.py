@@ -29,6 +29,7 @@ _IN_CONDA_FORGE = ("1.30.3", "1.31.4", "1.32.2", "1.32.3", "1.33.2", "1.33.4", "
 # One prefix a group, so that nobody downloads what their cluster does not run.
 _GROUPS = {
     "etcd": ("etcd==3.4.16",),
+    "crane": ("crane==0.21.6",),
     "builtin": ("crun==1.27", "conmon==2.2.1"),
     "kubelet": ("runc==1.4.1",),
     "cni": ("cni-plugins==1.3.0",),
@@ -69,6 +70,11 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     prefixes = {group: await _prefix(group, _GROUPS[group]) for group in dict(pinned.values())}
     found |= {name: prefixes[group] / path for name, (group, path) in pinned.items()}
     return {name: str(path) for name, path in found.items()}
+
+
+async def find_program(name: str) -> Path:
+    """Returns a program that only some clusters come to need, and installs it if it is missing."""
+    return await _prefix(name, _GROUPS[name]) / "bin" / name
 
 
 async def kubernetes_version(program: str, flags: Sequence[str] = ()) -> str:

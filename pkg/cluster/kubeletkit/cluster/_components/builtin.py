@@ -46,6 +46,7 @@ class BuiltinNode(Node):
         command = python(
             "kubeletkit.node",
             f"--image-dir={self.folder.images}",
+            f"--pull-socket={setup.folder.pull_socket}",
             f"--programs={Path(setup.programs['crun']).parent}",
             *([] if machine is None else [f"--machine={machine}"]),
         )

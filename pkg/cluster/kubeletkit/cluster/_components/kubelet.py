@@ -61,7 +61,8 @@ class KubeletNode(Node):
             "oomScoreAdj": 0,
             "resolvConf": "",
             "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-            # A full disk on the host must not evict pods, or delete images that cannot be pulled.
+            "serializeImagePulls": False,  # One registry that hangs must not stall other pods.
+            # A full disk on the host must not evict pods, or delete images that were loaded.
             "evictionHard": {"memory.available": "100Mi"},
             "imageGCHighThresholdPercent": 100,
         }

@@ -1,13 +1,14 @@
 """Stands between the kubelet and containerd: `python -m kubeletkit.cluster._cri_proxy FOLDER NODE`.
 
-It relays every call as bytes, but for CreateContainer. There it adds what containerd cannot know:
-the host image's binds, and the CDI devices that releases before 1.7 silently ignore.
+It relays every call as bytes, but for two. It answers PullImage itself. To CreateContainer it adds
+what containerd cannot know: the host image's binds, and the CDI devices that releases before 1.7
+silently ignore.
 """
 
 import asyncio
 import functools
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from kubeletkit.cluster import _containerd
 from kubeletkit.cluster._components.kubelet import PAUSE_IMAGE, KubeletNode
 from kubeletkit.cluster._components.nodes import node_named
 from kubeletkit.cluster._cri_proxy import edits
+from kubeletkit.cluster._cri_proxy.pulls import ImagePuller
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
@@ -26,6 +28,7 @@ from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.tasks.program import until_signalled
 
 _CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
+_PULL_IMAGE = "/runtime.v1.ImageService/PullImage"
 _MAX_MESSAGE = 16 << 20  # The kubelet's and containerd's own limit.
 _CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 
@@ -33,9 +36,15 @@ _CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 class Relay(grpc.GenericRpcHandler):
     """Passes any call on. On the wire, a single answer is a stream of one."""
 
-    def __init__(self, runtime: grpc.aio.Channel, edit: Callable[[bytes], bytes]) -> None:
+    def __init__(
+        self,
+        runtime: grpc.aio.Channel,
+        edit: Callable[[bytes], bytes],
+        pull: Callable[[bytes], Awaitable[bytes]] | None = None,
+    ) -> None:
         self._runtime = runtime
         self._edit = edit
+        self._pull = pull
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         return grpc.unary_stream_rpc_method_handler(functools.partial(self._relay, details.method))
@@ -44,6 +53,9 @@ class Relay(grpc.GenericRpcHandler):
         self, method: str, request: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]"
     ) -> AsyncIterator[bytes]:
         try:
+            if method == _PULL_IMAGE and self._pull:
+                yield await self._pull(request)
+                return
             if method == _CREATE_CONTAINER:
                 request = self._edit(request)
             call: Any = self._runtime.unary_stream(method)
@@ -51,6 +63,8 @@ class Relay(grpc.GenericRpcHandler):
                 yield answer
         except CdiError as error:
             await context.abort(grpc.StatusCode.UNKNOWN, f"CDI device injection failed: {error}")
+        except (KubeletKitError, OSError) as error:
+            await context.abort(grpc.StatusCode.UNKNOWN, str(error))
         except grpc.aio.AioRpcError as error:
             await context.abort(error.code(), error.details() or "")
 
@@ -65,15 +79,21 @@ async def main(setup: Setup, name: str) -> None:
         ),
         resolve=lambda names: resolve(names, _CDI_FOLDERS),
     )
-    async with (
-        rpc.channel(node.containerd_socket, max_message=_MAX_MESSAGE) as runtime,
-        rpc.serve(
+    async with rpc.channel(node.containerd_socket, max_message=_MAX_MESSAGE) as runtime:
+        puller = ImagePuller(
+            runtime=runtime,
+            import_command=node.import_command(setup),
+            folder=node.folder.images,
+            socket=setup.folder.pull_socket,
+            kubeconfig=node.folder.pki / "node.kubeconfig",
+        )
+        relay = Relay(runtime, edit, puller.pull_image)
+        async with rpc.serve(
             node.proxy_socket,
-            lambda server: server.add_generic_rpc_handlers([Relay(runtime, edit)]),
+            lambda server: server.add_generic_rpc_handlers([relay]),
             max_message=_MAX_MESSAGE,
-        ),
-    ):
-        await until_signalled()
+        ):
+            await until_signalled()
 
 
 if __name__ == "__main__":

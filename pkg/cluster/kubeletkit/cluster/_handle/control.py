@@ -8,6 +8,7 @@ import socket
 import subprocess
 from typing import Any
 
+from kubeletkit.cluster import _user_environment
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._process import encode, environment, last_lines, python
 from kubeletkit.cluster.folder import Folder
@@ -117,7 +118,7 @@ def _spawn_supervisor(folder: Folder, lifeline: int, lock: int) -> subprocess.Po
             stdout=log,
             stderr=log,
             cwd="/",
-            env=environment(),
+            env=environment() | _user_environment.pack(),
             pass_fds=(lifeline, lock),
             start_new_session=True,
             umask=0o022,

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Mapping
 
-from kubeletkit.cluster import _cgroups, _gates, programs
+from kubeletkit.cluster import _cgroups, _gates, _user_environment, programs
 from kubeletkit.cluster._components.nodes import back_ends, nodes
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions, node_names, numbered, of_node
@@ -23,6 +23,7 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
     folder.check_path(options.nodes)
+    _user_environment.check()
     cgroups = _cgroups.choose() if options.node else {}
     check_nodes(options, cgroups)
     ports = [*PORTS, *(numbered("node", number) for number in range(2, options.nodes + 1))]

@@ -17,9 +17,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kubeletkit.cluster import _user_environment
 from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions
 from kubeletkit.cluster._process import LET_GO, encode
 from kubeletkit.cluster._supervisor import pki
+from kubeletkit.cluster._supervisor.pulls import serve_pulls
 from kubeletkit.cluster._supervisor.supervisor import Supervisor
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
@@ -38,6 +40,8 @@ _FOLDER_CHECK_INTERVAL = 2.0
 class _Daemon:
     def __init__(self, setup: Setup, lock: int) -> None:
         self._setup = setup
+        self._lock = lock
+        self._user_environment = _user_environment.take()
         self._supervisor = Supervisor(setup, lock)
         self._turn = asyncio.Lock()
         self._ending = asyncio.Event()
@@ -51,6 +55,7 @@ class _Daemon:
             relay.serve(listener, self._serve),
             Tasks() as tasks,
         ):
+            tasks.spawn(serve_pulls(self._setup.folder, self._lock, self._user_environment))
             tasks.spawn(self._start(writer))
             tasks.spawn(self._watch_lifeline(reader))
             tasks.spawn(self._watch_folder())

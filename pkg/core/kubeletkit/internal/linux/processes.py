@@ -85,6 +85,7 @@ class Supervised(Process):
         log: Path,
         directory: Path,
         inherit: Sequence[int],
+        env: Mapping[str, str] | None = None,
         namespace: int | None = None,
     ) -> Self:
         """Start a child that the kernel kills when this process ends, however it ends."""
@@ -102,6 +103,7 @@ class Supervised(Process):
                 stdout=output,
                 stderr=output,
                 cwd=directory,
+                env=env,
                 pass_fds=inherit,
                 preexec_fn=prepare,
             )
