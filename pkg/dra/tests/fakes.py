@@ -21,8 +21,17 @@ from kubeletkit.proto.dra.v1beta1 import api_pb2_grpc as beta_grpc
 from kubeletkit.proto.dra_health.v1 import api_pb2 as health_pb2
 from kubeletkit.proto.dra_health.v1 import api_pb2_grpc as health_grpc
 
+from .objects import Collection, failure
+
 DRIVER = "widgets.example.com"
 NODE = "node-1"
+STATUS_GATE = "DRAResourceClaimDeviceStatus"
+GATED = {
+    "DRADeviceTaints": ["taints"],
+    "DRAPartitionableDevices": ["sharedCounters", "consumesCounters"],
+    "DRAConsumableCapacity": ["allowMultipleAllocations"],
+    "DRADeviceBindingConditions": ["bindingConditions", "bindingFailureConditions", "bindsToNode"],
+}
 
 
 async def until(check):
@@ -42,10 +51,17 @@ class Api:
     """`writes` lists the methods of all changing requests; `trim` edits each slice it stores.
 
     `reads` lists the claims that were asked for. If `pods` is a status, listing fails with it.
+    `requests` has all but the watches. `await meddle(request, handler)` answers in their place.
     """
 
     def __init__(self):
-        self.claims = {}
+        self.claim_objects = Collection("resourceclaims")
+        self.claims = self.claim_objects.by_name
+        self.leases = Collection("leases")
+        self.configmaps = Collection("configmaps")
+        self.gates = {"DRAPartitionableDevices", "DRAConsumableCapacity", STATUS_GATE}
+        self.requests = []
+        self.meddle = lambda request, handler: handler(request)
         self.slices = {}
         self.pods = []
         self.ready = {"type": "Ready", "status": "True"}
@@ -56,6 +72,7 @@ class Api:
         self.trim = lambda spec: None
         self.refusal = None
         self._versions = itertools.count(1)
+        self._times = itertools.count(1)
         self._history = []
         self._watchers = set()
 
@@ -68,6 +85,11 @@ class Api:
         app.router.add_get("/version", self._version)
         app.router.add_get("/api/v1/nodes/{name}", self._node)
         app.router.add_get(group + "/{version}/namespaces/ns/resourceclaims/{name}", self._get)
+        app.router.add_get(group + "/{version}/resourceclaims", self.claim_objects.list)
+        status = group + "/{version}/namespaces/ns/resourceclaims/{name}/status"
+        app.router.add_patch(status, self._patch_status)
+        self.leases.add_to(app, "/apis/coordination.k8s.io/v1/namespaces/default")
+        self.configmaps.add_to(app, "/api/v1/namespaces/default")
         app.router.add_get("/api/v1/namespaces/ns/pods", self._pods)
         app.router.add_get(slices, self._list)
         app.router.add_post(slices, self._write)
@@ -98,7 +120,7 @@ class Api:
             {"resource": "pods", "name": p, "uid": f"uid-{p}"} if isinstance(p, str) else p
             for p in pods
         ]
-        self.claims[name] = {
+        claim = {
             "metadata": {
                 "namespace": "ns",
                 "name": name,
@@ -110,7 +132,15 @@ class Api:
                 "reservedFor": consumers,
             },
         }
-        return self.claims[name]
+        return self.claim_objects.put(claim)
+
+    def statuses(self, name="c"):
+        """The claim's `status.devices`, by device."""
+        return {each["device"]: each for each in self.claims[name]["status"].get("devices", ())}
+
+    def published(self):
+        specs = (self.slices[name]["spec"] for name in sorted(self.slices))
+        return {device["name"]: device for spec in specs for device in spec.get("devices", ())}
 
     def put_slice(self, name, **spec):
         self._store(name, {"metadata": {"name": name}, "spec": spec})
@@ -146,7 +176,7 @@ class Api:
         return [
             found
             for found in self.slices.values()
-            if all(found["spec"][key.removeprefix("spec.")] == value for key, value in terms)
+            if all(found["spec"].get(key[len("spec.") :], "") == value for key, value in terms)
         ]
 
     @web.middleware
@@ -154,7 +184,42 @@ class Api:
         if request.match_info.get("version", self.versions[0]) not in self.versions:
             message = "the server could not find the requested resource"
             return web.json_response({"message": message}, status=404)
-        return await handler(request)
+        if "watch" in request.query:
+            return await handler(request)
+        self.requests.append((request.method, request.path))
+        return await self.meddle(request, handler)
+
+    async def _patch_status(self, request):
+        patch, claim = await request.json(), self.claims.get(request.match_info["name"])
+        if claim is None:
+            return failure(404, '"the claim" not found')
+        if patch["metadata"]["resourceVersion"] != claim["metadata"]["resourceVersion"]:
+            return failure(409, "the object has been modified")
+        results = claim["status"]["allocation"]["devices"]["results"]
+        for entry in patch["status"]["devices"]:
+            key = ("driver", "pool", "device", "shareID")
+            assert any(all(entry.get(k) == result.get(k) for k in key) for result in results)
+            assert all(each["lastTransitionTime"] for each in entry.get("conditions", ()))
+        if STATUS_GATE in self.gates:
+            claim["status"] |= patch["status"]
+        return web.json_response(self.claim_objects.put(claim))
+
+    def _admit(self, spec):
+        """Drop and fill in fields as a server with `gates` does. Returns why it is invalid."""
+        devices = [device.get("basic", device) for device in spec.get("devices", ())]
+        for gate in GATED.keys() - self.gates:
+            for part, key in itertools.product([spec, *devices], GATED[gate]):
+                part.pop(key, None)
+        for device in devices:
+            for taint in device.get("taints", ()):
+                taint.setdefault("timeAdded", f"time-{next(self._times)}")
+                if self.minor < "35" and (taint["effect"] == "None" or len(device["taints"]) > 4):
+                    return "unsupported taints"
+            kinds = {kind for value in device.get("attributes", {}).values() for kind in value}
+            if any(k.endswith("s") for k in kinds) and "DRAListTypeAttributes" not in self.gates:
+                return "exactly one value must be specified"
+        self.trim(spec)
+        return None
 
     async def _group(self, request):
         return web.json_response({"versions": [{"version": each} for each in self.versions]})
@@ -196,13 +261,16 @@ class Api:
 
     async def _write(self, request):
         body = await request.json()
+        if complaint := self._admit(body["spec"]):
+            return failure(422, complaint)
+        if "dryRun" in request.query:
+            return web.json_response(body | {"metadata": {"name": "generated"}})
         name = body["metadata"]["name"]
         self.writes.append(request.method)
         if self.refusal:
             return web.json_response({"message": self.refusal}, status=403)
         if (name in self.slices) != (request.method == "PUT"):
             return web.json_response({"message": "conflict"}, status=409)
-        self.trim(body["spec"])
         return web.json_response(self._store(name, body))
 
     async def _delete(self, request):

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver, _instance  # noqa: F401 - before forking
+from kubeletkit.dra import ContainerEdits, CounterSet, Device, Driver, _serving  # noqa: F401 - before forking
 
 STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.chmod", "fcntl.flock"}
 

@@ -63,6 +63,9 @@ async def test_the_allocation_reaches_the_author(node):
 
     first, second = driver.claims[0].devices
     assert vars(first) == {
+        "pool": "node-1",
+        "attributes": {},
+        "status": None,
         "name": "w1",
         "request": "main/small",
         "config": Settings(),

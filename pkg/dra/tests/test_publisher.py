@@ -12,6 +12,7 @@ from kubeletkit.core import Quantity
 from kubeletkit.dra import CounterSet, Device, _partitions, _publisher
 from kubeletkit.dra._journal import Entry, Journal
 from kubeletkit.dra._publisher import Publisher
+from kubeletkit.dra._slices import Pool
 from kubeletkit.internal.kube import ApiError, connect
 from kubeletkit.internal.tasks import Backoff, Tasks
 
@@ -54,7 +55,7 @@ class Bench:
 
             self.client.request = request
             journal = Journal(self.journal.directory, DRIVER)
-            self.publisher = Publisher(self.client, DRIVER, NODE, journal)
+            self.publisher = Publisher(self.client, Pool(DRIVER, NODE), journal)
             self.publisher.offer(devices)
             tasks.spawn(self.publisher.run())
             yield self.publisher

@@ -78,11 +78,7 @@ async def test_in_a_rolling_upgrade_the_new_instance_publishes_once_the_old_has_
 
 
 async def test_dropped_fields_are_reported_and_not_written_again(node, caplog):
-    def trim(spec):
-        for device in spec["devices"]:
-            device.pop("allowMultipleAllocations", None)
-
-    node.api.trim = trim
+    node.api.gates.remove("DRAConsumableCapacity")
     first = devices(128, shared=True)
     async with node.kubelet(), node.serve(driver := Widgets([*first, Device("a")])):
         await until(node.api.offered)

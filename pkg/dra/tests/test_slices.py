@@ -123,7 +123,7 @@ def test_slice_names_are_valid_and_tell_drivers_and_nodes_apart():
 
 def stored(name, content, generation=5, count=2):
     pool = {"generation": generation, "resourceSliceCount": count}
-    return {"metadata": {"name": name}, "spec": {"pool": pool, "devices": [content]}}
+    return {"metadata": {"name": name}, "spec": {"pool": pool, "devices": [{"name": content}]}}
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def stored(name, content, generation=5, count=2):
     ],
 )
 def test_the_generation_rises_unless_one_write_is_enough(existing, expected):
-    wanted = {"a": {"devices": [1]}, "b": {"devices": [2]}}
+    wanted = {"a": {"devices": [{"name": 1}]}, "b": {"devices": [{"name": 2}]}}
     assert plan(wanted, existing, last_generation=3) == expected
 
 

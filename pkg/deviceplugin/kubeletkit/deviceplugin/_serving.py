@@ -11,7 +11,7 @@ from kubeletkit.deviceplugin._registrar import Registrar
 from kubeletkit.deviceplugin._servicer import Handlers, Hooks
 from kubeletkit.deviceplugin.protocol import resource_name_problem
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.internal.tasks.status import Metric, serve_status
+from kubeletkit.internal.tasks.status import Metric, merged, serve_status
 
 _PREFIX = "kubeletkit_device_plugin"
 _METRICS: Mapping[str, str] = {
@@ -127,10 +127,4 @@ def _problem(instances: Sequence[_Instance]) -> str | None:
 
 
 def _metrics(instances: Sequence[_Instance]) -> list[Metric]:
-    """Each metric once, with the samples of every resource."""
-    merged: dict[str, Metric] = {}
-    for instance in instances:
-        for metric in instance.metrics():
-            earlier = merged[metric.name].samples if metric.name in merged else ()
-            merged[metric.name] = metric._replace(samples=[*earlier, *metric.samples])
-    return list(merged.values())
+    return merged(metric for instance in instances for metric in instance.metrics())

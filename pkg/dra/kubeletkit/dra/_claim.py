@@ -1,4 +1,4 @@
-"""What a driver's `prepare` and `unprepare` are given."""
+"""What a driver's hooks on claims are given."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Generic
 
 from kubeletkit.core import Quantity, UsageError
+from kubeletkit.dra._attributes import Attribute
+from kubeletkit.dra._status import DeviceStatus
 from kubeletkit.internal.model import Json
 
 if TYPE_CHECKING:
@@ -30,10 +32,14 @@ class AllocatedDevice(Generic[ConfigT]):
         name: the `Device.name`.
         request: the request that it satisfies; `main/sub` for one of several alternatives.
         config: the driver's `config`, filled in from the DeviceClass and the claim.
-        data: the `Device.data`. In `unprepare` it is None if the device is no longer listed.
+        data: the `Device.data`. It is None if the device is no longer listed, which `unprepare`
+            and `detach` may meet, and on a node for a device of a network pool.
         admin_access: the claim is for monitoring or repair, and another may hold the device too.
         share_id: tells this claim's share of a `shared` device from the others.
         consumed_capacity: the size of that share.
+        pool: the node's name, or that of a `NetworkPool`.
+        attributes: the `Device.attributes`. On a node, those that a network pool has published.
+        status: what the claim shows about the device, such as what `attach` returned.
     """
 
     name: str
@@ -44,6 +50,9 @@ class AllocatedDevice(Generic[ConfigT]):
     admin_access: bool = False
     share_id: str | None = None
     consumed_capacity: Mapping[str, Quantity] = field(default_factory=dict)
+    pool: str = ""
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    status: DeviceStatus | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,7 +65,11 @@ class Claim(Generic[ConfigT]):
         state: your notes, as JSON values, for a later `prepare` or `unprepare`, which may run in
             another process. An assignment is on disk when it returns, so note a thing before
             you make it. A change inside a stored list or dict is saved when the hook ends.
-        raw: the ResourceClaim as JSON, as it was when it was prepared.
+            `attach` and `detach` share notes of their own, kept in the API. There, an `async def`
+            cannot wait in an assignment, so all its changes are saved when it ends.
+        raw: the ResourceClaim as JSON, as it was when it was prepared or attached.
+        node: this node's name. In `attach` and `detach`, the node that the allocation is limited
+            to, if there is one.
     """
 
     namespace: str
@@ -65,6 +78,7 @@ class Claim(Generic[ConfigT]):
     devices: Sequence[AllocatedDevice[ConfigT]]
     state: MutableMapping[str, Any] = field(default_factory=dict)
     raw: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    node: str | None = None
 
 
 class State(MutableMapping[str, Any]):
@@ -110,7 +124,10 @@ class State(MutableMapping[str, Any]):
 
 
 def _refuse(_: Json) -> None:
-    raise UsageError("claim.state can be changed only while prepare() or unprepare() runs")
+    raise UsageError(
+        "claim.state can be changed only while prepare() or unprepare() runs, "
+        "or attach() or detach()"
+    )
 
 
 def _copy(values: Json) -> Json:

@@ -2,42 +2,48 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, get_args
 
-from kubeletkit.core import Quantity, UsageError
-from kubeletkit.dra.names import check_label, check_qualified
+from kubeletkit.core import UsageError
+from kubeletkit.dra import _attributes
+from kubeletkit.dra._attributes import Attribute
+from kubeletkit.dra._capacity import Amount, Capacity, amount
+from kubeletkit.dra.names import check_label, check_label_key, check_label_value, check_qualified
 
+MAX_TAINTS = 16
 _MAX_PROPERTIES = 32
-_MAX_TEXT = 64
+_MAX_VALUES = 48
 _MAX_COUNTERS = 32
 _MAX_CONSUMED_SETS = 2
 
-_NUMBER = r"(0|[1-9][0-9]*)"
-_PRERELEASE = rf"({_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
-_SEMVER = re.compile(
-    rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-{_PRERELEASE}(\.{_PRERELEASE})*)?"
-    r"(\+[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*)?"
-)
-
-Amounts = Mapping[str, Quantity | str | int]
+Amounts = Mapping[str, Amount]
+Effect = Literal["NoSchedule", "NoExecute", "None"]
 
 
 @dataclass(frozen=True)
-class Version:
-    """An attribute that selectors compare as a semantic version, such as `Version("1.2.0")`."""
+class Taint:
+    """Keeps a device from claims that do not tolerate it, such as `Taint("example.com/hot")`.
 
-    text: str
+    Attributes:
+        key: a name like a label's. With `value`, it is what tolerations match.
+        effect: "NoSchedule" stops new allocations, "NoExecute" also evicts the pods that hold the
+            device, and "None" only informs.
+    """
+
+    key: str
+    value: str = ""
+    _: KW_ONLY
+    effect: Effect = "NoSchedule"
 
     def __post_init__(self) -> None:
-        text = self.text
-        if not (isinstance(text, str) and len(text) <= _MAX_TEXT and _SEMVER.fullmatch(text)):
-            raise UsageError(
-                f"{text!r} is not a semantic version like 1.2.0, of at most {_MAX_TEXT} characters"
-            )
+        check_label_key("the taint key", self.key)
+        check_label_value(f"taint {self.key}: the value", self.value)
+        if self.effect not in (effects := get_args(Effect)):
+            raise UsageError(f"taint {self.key}: the effect {self.effect!r} is none of {effects}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class CounterSet:
     def __post_init__(self) -> None:
         check_label("the counter set name", self.name)
         where = f"counter set {self.name}"
-        counters = _amounts(f"{where}: the counter", self.counters, check_label)
+        counters = _amounts(f"{where}: the counter", self.counters)
         if not 1 <= len(counters) <= _MAX_COUNTERS:
             raise UsageError(f"{where}: needs 1 to {_MAX_COUNTERS} counters, has {len(counters)}")
         object.__setattr__(self, "counters", counters)
@@ -65,24 +71,27 @@ class Device:
 
     Attributes:
         name: a DNS label, unique in the driver, and the same after a restart.
-        attributes: what selectors match on. At most 32 together with `capacity`.
-        capacity: amounts, such as `{"memory": "8Gi"}`.
+        attributes: what selectors match on: a bool, int, str or `Version`, or a list of one of
+            these. At most 32 together with `capacity`.
+        capacity: amounts, such as `{"memory": "8Gi"}`. For a `shared` device, also `Capacity`.
         consumes: what allocating this device takes from up to two counter sets.
         shared: several claims may hold the device at once, each with a part of `capacity`.
-        healthy: an unhealthy device is withdrawn from scheduling. Pods that hold it keep it,
-            and their status says so, with `message`. What it `consumes` stays taken while a claim
-            may hold it.
+        healthy: an unhealthy device gets the taint `DRIVER/unhealthy`, with "NoSchedule". Pods
+            that hold it keep it, and their status says so, with `message`.
+        taints: at most 16. Where the API server keeps none, the device is withdrawn instead, and
+            what it `consumes` stays taken while a claim may hold it.
         data: anything of yours. It is never published, and comes back in `AllocatedDevice.data`.
     """
 
     name: str
     _: KW_ONLY
-    attributes: Mapping[str, bool | int | str | Version] = field(default_factory=dict, hash=False)
-    capacity: Amounts = field(default_factory=dict, hash=False)
+    attributes: Mapping[str, Attribute] = field(default_factory=dict, hash=False)
+    capacity: Mapping[str, Amount | Capacity] = field(default_factory=dict, hash=False)
     consumes: Mapping[CounterSet, Amounts] = field(default_factory=dict, hash=False)
     shared: bool = False
     healthy: bool = True
     message: str = ""
+    taints: Sequence[Taint] = ()
     data: Any = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -91,17 +100,29 @@ class Device:
         for name, kind in (("shared", bool), ("healthy", bool), ("message", str)):
             if not isinstance(getattr(self, name), kind):
                 raise UsageError(f"{where}: {name} must be a {kind.__name__}")
-        for name, value in _mapping(f"{where}: attributes", self.attributes).items():
-            check_qualified(f"{where}: the attribute", name)
-            _check_attribute(f"{where}: the attribute {name}", value)
-        capacity = _amounts(f"{where}: the capacity", self.capacity, check_qualified)
+        attributes = _checked_attributes(where, self.attributes)
+        capacity = _checked_capacity(where, self.capacity, self.shared)
         if (count := len(self.attributes) + len(capacity)) > _MAX_PROPERTIES:
             raise UsageError(
                 f"{where}: has {count} attributes and capacities; the limit is {_MAX_PROPERTIES}"
             )
-        object.__setattr__(self, "attributes", MappingProxyType(dict(self.attributes)))
+        object.__setattr__(self, "attributes", attributes)
         object.__setattr__(self, "capacity", capacity)
         object.__setattr__(self, "consumes", _consumption(where, self.consumes))
+        taints = self.taints
+        if not isinstance(taints, list | tuple) or not all(isinstance(t, Taint) for t in taints):
+            raise UsageError(f"{where}: taints must be a list of Taint")
+        if len(taints) > MAX_TAINTS:
+            raise UsageError(f"{where}: has {len(taints)} taints; the limit is {MAX_TAINTS}")
+        object.__setattr__(self, "taints", tuple(taints))
+
+
+def changed(device: Device, **fields: object) -> Device:
+    """An unchecked copy. `dataclasses.replace` would call an author's subclass's constructor."""
+    device = copy.copy(device)
+    for name, value in fields.items():
+        object.__setattr__(device, name, value)
+    return device
 
 
 def index(devices: object) -> dict[str, Device]:
@@ -122,13 +143,26 @@ def index(devices: object) -> dict[str, Device]:
     return by_name
 
 
-def _check_attribute(what: str, value: object) -> None:
-    if not isinstance(value, int | str | Version):
-        raise UsageError(f"{what} must be a bool, int, str or Version, not {type(value).__name__}")
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise UsageError(f"{what} does not fit in 64 bits")
-    if isinstance(value, str) and len(value.encode(errors="replace")) > _MAX_TEXT:
-        raise UsageError(f"{what} is longer than the limit of {_MAX_TEXT} bytes")
+def _checked_attributes(where: str, attributes: object) -> Mapping[str, Attribute]:
+    checked = {}
+    for name, value in _mapping(f"{where}: attributes", attributes).items():
+        check_qualified(f"{where}: the attribute", name)
+        checked[name] = _attributes.checked(f"{where}: the attribute {name}", value)
+    count = sum(len(value) if isinstance(value, tuple) else 1 for value in checked.values())
+    if count > _MAX_VALUES:
+        raise UsageError(f"{where}: has {count} attribute values; the limit is {_MAX_VALUES}")
+    return MappingProxyType(checked)
+
+
+def _checked_capacity(where: str, given: object, shared: bool) -> Mapping[str, Amount | Capacity]:
+    checked: dict[str, Amount | Capacity] = {}
+    for name, value in _mapping(f"{where}: the capacity amounts", given).items():
+        check_qualified(f"{where}: the capacity", name)
+        what = f"{where}: the capacity {name}"
+        if isinstance(value, Capacity) and not shared:
+            raise UsageError(f"{what} has a policy for requests, which needs shared=True")
+        checked[name] = value if isinstance(value, Capacity) else amount(what, value)
+    return MappingProxyType(checked)
 
 
 def _consumption(where: str, consumes: object) -> Mapping[CounterSet, Amounts]:
@@ -136,7 +170,7 @@ def _consumption(where: str, consumes: object) -> Mapping[CounterSet, Amounts]:
     for source, amounts in _mapping(f"{where}: consumes", consumes).items():
         if not isinstance(source, CounterSet):
             raise UsageError(f"{where}: each key of consumes must be a CounterSet, not {source!r}")
-        checked[source] = _amounts(f"{where}: the counter", amounts, check_label)
+        checked[source] = _amounts(f"{where}: the counter", amounts)
         if not amounts or amounts.keys() - source.counters.keys():
             raise UsageError(
                 f"{where}: must consume some of the counters that {source.name} has: "
@@ -147,16 +181,11 @@ def _consumption(where: str, consumes: object) -> Mapping[CounterSet, Amounts]:
     return MappingProxyType(checked)
 
 
-def _amounts(what: str, amounts: object, check_name: Callable[[str, object], None]) -> Amounts:
+def _amounts(what: str, amounts: object) -> Amounts:
     checked = {}
-    for name, amount in _mapping(f"{what} amounts", amounts).items():
-        check_name(what, name)
-        try:
-            checked[name] = Quantity(amount)
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{what} {name}: {error}") from None
-        if checked[name] < Quantity(0):
-            raise UsageError(f"{what} {name} must not be negative")
+    for name, value in _mapping(f"{what} amounts", amounts).items():
+        check_label(what, name)
+        checked[name] = amount(f"{what} {name}", value)
     return MappingProxyType(checked)
 
 

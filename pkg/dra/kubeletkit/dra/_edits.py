@@ -1,4 +1,4 @@
-"""From what `prepare` returned to the devices of the claim's CDI file."""
+"""From what `prepare` or `attach` returned to a claim's CDI devices and statuses."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,31 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from kubeletkit.core import UsageError
+from kubeletkit.dra import _status
 from kubeletkit.dra._claim import AllocatedDevice, Claim
+from kubeletkit.dra._status import DeviceStatus
 from kubeletkit.internal.cdi import ContainerEdits
 from kubeletkit.internal.cdi.spec import Spec
+from kubeletkit.internal.model import Json
+
+_NONE = ContainerEdits()
 
 
 def devices_in(spec: Spec, claim_uid: str) -> list[str]:
     """The names of the devices that `Edits.to_cdi` put in a claim's file."""
     return [label.removeprefix(f"{claim_uid}-").partition("-")[2] for label in spec.devices]
+
+
+def read_statuses(claim: Claim, answer: object) -> Json:
+    """What `attach` returned, by the position of each device in the claim."""
+    if not isinstance(statuses := {} if answer is None else answer, Mapping) or not all(
+        key in claim.devices and isinstance(value, DeviceStatus) for key, value in statuses.items()
+    ):
+        raise UsageError(
+            "attach() must return None, or a dict from items of claim.devices to DeviceStatus, "
+            f"not {reprlib.repr(answer)}"
+        )
+    return {str(claim.devices.index(d)): _status.to_json(status) for d, status in statuses.items()}
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,7 @@ class Edits:
     claim: Claim
     devices: Mapping[AllocatedDevice, ContainerEdits]
     common: ContainerEdits
+    statuses: Json
 
     @classmethod
     def read(cls, claim: Claim, answer: object) -> Self:
@@ -30,16 +48,29 @@ class Edits:
             answer = {}
         elif isinstance(answer, ContainerEdits):
             answer = {claim: answer}
-        if not isinstance(answer, Mapping) or not all(
-            (key is claim or key in claim.devices) and isinstance(edits, ContainerEdits)
-            for key, edits in answer.items()
-        ):
-            raise UsageError(
-                "prepare() must return a dict from items of claim.devices, or the claim itself, "
-                f"to ContainerEdits, or one ContainerEdits, not {reprlib.repr(answer)}"
-            )
-        devices = {device: answer[device] for device in claim.devices if answer.get(device)}
-        return cls(claim, devices, answer.get(claim, ContainerEdits()))
+        edits, statuses = {}, {}
+        for key, value in answer.items() if isinstance(answer, Mapping) else [(None, None)]:
+            match value:
+                case ContainerEdits() if key is claim or key in claim.devices:
+                    edits[key] = value
+                case DeviceStatus() if key in claim.devices:
+                    statuses[key] = value
+                case (ContainerEdits(), DeviceStatus()) if key in claim.devices:
+                    edits[key], statuses[key] = value
+                case _:
+                    raise UsageError(
+                        "prepare() must return a dict from items of claim.devices, or the claim "
+                        "itself, to ContainerEdits, or one ContainerEdits, "
+                        f"not {reprlib.repr(answer)}. A device may also have a DeviceStatus, "
+                        "or (ContainerEdits, DeviceStatus)"
+                    )
+        devices = {device: edits[device] for device in claim.devices if edits.get(device)}
+        common = edits.get(claim, _NONE)
+        return cls(claim, devices, common, read_statuses(claim, statuses))
+
+    def plus(self, more: Mapping[AllocatedDevice, ContainerEdits]) -> Self:
+        added = {device: self.devices.get(device, _NONE) + edits for device, edits in more.items()}
+        return replace(self, devices={**self.devices, **added})
 
     def conflicts(self) -> Iterator[tuple[str, list[str]]]:
         """Each variable that gets several values, and who sets it. A container sees only one."""

@@ -3,22 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 import grpc
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import _socket
 from kubeletkit.dra._attempts import Attempts
-from kubeletkit.dra._inventory import Inventory
-from kubeletkit.dra._journal import Journal
+from kubeletkit.dra._driver import Driver
 from kubeletkit.dra._locks import Locks
 from kubeletkit.dra._orphans import Orphans
-from kubeletkit.dra._preparer import Hooks, Preparer
+from kubeletkit.dra._provider import DRAIN_SECONDS
 from kubeletkit.dra._publisher import Publisher
 from kubeletkit.dra._services import Services
+from kubeletkit.dra._slices import Pool
+from kubeletkit.dra.embedded import Embedded
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, PLUGIN_TYPE
-from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.kube import Client
 from kubeletkit.internal.model import Json, name, namespace, uid
 from kubeletkit.internal.rpc import Listener, serve
@@ -30,30 +30,29 @@ from kubeletkit.proto.dra.v1 import api_pb2
 
 _log = logging.getLogger(__name__)
 
-# Leaves time to close down within a pod's default grace period of 30 s.
-_DRAIN_SECONDS = 20.0
-
 
 class Instance:
     def __init__(
         self,
-        hooks: Hooks,
-        devices: Callable[[], object],
-        runner: HookRunner,
+        driver: Driver,
         paths: KubeletPaths,
         client: Client,
         node: str,
+        orphan_delay: float | None,
     ) -> None:
-        self._name = hooks.name
+        core = Embedded(driver, paths, client, node, on_devices=lambda d: self._publisher.offer(d))
+        self.runner = core.runner
+        self.set_status = core.statuses.update
+        self._name = driver.name
         self._paths = paths
-        self._runner = runner
+        self._orphan_delay = orphan_delay
         self._work = Tasks()
-        self._journal = Journal(paths.plugins / hooks.name / "claims", hooks.name)
-        self._publisher = Publisher(client, hooks.name, node, self._journal)
-        self._inventory = Inventory(devices, self._publisher.offer, runner)
-        self._preparer = Preparer(
-            hooks, runner, self._journal, paths, client, node, self._inventory.current
-        )
+        self._has_devices = core.has_devices
+        self._journal = core.journal
+        self._inventory = core.inventory
+        self._preparer = core.preparer
+        self._statuses = core.statuses
+        self._publisher: Publisher = Publisher(client, Pool(driver.name, node), core.journal)
         self._attempts = Attempts(self._work, self._preparer.waits_for)
         self._orphans = Orphans(self._journal, client, paths, node, self._clean_up)
         self._services = Services(
@@ -64,32 +63,39 @@ class Instance:
         self._refusal: str | None = f"no kubelet has registered {self._name} yet"
 
     @contextlib.asynccontextmanager
-    async def running(self, orphan_delay: float | None) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         _socket.remove_abandoned(self._paths.plugins_registry, self._name)
         # The work on claims ends last. If a hook holds it up, another instance can take over the
         # kubelet's calls and the slices meanwhile.
-        async with self._work, contextlib.AsyncExitStack() as server, Tasks() as tasks:
+        async with (
+            self._statuses.running(),
+            self._work,
+            contextlib.AsyncExitStack() as server,
+            Tasks() as tasks,
+        ):
             watch = server.enter_context(DirectoryWatch(self._paths.plugins_registry))
             sockets = await server.enter_async_context(contextlib.AsyncExitStack())
             tasks.spawn(self._stay_reachable(await self._listen(sockets), sockets, watch))
             tasks.spawn(self._inventory.run())
-            tasks.spawn(self._publish())
+            if self._has_devices:
+                tasks.spawn(self._publish())
             tasks.spawn(self._preparer.adopt())
-            if orphan_delay is not None:
-                tasks.spawn(self._orphans.run(orphan_delay))
-            try:
-                yield
-            finally:
-                await self._attempts.drain(_DRAIN_SECONDS)
+            if self._orphan_delay is not None:
+                tasks.spawn(self._orphans.run(self._orphan_delay))
+            yield
+
+    async def drain(self) -> None:
+        await self._attempts.drain(DRAIN_SECONDS)
 
     def problem(self) -> str | None:
         """Why this instance is of no use."""
         return (
-            self._runner.problem()
+            self.runner.problem()
             or self._refusal
             or self._inventory.problem
             or self._lock_problem
             or self._publisher.problem
+            or self._statuses.workers.problem
         )
 
     def metrics(self) -> Iterator[Metric]:
@@ -119,7 +125,7 @@ class Instance:
                 for (operation, result), count in self._attempts.counts.items()
             ],
         )
-        yield from self._runner.metrics("kubeletkit_dra", driver)
+        yield from self.runner.metrics("kubeletkit_dra", driver)
 
     def _on_held(self, holders: set[str]) -> None:
         self._orphans.suspect(holders)

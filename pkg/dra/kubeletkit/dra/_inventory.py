@@ -37,6 +37,13 @@ class Inventory(DeviceFeed[Mapping[str, Device]]):
             raise KubeletKitError("devices() has not given its first list yet") from None
         return self.devices
 
+    async def current_if_any(self) -> Mapping[str, Device]:
+        """For work that a stuck `devices` hook must not hold up for ever."""
+        try:
+            return await self.current()
+        except KubeletKitError:
+            return {}
+
     async def follow(self, seconds: float) -> AsyncIterator[Sequence[Device]]:
         """The list now, then at each change and at least every `seconds`."""
         changed = Signal()

@@ -21,9 +21,10 @@ from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint, discard
 _log = logging.getLogger(__name__)
 
 _UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,62}[A-Za-z0-9])?")
-# `Entry.devices` is stored inside the claim, under this key. The first release refuses a file with
+# `Entry.devices` and `statuses` are stored inside the claim. The first release refuses a file with
 # a fifth key of its own, and has to read ours during a rollout and after a rollback.
 _DEVICES = "kubeletkit.dev/devices"
+_STATUSES = "kubeletkit.dev/statuses"
 # A mode bit marks an entry as half done when there is no room to write it anew.
 _HALF_DONE = stat.S_ISVTX
 
@@ -40,6 +41,8 @@ class Entry:
         cdi_names: the CDI names of each of the claim's devices.
         devices: by name, whether each device was shared and what it consumed, since it may have
             left the driver's list by the time that matters. The first release recorded none.
+            A device of a network pool is there as `pool/name`, with its attributes.
+        statuses: what the author has said about each device, by its position in the claim.
     """
 
     claim: Json
@@ -47,6 +50,7 @@ class Entry:
     boot: str | None = None
     cdi_names: list[list[str]] = field(default_factory=list)
     devices: Json = field(default_factory=dict)
+    statuses: Json = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -54,22 +58,32 @@ class Entry:
 
     def described(self, driver: str, offered: Mapping[str, Device]) -> "Entry":
         """This entry, with what `offered` says of the devices that it has no record of."""
-        names = (result["device"] for result in rules.results_for(self.claim, driver))
+        results = rules.results_for(self.claim, driver)
+        names = map(self.name_of, results)
         found = {device: _describe(offered[device]) for device in names if device in offered}
         return replace(self, devices=found | self.devices)
+
+    def name_of(self, result: Json) -> str:
+        """What a device is known by on this node."""
+        remote = remote_name(result)
+        return remote if remote in self.devices else str(result["device"])
 
     def holds(self, driver: str) -> Iterator[Hold]:
         for result in rules.results_for(self.claim, driver):
             if not result.get("adminAccess"):
-                known = self.devices.get(result["device"], {})
+                known = self.devices.get(device := self.name_of(result), {})
                 yield Hold(
-                    result["device"],
+                    device,
                     model.namespace(self.claim),
                     model.name(self.claim),
                     model.uid(self.claim),
                     shared=bool(result.get("shareID") or known.get("shared")),
                     consumes=counts(known.get("consumes", {})),
                 )
+
+
+def remote_name(result: Json) -> str:
+    return f"{result['pool']}/{result['device']}"
 
 
 def _describe(device: Device) -> Json:
@@ -116,7 +130,8 @@ class Journal:
         try:
             if (entry := checkpoint.load_as(Entry)) is None:
                 return None
-            entry = replace(entry, devices=entry.claim.pop(_DEVICES, {}))
+            devices, statuses = entry.claim.pop(_DEVICES, {}), entry.claim.pop(_STATUSES, {})
+            entry = replace(entry, devices=devices, statuses=statuses)
             list(entry.holds(self._driver))  # So that a malformed entry fails on loading.
             half_done = checkpoint.path.stat().st_mode & _HALF_DONE
             return replace(entry, boot=None) if half_done else entry
@@ -131,6 +146,8 @@ class Journal:
     def save(self, uid: str, entry: Entry) -> None:
         data = vars(entry).copy()
         data["claim"] = {**entry.claim, _DEVICES: data.pop("devices")}
+        if statuses := data.pop("statuses"):
+            data["claim"][_STATUSES] = statuses
         self._checkpoint(uid).save(data)
         self._seen[uid] = self._see(entry)
 

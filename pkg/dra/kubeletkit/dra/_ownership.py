@@ -66,14 +66,14 @@ def consumed(device: Device) -> Counts:
 
 
 def check(wanted: Sequence[Hold], others: Sequence[Hold], offered: Mapping[str, Device]) -> None:
-    """Raise `StillHeld` unless one claim can have `wanted`, all `offered`, beside `others`."""
+    """Raise `StillHeld` unless one claim can have `wanted` beside `others`."""
     for hold in wanted:
         same = [other for other in others if other.device == hold.device]
         if rivals := [other for other in same if not (hold.shared and other.shared)]:
             raise StillHeld(f"the device {hold.device}", rivals)
 
     taken = {other.device for other in others}
-    sizes = counters(offered[hold.device] for hold in wanted)
+    sizes = counters(offered[hold.device] for hold in wanted if hold.consumes)
     for hold in wanted:
         if hold.device in taken:
             continue

@@ -19,31 +19,42 @@ free and journalling them. An answer that needs no hook waits for the first lock
 
 import asyncio
 import contextlib
-import copy
+import fnmatch
 import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from kubeletkit.core import KubeletKitError, KubeletPaths
-from kubeletkit.dra import _journal, _orphans, _ownership, rules
+from kubeletkit.dra import (
+    _attributes,
+    _calls,
+    _journal,
+    _orphans,
+    _ownership,
+    _status,
+    _status_writer,
+    rules,
+)
 from kubeletkit.dra._claim import AllocatedDevice, Claim, State
-from kubeletkit.dra._config import config_reader, parameters_for
-from kubeletkit.dra._device import Device
+from kubeletkit.dra._config import config_reader
+from kubeletkit.dra._device import Device, changed
 from kubeletkit.dra._edits import Edits, devices_in
-from kubeletkit.dra._journal import Entry, Journal
+from kubeletkit.dra._inventory import Inventory
+from kubeletkit.dra._journal import Entry, Journal, remote_name
 from kubeletkit.dra._locks import Locks
+from kubeletkit.dra._metadata import MetadataFiles
 from kubeletkit.dra._ownership import Hold
+from kubeletkit.dra._status_writer import StatusWriter
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.cdi import CdiError
 from kubeletkit.internal.cdi.files import load_spec, spec_path, write_spec
-from kubeletkit.internal.convert import InvalidValue
 from kubeletkit.internal.hooks.call import HookCall
 from kubeletkit.internal.hooks.runner import HookRunner
 from kubeletkit.internal.kube import ApiError, Client, url
-from kubeletkit.internal.model import Json, name, namespace, quantities, uid
+from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.store import discard
 
 T = TypeVar("T")
@@ -59,6 +70,8 @@ class Hooks(Protocol):
     name: str
     config: type | None
     serialize: bool
+    network_pools: Collection[str]
+    metadata_files: bool
 
     def prepare(self, claim: Claim) -> object: ...
     def unprepare(self, claim: Claim) -> object: ...
@@ -90,7 +103,7 @@ class _Undoing(_Work):
 
 
 class Preparer:
-    """`devices()` gives the driver's current devices by name."""
+    """`boot` stands in for the kernel's boot ID."""
 
     def __init__(
         self,
@@ -100,7 +113,9 @@ class Preparer:
         paths: KubeletPaths,
         client: Client,
         node: str,
-        devices: Callable[[], Awaitable[Mapping[str, Device]]],
+        inventory: Inventory,
+        statuses: StatusWriter,
+        boot: str | None = None,
     ) -> None:
         self._hooks = hooks
         self._runner = runner
@@ -108,7 +123,11 @@ class Preparer:
         self._read_config = config_reader(hooks.config)
         self._client = client
         self._node = node
-        self._devices = devices
+        self._devices = inventory.current
+        self._devices_if_any = inventory.current_if_any
+        self._statuses = statuses
+        self._boot = boot
+        self._metadata = MetadataFiles(paths.plugins / hooks.name, hooks.name)
         self._locks = Locks(paths.plugins / hooks.name, self._guards_a_claim)
         self._cdi = paths.cdi
         # A driver's name may begin with a digit, and a CDI vendor may not.
@@ -126,13 +145,14 @@ class Preparer:
             entry = self._journal.load(claim_uid)
             if entry is None or self._differ(entry, claim) or not self._in_effect(entry):
                 await self._devices()  # Wait before locking, or another instance waits too.
+                remote = await self._network_devices(claim)
                 async with self._exclusive(claim_uid):
                     entry = self._journal.load(claim_uid)
                     if entry and (entry.boot is None or self._differ(entry, claim)):
                         await self._undo(entry, await self._devices())
                         entry = None
                     if entry is None or not self._in_effect(entry):
-                        entry = await self._do(entry or Entry(claim), await self._devices())
+                        entry = await self._do(entry or Entry(claim), remote, await self._devices())
         return list(zip(self._results(entry.claim), entry.cdi_names, strict=False))
 
     async def unprepare(self, claim_uid: str, *, if_orphaned: bool = False) -> None:
@@ -164,22 +184,72 @@ class Preparer:
             except (OSError, KubeletKitError) as error:
                 _log.warning("cannot record the devices of %s: %s", seen.title, error)
 
+    async def amend(self, claim_uid: str, statuses: Json) -> None:
+        """Record later statuses for a claim, if it is prepared."""
+        async with self._locks.shared(self._lock_name(claim_uid)):
+            if (entry := self._journal.load(claim_uid)) and entry.boot:
+                statuses = _status_writer.merged(entry.statuses, statuses)
+                self._journal.save(claim_uid, replace(entry, statuses=statuses))
+                self._metadata.update(entry.claim, statuses)
+
     def waits_for(self, claim_uid: str) -> None:
         """A call has to wait for this claim, so its hook, if one runs, is holding up work."""
         if call := self._running.get(claim_uid):
             call.blocks_work()
 
-    async def _do(self, entry: Entry, offered: Mapping[str, Device]) -> Entry:
+    async def _network_devices(self, claim: Json) -> Json:
+        """What the journal is to record of the claim's devices that are in network pools."""
+        results = [result for result in self._results(claim) if self._is_remote(result)]
+        if not results:
+            return {}
+        for result in results:
+            _check_bound(claim, result)
+        selector = f"spec.driver={self._hooks.name},spec.nodeName="
+        try:
+            path = url("resourceslices", api=RESOURCE_API)
+            slices = await self._client.list(path, fieldSelector=selector)
+        except ApiError as error:
+            raise KubeletKitError(f"cannot read the network pools: {error}") from error
+        specs = sorted((found["spec"] for found in slices), key=lambda s: s["pool"]["generation"])
+        published = {
+            f"{spec['pool']['name']}/{device['name']}": device.get("attributes") or {}
+            for spec in specs
+            for device in spec.get("devices") or ()
+        }
+        # One that is withdrawn by now is still the claim's.
+        return {key: {"attributes": published.get(key, {})} for key in map(remote_name, results)}
+
+    def _is_remote(self, result: Json) -> bool:
+        pool, patterns = result["pool"], self._hooks.network_pools
+        return pool != self._node and any(fnmatch.fnmatchcase(pool, each) for each in patterns)
+
+    def _allocated(
+        self, entry: Entry, offered: Mapping[str, Device], *, undoing: bool = False
+    ) -> list[AllocatedDevice]:
         devices = []
-        for result in self._results(entry.claim):
-            if result["pool"] != self._node or result["device"] not in offered:
+        for position, result in enumerate(self._results(entry.claim)):
+            device = offered.get(result["device"]) if result["pool"] == self._node else None
+            if remote := entry.devices.get(remote_name(result)):
+                attributes = _attributes.from_json(remote["attributes"])
+                device = changed(Device(result["device"]), attributes=attributes)
+            if not (device or undoing):
+                hint = "" if result["pool"] == self._node else ", nor is its pool in network_pools"
                 raise KubeletKitError(
-                    f"the device {result['pool']}/{result['device']} is not among those that "
-                    f"this driver now has on node {self._node}"
+                    f"the device {remote_name(result)} is not among those that "
+                    f"this driver now has on node {self._node}{hint}"
                 )
-            devices.append(_allocated(result, self._config(entry.claim, result), offered))
-        claim_uid = uid(entry.claim)
-        work = _Work(self._journal, replace(entry, devices={}).described(self._hooks.name, offered))
+            status = entry.statuses.get(str(position))
+            devices.append(
+                _calls.allocated(
+                    entry.claim, result, device, self._read_config, status, lenient=undoing
+                )
+            )
+        return devices
+
+    async def _do(self, entry: Entry, remote: Json, offered: Mapping[str, Device]) -> Entry:
+        entry = replace(entry, devices=remote).described(self._hooks.name, offered)
+        devices = self._allocated(entry, offered)
+        claim_uid, work = uid(entry.claim), _Work(self._journal, entry)
         async with self._locks.directory(entry.title):
             others = [hold for hold in self._holds(offered) if hold.uid != claim_uid]
             _ownership.check(list(work.entry.holds(self._hooks.name)), others, offered)
@@ -194,10 +264,14 @@ class Preparer:
                 " and ".join(setters),
                 variable,
             )
+        statuses = _status_writer.merged(entry.statuses, edits.statuses)
+        if self._hooks.metadata_files:
+            edits = edits.plus(self._metadata.write(edits.claim, statuses))
         spec, cdi_names = edits.to_cdi(self._kind)
         if spec:
             write_spec(self._cdi, spec, claim_uid)
-        work.record(boot=_journal.current_boot(), cdi_names=cdi_names)
+        work.record(boot=self._this_boot(), cdi_names=cdi_names, statuses=statuses)
+        self._statuses.prepared(work.entry)
         _log.info("prepared %s", entry.title)
         return work.entry
 
@@ -212,18 +286,14 @@ class Preparer:
         return holds
 
     async def _undo(self, entry: Entry, offered: Mapping[str, Device]) -> None:
-        devices = []
-        for result in self._results(entry.claim):
-            config = None
-            # Only a newer version of the driver can refuse it now, and that must not strand a pod.
-            with contextlib.suppress(InvalidValue):
-                config = self._config(entry.claim, result)
-            devices.append(_allocated(result, config, offered))
+        devices = self._allocated(entry, offered, undoing=True)
         work = _Undoing(self._journal, entry)
         work.record(boot=None)
         discard(self._spec_file(entry))
         await self._call("unprepare", work, devices, lambda *_: None)
+        self._metadata.remove(uid(entry.claim))
         self._journal.remove(uid(entry.claim))
+        self._statuses.unprepared(entry)
         _log.info("unprepared %s", entry.title)
 
     async def _call(
@@ -239,16 +309,8 @@ class Preparer:
             if values != work.entry.state:
                 work.record(state=values)
 
-        raw, title = copy.deepcopy(work.entry.claim), work.entry.title
-        state = State(work.entry.state, save)
-        claim = Claim(
-            namespace=namespace(raw),
-            name=name(raw),
-            uid=uid(raw),
-            devices=tuple(devices),
-            state=state,
-            raw=raw,
-        )
+        title, state = work.entry.title, State(work.entry.state, save)
+        claim = _calls.claim_of(work.entry.claim, devices, state, self._node)
         call = self._runner.start(
             hook,
             getattr(self._hooks, hook),
@@ -261,15 +323,8 @@ class Preparer:
         if self._hooks.serialize and self._queued:
             call.blocks_work()
         try:
-            return cast(T, await call.result())
-        except asyncio.CancelledError:
-            _log.warning("stopping as soon as %s has ended", call.title)
-            call.abandon()
-            raise
+            return cast(T, await _calls.outcome(call))
         finally:
-            while not call.ended:
-                with contextlib.suppress(asyncio.CancelledError):
-                    await call.wait()
             del self._running[claim.uid]
             try:
                 state.close()
@@ -277,13 +332,6 @@ class Preparer:
                 if not call.error:
                     raise
                 _log.error("cannot save the state of %s: %s", title, error)
-
-    async def _devices_if_any(self) -> Mapping[str, Device]:
-        """For work that a stuck `devices` hook must not hold up for ever."""
-        try:
-            return await self._devices()
-        except KubeletKitError:
-            return {}
 
     async def _check_orphaned(self, entry: Entry) -> None:
         """The claim may have been allocated and asked for again while its clean-up queued."""
@@ -336,26 +384,21 @@ class Preparer:
         """A claim whose pod was force-deleted can be allocated anew before it is unprepared."""
         return self._results(entry.claim) != self._results(claim)
 
-    def _config(self, claim: Json, result: Json) -> Any:
-        entries = claim["status"]["allocation"]["devices"].get("config") or ()
-        return self._read_config(parameters_for(entries, self._hooks.name, result["request"]))
+    def _this_boot(self) -> str:
+        return self._boot or _journal.current_boot()
 
     def _in_effect(self, entry: Entry) -> bool:
-        same_boot = entry.boot == _journal.current_boot()
+        same_boot = entry.boot == self._this_boot()
         return same_boot and (not any(entry.cdi_names) or self._spec_file(entry).exists())
 
     def _spec_file(self, entry: Entry) -> Path:
         return spec_path(self._cdi, self._kind, uid(entry.claim))
 
 
-def _allocated(result: Json, config: Any, offered: Mapping[str, Device]) -> AllocatedDevice:
-    device = offered.get(result["device"])
-    return AllocatedDevice(
-        result["device"],
-        request=result["request"],
-        config=config,
-        data=device.data if device else None,
-        admin_access=bool(result.get("adminAccess")),
-        share_id=result.get("shareID"),
-        consumed_capacity=quantities(result.get("consumedCapacity")),
-    )
+def _check_bound(claim: Json, result: Json) -> None:
+    """A pod that names its node skips the scheduler, and with it the wait for `attach`."""
+    conditions = _status.stored(claim).get(_status.key_of(result), {}).get("conditions") or ()
+    true = {condition["type"] for condition in conditions if condition["status"] == "True"}
+    for condition in result.get("bindingConditions") or ():
+        if condition not in true:
+            raise KubeletKitError(f"the device {remote_name(result)} still waits for {condition}")

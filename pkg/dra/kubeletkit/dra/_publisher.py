@@ -1,17 +1,18 @@
-"""Keeps the node's ResourceSlices in line with the driver's devices, whoever deletes them."""
+"""Keeps a pool's ResourceSlices in line with its devices, whoever deletes them."""
 
 import asyncio
-import json
 import logging
 import random
 import re
 import time
 from collections.abc import Mapping, Sequence
 
-from kubeletkit.dra import _slices
-from kubeletkit.dra._device import Device
+from kubeletkit.dra import _features, _slices
+from kubeletkit.dra._device import Device, changed
+from kubeletkit.dra._features import Features
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._partitions import Partitions
+from kubeletkit.dra._slices import Pool, TaintTimes
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal import releases
 from kubeletkit.internal.kube import ApiError, Client, Informer, expected_shape, url
@@ -29,18 +30,18 @@ _PATIENCE_SECONDS = 30.0
 
 
 class Publisher:
-    """Publishes one pool, named after the node, for as long as `run` runs."""
+    """Publishes one pool for as long as `run` runs. That of a node has a `journal`."""
 
-    def __init__(self, client: Client, driver: str, node: str, journal: Journal) -> None:
+    def __init__(self, client: Client, pool: Pool, journal: Journal | None = None) -> None:
         self._client = client
-        self._driver = driver
-        self._node = node
-        self._selector = f"spec.driver={driver},spec.nodeName={node}"
+        self._pool = pool
+        self._journal = journal
+        self._features = Features(pool.driver, self._dry_run)
         self._devices: Sequence[Device] | None = None
         self._changed = Signal()
-        self._partitions = Partitions(client, journal, self._changed.set)
+        self._partitions = journal and Partitions(client, journal, self._changed.set)
         # The watch only says when to look. Deciding on a fresh list leaves no cache to be stale.
-        self._informer = Informer(client, _SLICES, self._observe, fieldSelector=self._selector)
+        self._informer = Informer(client, _SLICES, self._observe, fieldSelector=pool.selector)
         # What the last list showed to be stored, until the watch reports a change.
         self._confirmed: Mapping[str, Json] | None = None
         self._error: ApiError | None = None
@@ -48,7 +49,11 @@ class Publisher:
         self._paid_until = 0.0
         self._generation = 0
         self._inline_counters: bool | None = None
-        # Slice name -> what we sent and what was stored, where the API server dropped fields.
+        # Kept here too, since a kubelet that starts deletes the slices.
+        self._taint_times: TaintTimes = {}
+        # The devices on offer while the server drops counters.
+        self._disjoint: set[str] = set()
+        # Slice name -> what we sent and what was stored, where something changed it on the way.
         self._trimmed: dict[str, tuple[Json, Json]] = {}
 
     @property
@@ -78,8 +83,11 @@ class Publisher:
             # A slice that came and went before the watch began would go unnoticed.
             await self._informer.synced.wait()
             self._behind_since = None
-            self._partitions.recover(self._informer.objects.values())
-            tasks.spawn(self._partitions.run())
+            if self._partitions:
+                slices = self._informer.objects.values()
+                self._partitions.recover(slices)
+                self._disjoint = _slices.uncounted(slices)
+                tasks.spawn(self._partitions.run())
             while True:
                 await self._changed.wait()
                 if self._devices is not None and await self._publish_patiently():
@@ -100,10 +108,12 @@ class Publisher:
             except ApiError as error:
                 _log.warning("cannot publish ResourceSlices: %s", error)
                 self._error, self._confirmed = error, None
+                self._features.forget(everything=error.status == 422)
                 await backoff.sleep(at_least=error.retry_after or 0)
             else:
                 self._error = self._behind_since = None
-                self._partitions.published()
+                if self._partitions:
+                    self._partitions.published()
                 return wrote
 
     async def _pace(self) -> None:
@@ -116,64 +126,84 @@ class Publisher:
 
     async def _publish(self) -> bool:
         """Returns whether anything had to be written."""
-        devices = self._devices or ()
-        inline = any(device.consumes for device in devices) and await self._wants_inline_counters()
-        withheld = self._partitions.withheld(devices)
-        contents = _slices.contents(devices, inline_counters=inline, withheld=withheld)
-        wanted = {
-            _slices.slice_name(self._driver, self._node, position): content
-            for position, content in enumerate(contents)
-        }
+        wanted = await self._wanted()
         if wanted == self._confirmed:
             return False
+        if self._features.forget():
+            wanted = await self._wanted()
         self._confirmed = wanted
-        listed = await self._client.list(_SLICES, fieldSelector=self._selector)
+        selected = await self._client.list(_SLICES, fieldSelector=self._pool.selector)
+        listed = [
+            s for s in selected if self._pool.local or s["spec"]["pool"]["name"] == self._pool.name
+        ]
         existing = {name(found): found for found in listed}
+        times = {**self._taint_times, **_slices.taint_times(listed)}
+        self._taint_times = _slices.still_wanted(times, wanted.values())
         trimmed = {k: kept for k, (sent, kept) in self._trimmed.items() if wanted.get(k) == sent}
         plan = _slices.plan(wanted | trimmed, listed, self._generation)
         self._generation = plan.generation
-        pool = {"name": self._node, "generation": plan.generation}
+        pool = {"generation": plan.generation, "resourceSliceCount": len(wanted)}
         for key in plan.write:
-            spec = {"pool": {**pool, "resourceSliceCount": len(wanted)}, **wanted[key]}
-            stored = _slices.content_of(await self._write(key, spec, existing.get(key)))
-            if stored != wanted[key]:
-                self._note_trimmed(key, wanted[key], stored)
+            body = self._slice(_slices.with_times(wanted[key], self._taint_times), pool)
+            reply = await self._write(key, body, existing.get(key))
+            self._taint_times = {**self._taint_times, **_slices.taint_times([reply])}
+            if (stored := _slices.content_of(reply)) != wanted[key]:
+                if self._features.compare(wanted[key], stored):
+                    await self._publish()  # What is stored may be unsafe, so do not pace this.
+                    return True
+                _log.warning("the API server has stored %s otherwise than it was sent", key)
+                self._trimmed[key] = wanted[key], stored
         for key in plan.delete:
             await self._client.delete(url("resourceslices", name=key, api=RESOURCE_API))
         if plan.write:
-            count = sum(device.healthy for device in devices)
+            count = sum(len(content.get("devices", ())) for content in wanted.values())
             _log.info("published %d devices in %d ResourceSlices", count, len(wanted))
         return bool(plan.write or plan.delete)
 
-    async def _write(self, key: str, spec: Json, existing: Json | None) -> Json:
-        body = {
-            "apiVersion": RESOURCE_API,
-            "kind": "ResourceSlice",
-            "spec": {"driver": self._driver, "nodeName": self._node, **spec},
+    async def _wanted(self) -> dict[str, Json]:
+        """The content of each slice, by its name."""
+        pool, listed = self._pool, self._devices or ()
+        lacking = await self._features.lacking(listed, binding=pool.binding)
+        counted = _features.COUNTERS not in lacking and any(device.consumes for device in listed)
+        inline = counted and await self._wants_inline_counters()
+        devices = [_features.adapted(device, pool.driver, lacking) for device in listed]
+        if self._journal and _features.COUNTERS in lacking:
+            holds = self._journal.holds({device.name: device for device in devices})
+            held = {hold.device: hold.consumes for hold in holds}
+            self._disjoint = _features.disjoint(devices, held, self._disjoint)
+            devices = [
+                d if d.name in self._disjoint else changed(d, healthy=False) for d in devices
+            ]
+        withheld = self._partitions.withheld(devices) if self._partitions else {}
+        if _features.COUNTERS in lacking:
+            devices = [changed(device, consumes={}) for device in devices]
+        contents = _slices.contents(devices, inline_counters=inline, withheld=withheld)
+        return {
+            _slices.slice_name(pool.driver, pool.name, position): pool.placed(content)
+            for position, content in enumerate(contents)
         }
+
+    def _slice(self, content: Json, pool: Json) -> Json:
+        ours = {"driver": self._pool.driver, "pool": {"name": self._pool.name, **pool}}
+        spec = ours | self._pool.placement | content
+        return {"apiVersion": RESOURCE_API, "kind": "ResourceSlice", "spec": spec}
+
+    async def _write(self, key: str, body: Json, existing: Json | None) -> Json:
         if existing:
             path = url("resourceslices", name=key, api=RESOURCE_API)
             return await self._client.replace(path, {**body, "metadata": existing["metadata"]})
-        # Read each time: a node that registers anew has a new UID, and its old slices are garbage.
-        node = await self._client.get(url("nodes", name=self._node))
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": uid(node)}
-        metadata = {"name": key, "ownerReferences": [{**owner, "controller": True}]}
+        metadata: Json = {"name": key}
+        if self._pool.local:
+            # Read each time: a node that registers anew has a new UID, and loses its old slices.
+            node = await self._client.get(url("nodes", name=self._pool.name))
+            owner = {"apiVersion": "v1", "kind": "Node", "name": self._pool.name, "uid": uid(node)}
+            metadata["ownerReferences"] = [{**owner, "controller": True}]
         return await self._client.create(_SLICES, {**body, "metadata": metadata})
 
-    def _note_trimmed(self, key: str, sent: Json, stored: Json) -> None:
-        self._trimmed[key] = sent, stored
-        for field, gate in (
-            ("consumesCounters", "DRAPartitionableDevices"),
-            ("allowMultipleAllocations", "DRAConsumableCapacity"),
-        ):
-            if f'"{field}":' in json.dumps(sent) and f'"{field}":' not in json.dumps(stored):
-                _log.warning(
-                    "the API server dropped %s from %s, so the scheduler ignores it: "
-                    "turn on the feature gate %s",
-                    field,
-                    key,
-                    gate,
-                )
+    async def _dry_run(self, content: Json) -> Json:
+        body = self._slice(content, {"generation": 1, "resourceSliceCount": 1})
+        metadata = {"generateName": f"{self._pool.driver}-"}
+        return await self._client.create(_SLICES, {**body, "metadata": metadata}, dryRun="All")
 
     async def _wants_inline_counters(self) -> bool:
         if self._inline_counters is None or (self._error and not self._error.transient):

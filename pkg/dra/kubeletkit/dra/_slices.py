@@ -6,15 +6,57 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kubeletkit.core import Quantity
-from kubeletkit.dra._device import Amounts, Device, Version
+from kubeletkit.dra import _attributes, _capacity
+from kubeletkit.dra._device import Amounts, Device
 from kubeletkit.dra._ownership import Counts, consumed, counters
+from kubeletkit.dra._status import ATTACH_FAILED, ATTACHED
 from kubeletkit.internal.model import Json, name, total
 
 T = TypeVar("T")
 
 _MAX_DEVICES = 128
-_MAX_DEVICES_WITH_COUNTERS = 64
+_MAX_RICH_DEVICES = 64  # If any has counters, taints or list attributes.
 _MAX_COUNTER_SETS = 8
+
+BINDING = {"bindingConditions": [ATTACHED], "bindingFailureConditions": [ATTACH_FAILED]}
+
+TaintTimes = Mapping[tuple[str, str, str, str], str]
+"""When each taint was added, by its device, key, value and effect."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A `local` pool has its node's name. Any other is for the nodes with `labels`, or for all."""
+
+    driver: str
+    name: str
+    local: bool = True
+    labels: Mapping[str, str] | None = None
+    binding: bool = False
+    binds_to_node: bool = False
+
+    @property
+    def selector(self) -> str:
+        """For a network pool, this selects the driver's other network pools too."""
+        return f"spec.driver={self.driver},spec.nodeName={self.name if self.local else ''}"
+
+    def placed(self, content: Json) -> Json:
+        """`content`, with what a network pool adds to a slice and to each device."""
+        if self.local:
+            return content
+        if self.binding and "devices" in content:
+            more = BINDING | _without_empty(bindsToNode=self.binds_to_node)
+            content = content | {"devices": [device | more for device in content["devices"]]}
+        return content | self.placement
+
+    @property
+    def placement(self) -> Json:
+        if self.local:
+            return {"nodeName": self.name}
+        if not self.labels:
+            return {"allNodes": True}
+        terms = [{"key": k, "operator": "In", "values": [v]} for k, v in self.labels.items()]
+        return {"nodeSelector": {"nodeSelectorTerms": [{"matchExpressions": terms}]}}
 
 
 def contents(
@@ -50,6 +92,12 @@ def consumed_by_published(device: Json) -> Counts:
     }
 
 
+def uncounted(slices: Iterable[Json]) -> set[str]:
+    """The names of the devices that are published without counters."""
+    devices = (device for found in slices for device in found.get("spec", {}).get("devices") or ())
+    return {device["name"] for device in devices if not device.get("consumesCounters")}
+
+
 def slice_name(driver: str, node: str, position: int) -> str:
     """Derived, not generated, so that a create whose answer was lost cannot be made twice.
 
@@ -60,8 +108,43 @@ def slice_name(driver: str, node: str, position: int) -> str:
 
 
 def content_of(resource_slice: Json) -> Json:
+    """What is compared with the wanted content. The server sets the times of taints."""
     spec = resource_slice["spec"]
-    return {key: spec[key] for key in ("devices", "sharedCounters") if spec.get(key)}
+    keys = ("devices", "sharedCounters", "allNodes", "nodeSelector")
+    return with_times({key: spec[key] for key in keys if spec.get(key)}, {})
+
+
+def taint_times(slices: Iterable[Json]) -> TaintTimes:
+    return {
+        _taint_key(device, taint): taint["timeAdded"]
+        for found in slices
+        for device in found["spec"].get("devices") or ()
+        for taint in device.get("taints") or ()
+        if taint.get("timeAdded")
+    }
+
+
+def still_wanted(times: TaintTimes, wanted: Iterable[Json]) -> TaintTimes:
+    devices = (device for content in wanted for device in content.get("devices", ()))
+    keys = (_taint_key(device, taint) for device in devices for taint in device.get("taints", ()))
+    return {key: times[key] for key in keys if key in times}
+
+
+def with_times(content: Json, times: TaintTimes) -> Json:
+    """`content` with just these times. Without its old time, a taint's eviction clock restarts."""
+
+    def timed(device: Json) -> Json:
+        taints = [
+            _without_empty(**taint | {"timeAdded": times.get(_taint_key(device, taint))})
+            for taint in device.get("taints") or ()
+        ]
+        return device | {"taints": taints} if taints else device
+
+    return content | _without_empty(devices=[timed(each) for each in content.get("devices", ())])
+
+
+def _taint_key(device: Json, taint: Json) -> tuple[str, str, str, str]:
+    return device["name"], taint["key"], taint.get("value", ""), taint["effect"]
 
 
 @dataclass(frozen=True)
@@ -99,9 +182,13 @@ def plan(wanted: Mapping[str, Json], existing: Sequence[Json], last_generation: 
     return Plan(max(newest, last_generation) + 1, tuple(wanted), obsolete)
 
 
+def has_lists(device: Device) -> bool:
+    return any(isinstance(value, tuple) for value in device.attributes.values())
+
+
 def _parts(devices: Sequence[Device]) -> Iterator[Sequence[Device]]:
-    counted = any(device.consumes for device in devices)
-    return _chunks(devices, _MAX_DEVICES_WITH_COUNTERS if counted else _MAX_DEVICES)
+    rich = any(d.consumes or d.taints or has_lists(d) for d in devices)
+    return _chunks(devices, _MAX_RICH_DEVICES if rich else _MAX_DEVICES)
 
 
 def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -146,26 +233,15 @@ def _content(devices: Iterable[Device], counter_sets: Iterable[Json] = ()) -> Js
 def _device(device: Device) -> Json:
     return _without_empty(
         name=device.name,
-        attributes={key: _attribute(value) for key, value in device.attributes.items()},
-        capacity=_amounts(device.capacity),
+        attributes=_attributes.to_json(device.attributes),
+        capacity={key: _capacity.to_json(value) for key, value in device.capacity.items()},
         consumesCounters=[
             {"counterSet": source.name, "counters": _amounts(amounts)}
             for source, amounts in device.consumes.items()
         ],
         allowMultipleAllocations=device.shared,
+        taints=[_without_empty(key=t.key, value=t.value, effect=t.effect) for t in device.taints],
     )
-
-
-def _attribute(value: bool | int | str | Version) -> Json:
-    match value:
-        case Version(text):
-            return {"version": text}
-        case bool():
-            return {"bool": value}
-        case int():
-            return {"int": value}
-        case str():
-            return {"string": value}
 
 
 def _amounts(amounts: Amounts) -> Json:

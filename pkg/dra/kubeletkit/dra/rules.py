@@ -8,6 +8,7 @@ Groups are compared by name, as upstream does: a kubelet never reads the PodGrou
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.model import Json
 
+ENTRY_ANNOTATION = "resource.kubernetes.io/pod-claim-name"
 GROUP_GATE = "DRAWorkloadResourceClaims"
 GROUP_API = "scheduling.k8s.io"
 # Stands in for `spec.schedulingGroup` under an API server that drops that field.

@@ -25,6 +25,15 @@ class Metric(NamedTuple):
     samples: Sequence[tuple[Mapping[str, str], float]]
 
 
+def merged(metrics: Iterable[Metric]) -> list[Metric]:
+    """Each metric once, with the samples of all that have its name."""
+    by_name: dict[str, Metric] = {}
+    for metric in metrics:
+        earlier = by_name[metric.name].samples if metric.name in by_name else ()
+        by_name[metric.name] = metric._replace(samples=[*earlier, *metric.samples])
+    return list(by_name.values())
+
+
 def parse_address(address: str | int) -> tuple[str | None, int]:
     """Split `PORT`, `:PORT`, `HOST:PORT` or `[V6]:PORT`. No host means every interface."""
     host, _, port = str(address).rpartition(":")

@@ -6,9 +6,8 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 
-from kubeletkit.dra import rules
+from kubeletkit.dra import _verbatim, rules
 from kubeletkit.dra._api_client import opened
-from kubeletkit.dra.controller import _verbatim
 from kubeletkit.dra.controller._reconcile import (
     Create,
     Delete,
@@ -164,12 +163,10 @@ class _Controller:
         await self._update(key, {"metadata": {**_version(obj), "finalizers": others}})
 
     async def _update(self, key: Key, patch: Json, subresource: str | None = None) -> None:
-        try:
+        if key.kind is Kind.CLAIM:
+            await _verbatim.patch(self._client, key.url(subresource), patch)
+        else:
             await self._client.patch(key.url(subresource), patch)
-        except ApiError as error:
-            if error.status != 422 or key.kind is not Kind.CLAIM:
-                raise
-            await _verbatim.apply(self._client, key.url(subresource), patch)
 
     def _report(self, key: Key, owner: Json, entry: str, cause: str) -> None:
         kind = key.kind

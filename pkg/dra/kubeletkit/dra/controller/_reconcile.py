@@ -143,7 +143,7 @@ def _orphan(owner: Json, entry: Json, view: View) -> Json | None:
     """A claim that was made for `entry` and is not recorded yet."""
     for claim in view.claims_of(owner):
         annotations = claim["metadata"].get("annotations") or {}
-        if annotations.get(claims.ENTRY_ANNOTATION) == entry["name"]:
+        if annotations.get(rules.ENTRY_ANNOTATION) == entry["name"]:
             return claim
     return None
 

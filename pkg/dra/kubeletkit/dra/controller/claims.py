@@ -2,10 +2,9 @@
 
 import hashlib
 
-from kubeletkit.dra.rules import GROUP_API, entries, is_generated
+from kubeletkit.dra.rules import ENTRY_ANNOTATION, GROUP_API, entries, is_generated
 from kubeletkit.internal.model import Json, name, uid
 
-ENTRY_ANNOTATION = "resource.kubernetes.io/pod-claim-name"
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"
 GROUP_FINALIZER = f"{GROUP_API}/podgroup-protection"
 

@@ -1,4 +1,4 @@
-from kubeletkit.dra.controller._verbatim import patched
+from kubeletkit.dra._verbatim import patched
 
 
 def field(number, *parts):
