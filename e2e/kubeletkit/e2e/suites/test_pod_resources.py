@@ -225,13 +225,25 @@ async def test_single_numa_node(case: Case) -> None:
             assert {SRIOV.devices[id] for id in held.devices} == {cpu // 4 for cpu in held.cpus}
 
 
-@scenario("PR-X4", "which pods and containers each call shows", needs=[needs.sockets])
+@scenario(
+    "PR-X4",
+    "which pods and containers each call shows",
+    needs=[
+        needs.sockets,
+        needs.feature("KubeletPodResourcesGet", in_api_server=False),
+        needs.feature("KubeletPodResourcesListUseActivePods", in_api_server=False),
+    ],
+)
 async def test_what_each_call_shows(case: Case) -> None:
     api = await Api.open(case)
     init = [container("init", stay=False), sidecar("sidecar")]
     await case.start(pod("running", container("app"), init=init))
     done = await case.create(pod("done", container("app", stay=False), restart="Never"))
     assert phase(await case.finished(done)) == "Succeeded"
+
+    async def not_found(name: str) -> None:
+        error = f"pod {name} in namespace {case.namespace} not found"
+        await refused(api.get(case.namespace, name), error)
 
     async def look() -> None:
         new, old = await api.list(), await api.list_v1alpha1()
@@ -245,9 +257,13 @@ async def test_what_each_call_shows(case: Case) -> None:
             for each in old.pod_resources
             if each.namespace == case.namespace
         } == {"running": ["app"], "done": ["app"]}
-        assert (await api.get(case.namespace, "done")).name == "done"
-        absent = f"pod absent in namespace {case.namespace} not found"
-        await refused(api.get(case.namespace, "absent"), absent)
+        assert (await api.get(case.namespace, "running")).name == "running"
+        await not_found("absent")
+        # What other releases say of a finished pod is not confirmed, so they may say either.
+        if case.node.version <= (1, 34):
+            assert (await api.get(case.namespace, "done")).name == "done"
+        elif case.node.version == (1, 36):
+            await not_found("done")
 
     await eventually(look, "each call to show its pods")
 
