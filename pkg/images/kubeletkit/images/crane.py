@@ -70,10 +70,10 @@ class Crane:
         if not code:
             return output
         words = errors.partition("Error: ")[2] or errors or f"crane ended with status {code}"
+        kind = Unreachable if _NO_ANSWER.search(words) else PullError
         # A registry may quote the request that it refuses.
         for secret in filter(
             None, (login.get("auth"), credential.password, login["identitytoken"])
         ):
-            words = words.replace(secret, "[redacted]")
-        kind = Unreachable if _NO_ANSWER.search(words) else PullError
+            words = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[redacted]", words)
         raise kind(" ".join(words.split())[:_MAX_WORDS])

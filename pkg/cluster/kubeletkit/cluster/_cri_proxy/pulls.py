@@ -1,11 +1,13 @@
 """Answers the kubelet's PullImage, since containerd has no route to any registry."""
 
 import asyncio
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -44,7 +46,7 @@ class ImagePuller:
     async def _pull_while_wanted(self, name: str, request: pb.PullImageRequest) -> str:
         """Watches the pod, since the kubelet ends none before its pull has returned."""
         # Importing these at the top would delay every node's start.
-        from kubeletkit.internal.kube import Informer, connect, url
+        from kubeletkit.internal.kube import ApiError, Informer, connect, url
 
         pod, auth = request.sandbox_config.metadata, request.auth
         credential = Credential(auth.username, auth.password, auth.identity_token)
@@ -57,9 +59,9 @@ class ImagePuller:
             async with connect(self.kubeconfig) as client, asyncio.timeout(None) as wanted:
                 path, selector = url("pods", pod.namespace), f"metadata.name={pod.name}"
                 pods = Informer(client, path, changed, max_delay=1.0, fieldSelector=selector)
-                # The interface does not pass the pull policy on.
-                found = await client.find(url("pods", pod.namespace, pod.name))
-                always = found is None or _always_pulls(found, name)
+                always = True  # The interface does not pass the pull policy on.
+                with contextlib.suppress(ApiError):  # A static pod may not be there to read.
+                    always = _always_pulls(await client.get(f"{path}/{pod.name}"), name)
                 asked = Request(name, () if credential == ANONYMOUS else (credential,), always)
                 async with Tasks() as tasks:
                     tasks.spawn(pods.run())
@@ -102,8 +104,7 @@ class ImagePuller:
 
     async def _find(self, name: str) -> str:
         """The id of the image that containerd has under a name, or nothing."""
-        status: Callable[[bytes], grpc.aio.UnaryUnaryCall[bytes, bytes]]
-        status = self.runtime.unary_unary("/runtime.v1.ImageService/ImageStatus")
+        status: Any = self.runtime.unary_unary("/runtime.v1.ImageService/ImageStatus")
         request = pb.ImageStatusRequest(image=pb.ImageSpec(image=name))
         return pb.ImageStatusResponse.FromString(await status(request.SerializeToString())).image.id
 
