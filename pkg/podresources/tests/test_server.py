@@ -47,10 +47,10 @@ SOURCE = SimpleNamespace(
 @pytest.fixture
 def serving(short_tmp):
     @contextlib.asynccontextmanager
-    async def serve(clock=lambda: 0.0, **gates):
+    async def serve(clock=lambda: 0.0, hide=False, **gates):
         paths = KubeletPaths(short_tmp)
         async with (
-            PodResourcesServer(paths, SOURCE, gates=gates, clock=clock),
+            PodResourcesServer(paths, SOURCE, gates=gates, get_hides_finished=hide, clock=clock),
             channel(paths.pod_resources_socket) as connected,
         ):
             new = v1_grpc.PodResourcesListerStub(connected)
@@ -100,6 +100,13 @@ async def test_v1alpha1_has_finished_pods_but_no_sidecars(serving):
     [app] = running.containers
     ids = [list(devices.device_ids) for devices in app.devices]
     assert ids == [["unset"], ["empty"], ["zero"], ["wide"], ["wide"]]
+
+
+async def test_get_can_hide_finished_pods(serving):
+    async with serving(hide=True) as api:
+        assert (await api.get("running")).pod_resources.name == "running"
+        missing = "pod finished in namespace x not found"
+        assert await refusal(api.get("finished")) == ("UNKNOWN", missing)
 
 
 async def test_get_knows_finished_pods_and_words_its_error_as_the_kubelet_does(serving):

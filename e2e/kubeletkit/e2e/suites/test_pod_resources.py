@@ -259,11 +259,10 @@ async def test_what_each_call_shows(case: Case) -> None:
         } == {"running": ["app"], "done": ["app"]}
         assert (await api.get(case.namespace, "running")).name == "running"
         await not_found("absent")
-        # What other releases say of a finished pod is not confirmed, so they may say either.
-        if case.node.version <= (1, 34):
-            assert (await api.get(case.namespace, "done")).name == "done"
-        elif case.node.version == (1, 36):
+        if await case.node.has("GetHidesFinishedPods"):
             await not_found("done")
+        elif case.node.version != (1, 35):  # Some builds of that release have the change too.
+            assert (await api.get(case.namespace, "done")).name == "done"
 
     await eventually(look, "each call to show its pods")
 

@@ -28,18 +28,13 @@ OURS = (1, 37)  # The release that our components behave as.
 # What a version without a patch number stands for.
 VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.9", "1.36.2", "1.37.3")
 
-DRA_V1 = (1, 34)
-LOWERS_MEMORY_IN_PLACE = (1, 34)
-COUNTERS_IN_OWN_SLICES = (1, 35)
-RESIZE_CHECKS_NODE_SIZE = (1, 36)
-RESIZE_TOLERATES_CLAIMS = (1, 37)
-
 # Features that no gate tells of, by their first release.
 FACTS: Mapping[str, Release] = {
     "CountersInOwnSlices": (1, 35),
     "DRAShareID": (1, 35),
     "DRAv1": (1, 34),
     "GateDependencies": (1, 35),
+    "GetHidesFinishedPods": (1, 36),  # In the pod resources API.
     "LowersMemoryInPlace": (1, 34),
     "NativePodGroups": (1, 37),
     "ResourceAPI": (1, 32),  # In a version that our client speaks.

@@ -209,6 +209,7 @@ class Publisher:
         if self._inline_counters is None or (self._error and not self._error.transient):
             version = await self._client.get("/version")
             minor = version.get("emulationMinor") or version["minor"]
-            release = 1, int(re.sub(r"\D", "", minor) or 0)  # It can be "34+", or empty.
-            self._inline_counters = releases.OLDEST <= release < releases.COUNTERS_IN_OWN_SLICES
+            digits = re.sub(r"\D", "", minor)  # It can be "34+", or empty.
+            release = (1, int(digits)) if digits else releases.OURS
+            self._inline_counters = not releases.has("CountersInOwnSlices", release)
         return self._inline_counters

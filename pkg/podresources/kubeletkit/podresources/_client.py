@@ -64,7 +64,7 @@ class AsyncClient:
         return _decode.pods(reply)
 
     async def get(self, name: str, namespace: str = "default") -> Pod:
-        """One pod, even a finished one, or raises PodNotFound.
+        """One pod, or raises PodNotFound. From 1.36 a finished one is not found.
 
         Where the kubelet lacks `Get` or has its gate off, the answer comes from `list`.
         """

@@ -25,7 +25,8 @@ BURST = 10
 class PodResourcesServer:
     """Answers on `paths.pod_resources_socket` while it is entered.
 
-    A gate that `gates` leaves out is on. `clock` drives the rate limit.
+    A gate that `gates` leaves out is on. `clock` drives the rate limit. With
+    `get_hides_finished`, `Get` finds only active pods, as newer kubelets' does.
     """
 
     def __init__(
@@ -34,11 +35,12 @@ class PodResourcesServer:
         source: Source,
         *,
         gates: Mapping[str, bool],
+        get_hides_finished: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._socket = paths.pod_resources_socket
         limit = _RateLimit(clock)
-        self._v1 = _V1(source, limit, gates)
+        self._v1 = _V1(source, limit, gates, get_hides_finished)
         self._v1alpha1 = _V1alpha1(source, limit)
         self._stack = AsyncExitStack()
 
@@ -75,8 +77,11 @@ class _RateLimit:
 
 
 class _V1(v1_grpc.PodResourcesListerServicer):
-    def __init__(self, source: Source, limit: _RateLimit, gates: Mapping[str, bool]) -> None:
+    def __init__(
+        self, source: Source, limit: _RateLimit, gates: Mapping[str, bool], get_hides_finished: bool
+    ) -> None:
         self._source = source
+        self._gettable = source.active_pods if get_hides_finished else source.pods
         self._limit = limit
         self._gates = gates
 
@@ -94,7 +99,7 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         await self._limit.check(context)
         if not is_on("KubeletPodResourcesGet", self._gates):
             await context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
-        for pod in self._source.pods():
+        for pod in self._gettable():
             if (name(pod), namespace(pod)) == (request.pod_name, request.pod_namespace):
                 return v1.GetPodResourcesResponse(pod_resources=self._describe(pod))
         missing = f"pod {request.pod_name} in namespace {request.pod_namespace} not found"
