@@ -73,7 +73,7 @@ class Api:
         self.refusal = None
         self._versions = itertools.count(1)
         self._times = itertools.count(1)
-        self._history = []
+        self.history = []
         self._watchers = set()
 
     @contextlib.asynccontextmanager
@@ -166,7 +166,7 @@ class Api:
         new = new | {"metadata": new["metadata"] | {"uid": uid, "resourceVersion": version}}
         if body:
             self.slices[name] = new
-        self._history.append({"type": "MODIFIED" if body else "DELETED", "object": new})
+        self.history.append({"type": "MODIFIED" if body else "DELETED", "object": new})
         for watcher in self._watchers:
             watcher.set()
         return new
@@ -246,17 +246,17 @@ class Api:
 
     async def _list(self, request):
         if "watch" not in request.query:
-            metadata = {"resourceVersion": str(len(self._history))}
+            metadata = {"resourceVersion": str(len(self.history))}
             return web.json_response({"metadata": metadata, "items": self._selected(request)})
         response = web.StreamResponse()
         await response.prepare(request)
         changed = asyncio.Event()
         self._watchers.add(changed)
         for position in itertools.count(int(request.query["resourceVersion"])):
-            while position >= len(self._history):
+            while position >= len(self.history):
                 changed.clear()
                 await changed.wait()
-            await response.write(json.dumps(self._history[position]).encode() + b"\n")
+            await response.write(json.dumps(self.history[position]).encode() + b"\n")
         return response
 
     async def _write(self, request):
