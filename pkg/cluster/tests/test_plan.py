@@ -20,8 +20,8 @@ KUBERNETES = {"apiserver", "scheduler", "controller-manager"}
 
 
 def node_configuration(**options):
-    (text,) = plan(make_setup(FOLDER, **options))["node"].files.values()
-    return json.loads(text)
+    files = plan(make_setup(FOLDER, **options))["node"].files
+    return json.loads(files[FOLDER / "config/kubelet.json"])
 
 
 def restarted(before, after):

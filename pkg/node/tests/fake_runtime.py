@@ -23,6 +23,7 @@ class FakeRuntime:
 
     def __init__(self):
         self.sandboxes = {}  # by UID: whether it is up
+        self.addresses = {}  # by UID
         self.runs = {}
         self.configs = {}
         self.limits = {}
@@ -86,6 +87,9 @@ class FakeRuntime:
 
     async def create_tmpfs(self, path, _size):
         path.mkdir(parents=True, exist_ok=True)
+
+    def pod_ip(self, uid):
+        return self.addresses.get(uid) if self.sandboxes.get(uid) else None
 
     def list_containers(self, uid, name):
         return self.runs.get((uid, name), [])[-2:]

@@ -37,6 +37,7 @@ EXPECTED = KubeletConfig(
     reserved_system_cpus=frozenset({1}),
     topology_manager_policy="single-numa-node",
     max_pods=250,
+    cluster_dns=("10.96.0.10",),
     kube_reserved={"cpu": Quantity("500m"), "memory": Quantity("1Gi")},
     eviction_memory=Fraction(1, 20),
     max_container_restart_period=90,

@@ -23,6 +23,7 @@ async def resolve(container, plugin_env=None):
         container_manager=SimpleNamespace(run_options=run_options, allocated=lambda pod: pod),
         node=NodeInfo("n", "10.0.0.1", 1, "b", {"memory": Quantity(1000)}, {}, True),
         api_server=("192.0.2.1", 6443),
+        runtime=SimpleNamespace(pod_ip=lambda _uid: "10.244.0.7"),
     )
     pod = {"metadata": {}, "spec": {"containers": [{"name": "c", "image": "app", **container}]}}
     image = Image("app", "id", None, cmd=("sh",))
@@ -34,3 +35,9 @@ async def test_the_pods_variables_win_over_a_plugins_and_both_expand_in_the_comm
     config = await resolve(container, {"A": "plugin", "B": "plugin"})
     assert config.args == ["plugin", "pod"]
     assert (config.env["A"], config.env["B"]) == ("plugin", "pod")
+
+
+async def test_a_pod_learns_its_address_before_its_status_shows_it():
+    field = {"fieldRef": {"fieldPath": "status.podIP"}}
+    config = await resolve({"env": [{"name": "IP", "valueFrom": field}]})
+    assert config.env["IP"] == "10.244.0.7"

@@ -49,9 +49,11 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
     """Returns the path of each program by name, and installs those that are missing."""
     found: dict[str, Path] = {}
     kubernetes, pinned = [*_CONTROL_PLANE], {"etcd": ("etcd", "bin/etcd")}
+    optional = ["kubectl"]  # `kubernetes_bin` may lack these.
     for back_end in back_ends(options):
         found |= {name: _from_system(name) for name in back_end.system_programs}
         kubernetes += back_end.kubernetes_programs
+        optional += ["kube-proxy"]
         pinned |= {**back_end.pinned_programs, "cni": ("cni", "lib/cni")}
         if os.uname().machine == "x86_64":  # conda-forge builds it for no other.
             pinned["coredns"] = ("coredns", "bin/coredns")
@@ -61,12 +63,9 @@ async def find_programs(options: ClusterOptions) -> dict[str, str]:
         if missing := [name for name in kubernetes if not os.access(folder / name, os.X_OK)]:
             raise UsageError(f"{folder} has no executable {', '.join(missing)}")
     else:
-        folder = await _kubernetes(options.kubernetes or KUBERNETES, [*kubernetes, "kubectl"])
+        folder = await _kubernetes(options.kubernetes or KUBERNETES, [*kubernetes, *optional])
     found |= {name: folder / name for name in kubernetes}
-    if (folder / "kubectl").exists():
-        found["kubectl"] = folder / "kubectl"
-    if options.node and (folder / "kube-proxy").exists():
-        found["kube-proxy"] = folder / "kube-proxy"
+    found |= {name: folder / name for name in optional if (folder / name).exists()}
     prefixes = {group: await _prefix(group, _GROUPS[group]) for group in dict(pinned.values())}
     found |= {name: prefixes[group] / path for name, (group, path) in pinned.items()}
     return {name: str(path) for name, path in found.items()}

@@ -29,7 +29,7 @@ _MAX_LINK_HOPS = 40
 _ETC = {
     "/etc/passwd": "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",
     "/etc/group": "root:x:0:\nnogroup:x:65534:\n",
-    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     "/etc/os-release": 'ID=kubeletkit\nNAME="kubeletkit host image"\n',
 }
 

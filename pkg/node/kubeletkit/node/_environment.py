@@ -128,7 +128,7 @@ def hostname(pod: Json, node: NodeInfo) -> str:
     """The kernel's name for the pod. Raises `StartFailure` if that would be too long."""
     if pod["spec"].get("hostNetwork"):
         return node.name
-    names = host_names(pod)
+    names = host_names(pod, node)
     name = names[0] if pod["spec"].get("setHostnameAsFQDN") else names[-1]
     if len(name) > _MAX_HOSTNAME:
         raise StartFailure(
@@ -140,13 +140,13 @@ def hostname(pod: Json, node: NodeInfo) -> str:
     return name
 
 
-def host_names(pod: Json) -> list[str]:
+def host_names(pod: Json, node: NodeInfo) -> list[str]:
     """The pod's fully qualified name, if it has one, and its short one."""
     spec, override = pod["spec"], pod["spec"].get("hostnameOverride")
     short = str(override or spec.get("hostname") or model.name(pod))[:63].rstrip("-.")
     if override or not spec.get("subdomain"):
         return [short]
-    return [f"{short}.{spec['subdomain']}.{model.namespace(pod)}.svc.cluster.local", short]
+    return [f"{short}.{spec['subdomain']}.{model.namespace(pod)}.svc.{node.cluster_domain}", short]
 
 
 def hosts_file(pod: Json, node: NodeInfo, ip: str = "127.0.0.1") -> str:
@@ -156,7 +156,7 @@ def hosts_file(pod: Json, node: NodeInfo, ip: str = "127.0.0.1") -> str:
         f"# Kubernetes-managed hosts file{' (host network)' * on_host}.",
         "127.0.0.1\tlocalhost",
         "::1\tlocalhost ip6-localhost ip6-loopback",
-        "\t".join([ip, *([node.name] if on_host else host_names(pod))]),
+        "\t".join([ip, *([node.name] if on_host else host_names(pod, node))]),
     ]
     if aliases := pod["spec"].get("hostAliases"):
         lines += ["", "# Entries added by HostAliases."]

@@ -1,6 +1,7 @@
 """Puts the node together, in the order that keeps a restart invisible."""
 
 import contextlib
+import json
 import logging
 import shutil
 from collections.abc import AsyncIterator, Callable
@@ -27,7 +28,7 @@ from kubeletkit.node._pods.workers import PodWorkers
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.node.config import load_config
 from kubeletkit.resize.kubelet import allocated_pods_routes
-from kubeletkit.runtime import Runtime
+from kubeletkit.runtime import NetworkConfig, Runtime
 from kubeletkit.runtime.crun import CrunRuntime
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class NodeOptions:
     root_dir: Path
     runtime_dir: Path
     pull_socket: Path | None = None
+    network: Path | None = None
 
 
 @contextlib.asynccontextmanager
@@ -62,6 +64,7 @@ async def running_node(
     for_pods = allocatable(machine, config, storage)
     root, runtime_dir = paths.root.absolute(), options.runtime_dir.absolute()
     images = NodeImages(options.image_dir.absolute(), options.pull_socket)
+    network = _read_network(options.network) if options.network else None
     wakeups = Wakeups()
 
     async with contextlib.AsyncExitStack() as stack:
@@ -78,6 +81,7 @@ async def running_node(
             cgroup_root=config.cgroup_root,
             on_exit=wakeups.wake,
             event=events.emit,
+            network=network,
         )
         claims = ClaimManager(
             paths,
@@ -110,6 +114,7 @@ async def running_node(
             ip=options.ip,
             port=config.port,
             boot_id=boot.id,
+            cluster_domain=config.cluster_domain,
             capacity=capacity(machine, config, storage),
             allocatable=for_pods,
             enforces_limits=runtime.enforces_limits,
@@ -142,6 +147,8 @@ async def running_node(
             root=root,
             runtime_dir=runtime_dir,
             api_server=(server.hostname or "127.0.0.1", server.port or 443),
+            cluster_dns=config.cluster_dns,
+            shares_network=network is None or network.alone,
             longest_back_off=timedelta(seconds=config.max_container_restart_period),
         )
         pods = PodWorkers(deps)
@@ -156,6 +163,11 @@ async def running_node(
         tasks.spawn(renew_lease(client, lambda: node_status.node))
         log.info("node %s is up", options.name)
         yield
+
+
+def _read_network(path: Path) -> NetworkConfig:
+    given = json.loads(path.read_bytes())
+    return NetworkConfig(Path(given["node"]), Path(given["plugins"]), given["cni"], given["alone"])
 
 
 async def _await_api_server(client: Client, node_name: str) -> Release:

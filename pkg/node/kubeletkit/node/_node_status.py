@@ -43,6 +43,7 @@ class NodeInfo:
     capacity: Resources
     allocatable: Resources
     enforces_limits: bool
+    cluster_domain: str = "cluster.local"
     features: tuple[str, ...] = ()
 
 

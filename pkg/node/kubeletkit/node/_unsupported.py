@@ -10,7 +10,7 @@ from kubeletkit.internal.model import Json, all_containers, ephemeral_containers
 from kubeletkit.node._volumes.plugins import VOLUME_PLUGINS
 
 _POD = """
-    activeDeadlineSeconds affinity automountServiceAccountToken containers dnsPolicy
+    activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy
     enableServiceLinks ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers
     hostname hostnameOverride imagePullSecrets initContainers nodeName nodeSelector os overhead
     preemptionPolicy priority priorityClassName readinessGates resourceClaims resources

@@ -62,10 +62,25 @@ class RunContainerOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class NetworkConfig:
+    """How pods join a cluster's network. Without one, they have only loopback."""
+
+    node: Path
+    """The node's network namespace."""
+    plugins: Path
+    cni: Json
+    """The configuration of the plugin that links a pod to the node."""
+    alone: bool
+    """Whether this is the only node. Then `hostNetwork` means the machine's, and not `node`."""
+
+
+@dataclass(frozen=True, slots=True)
 class SandboxConfig:
     pod: Json
     hostname: str
-    etc_hosts: str
+    etc_hosts: Callable[[], str]
+    """Called once the pod has its address."""
+    resolv_conf: str
     limits: Limits
     relay: tuple[str, int]
     """A host and port that a pod with its own network reaches at that port of its loopback."""
@@ -142,6 +157,9 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
 
     async def create_tmpfs(self, path: Path, size: int) -> None:
         """Make `path`, in a pod's directory in memory, hold `size` bytes at most. May repeat."""
+
+    def pod_ip(self, uid: str) -> str | None:
+        """The address of a sandbox that is up, if it has a network of its own with one."""
 
     def list_containers(self, uid: str, name: str) -> list[Container]:
         """The last two runs, oldest first."""

@@ -1,7 +1,5 @@
 """Gathers what a container needs from the node's files, and arrives at its OCI specification."""
 
-import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -106,9 +104,7 @@ def _own_mounts(
     own = [
         mounts.bind("/dev/shm" if spec.get("hostIPC") else sandbox.shm, "/dev/shm"),
         mounts.bind(sandbox.hosts, "/etc/hosts"),
+        mounts.bind(sandbox.resolv_conf, "/etc/resolv.conf"),
         mounts.bind(files.termination_log, message_path),
     ]
-    if spec.get("hostNetwork") and os.path.exists("/etc/resolv.conf"):
-        copy = shutil.copy("/etc/resolv.conf", files.directory)
-        own.append(mounts.bind(copy, "/etc/resolv.conf"))
     return [*own, *(mounts.cgroup_mounts(cgroup) if cgroup else ())]

@@ -30,6 +30,7 @@ from kubeletkit.runtime import (
     Console,
     Container,
     ContainerConfig,
+    NetworkConfig,
     Runtime,
     SandboxConfig,
     StartFailure,
@@ -41,6 +42,7 @@ from kubeletkit.runtime.assembly import Assembler
 from kubeletkit.runtime.attachment import attach
 from kubeletkit.runtime.execution import Execution, execute
 from kubeletkit.runtime.launcher import Launcher
+from kubeletkit.runtime.networks import PodNetworks
 from kubeletkit.runtime.sandbox import Run, Sandbox, discard
 from kubeletkit.runtime.security import own_privileges
 
@@ -66,12 +68,14 @@ class CrunRuntime(Runtime):
         cgroup_root: str | None,
         on_exit: Callable[[str], None],
         event: Callable[[Json, str, str, str], None],
+        network: NetworkConfig | None = None,
     ) -> None:
         self._on_disk = root / "pods"
         self._in_memory = runtime_dir / "pods"
         self._on_exit = on_exit
         self._event = event
         self._sandboxes: dict[str, Sandbox] = {}
+        self._networks = PodNetworks(network, runtime_dir / "networks") if network else None
         for name in ("crun", "conmon"):
             if not os.access(programs / name, os.X_OK):
                 raise UsageError(f"{programs} holds no {name}, which the node runs containers with")
@@ -95,6 +99,9 @@ class CrunRuntime(Runtime):
             self._threads = stack.enter_context(ThreadPoolExecutor(_THREADS, "runtime"))
             self._tasks = await stack.enter_async_context(Tasks())
             await self._adopt()
+            if self._networks:
+                self._networks.adopt(self._sandboxes)
+                self._tasks.spawn(self._networks.run())
             self._stack = stack.pop_all()
         return self
 
@@ -118,6 +125,9 @@ class CrunRuntime(Runtime):
 
     async def create_tmpfs(self, path: Path, size: int) -> None:
         await self._blocking(mounts.create_tmpfs, path, size)
+
+    def pod_ip(self, uid: str) -> str | None:
+        return self._networks.ip(uid) if self._networks else None
 
     def list_containers(self, uid: str, name: str) -> list[Container]:
         sandbox = self._sandboxes.get(uid)
@@ -210,10 +220,27 @@ class CrunRuntime(Runtime):
 
     async def _open(self, sandbox: Sandbox, config: SandboxConfig) -> None:
         if not sandbox.ready:
-            await self._blocking(self._launcher.open_sandbox, sandbox, config)
+            network = await self._network(config.pod)
+            await self._blocking(self._launcher.open_sandbox, sandbox, config, network)
             sandbox.ready = True
             if sandbox.listener:
                 sandbox.relay = self._tasks.spawn(relay.carry(sandbox.listener, *config.relay))
+
+    async def _network(self, pod: Json) -> Path | None:
+        if not self._networks:
+            return None
+        config = self._networks.config
+        if pod["spec"].get("hostNetwork"):
+            return None if config.alone else config.node
+        try:
+            return await self._networks.take(model.uid(pod))
+        except (KubeletKitError, OSError) as error:
+            if not config.alone:
+                message = f"Failed to create pod sandbox: failed to setup network: {error}"
+                raise StartFailure("FailedCreatePodSandBox", message) from error
+            # Most tests on one node need no address, so a kernel without veth still runs them.
+            self._event(pod, "Warning", "NoPodNetwork", f"The pod has only loopback: {error}")
+            return None
 
     async def _start(self, sandbox: Sandbox, config: ContainerConfig) -> Container:
         name = config.container["name"]
@@ -261,6 +288,8 @@ class CrunRuntime(Runtime):
             await asyncio.wait(tasks)
         sandbox.release()
         await sandbox.namespaces.destroy()
+        if self._networks:
+            self._networks.release(sandbox.uid)
         if cgroup := sandbox.cgroup:
             sandbox.cgroup = None
             await self._clean_up(hierarchy.destroy, cgroup)

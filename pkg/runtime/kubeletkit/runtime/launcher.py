@@ -41,7 +41,7 @@ class Launcher:
     def bundle(self, container_id: str) -> Bundle:
         return Bundle(self.bundles / container_id, self.programs)
 
-    def open_sandbox(self, sandbox: Sandbox, config: SandboxConfig) -> None:
+    def open_sandbox(self, sandbox: Sandbox, config: SandboxConfig, network: Path | None) -> None:
         """Make what the pod's containers share, or take over what is there."""
         sandbox.hostname = config.hostname
         inits = [run.live.init for run in sandbox.all_runs() if run.live and not run.ended.is_set()]
@@ -51,19 +51,22 @@ class Launcher:
             sandbox.on_disk.chmod(0o750)
             sandbox.shm.mkdir(parents=True, exist_ok=True)
             sandbox.shm.chmod(0o1777)
-            if member is None:
-                sandbox.hosts.write_text(config.etc_hosts)
-                sandbox.hosts.chmod(0o644)
+            texts = {sandbox.hosts: config.etc_hosts(), sandbox.resolv_conf: config.resolv_conf}
+            for path, text in texts.items():
+                if member is None or not path.exists():
+                    path.write_text(text)
+                    path.chmod(0o644)
             if self.cgroups:
                 sandbox.cgroup = self.cgroups.create_pod(config.pod, config.limits)
-            sandbox.namespaces.open(config.pod, config.hostname, member)
+            sandbox.namespaces.open(config.pod, config.hostname, member, network)
             if member is None:
                 sysctls.apply(config.pod, sandbox.namespaces.for_spec())
         except (CgroupError, CorruptCheckpoint, OSError) as error:
             message = f"Failed to create pod sandbox: {error}"
             raise StartFailure("FailedCreatePodSandBox", message) from error
         try:
-            sandbox.listener = sandbox.namespaces.listen(config.relay[1])
+            if not config.pod["spec"].get("hostNetwork"):
+                sandbox.listener = sandbox.namespaces.listen(config.relay[1])
         except OSError as error:  # The pod took the port while the node was down.
             log.warning("pod %s cannot reach %s:%d: %s", sandbox.uid, *config.relay, error)
 

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from kubeletkit.internal import linux
 from kubeletkit.internal.linux import Namespace
+from kubeletkit.internal.linux.networks import NetworkNamespace
 from kubeletkit.internal.linux.processes import Process
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.store import Checkpoint
@@ -40,10 +41,14 @@ class Namespaces:
         self._reaper: Process | None = None
         self._host_pid = False
 
-    def open(self, pod: Json, hostname: str, member: int | None) -> None:
-        """Make them, or take those of the running process `member`. Blocks."""
+    def open(self, pod: Json, hostname: str, member: int | None, network: Path | None) -> None:
+        """Make them, or take those of the running process `member`. Blocks.
+
+        `network` is a namespace to join, in place of the machine's or a new one with only loopback.
+        """
         spec = pod["spec"]
-        kinds = ["net", "uts"] * (not spec.get("hostNetwork")) + ["ipc"] * (not spec.get("hostIPC"))
+        kinds = ["net", "uts"] if network or not spec.get("hostNetwork") else []
+        kinds += ["ipc"] * (not spec.get("hostIPC"))
         self._host_pid = bool(spec.get("hostPID"))
         self.release()
         if member is not None:
@@ -51,7 +56,7 @@ class Namespaces:
                 self._hold(str(member), kinds)
         if len(self._descriptors) < len(kinds):
             self.release()
-            _in_own_thread(lambda: self._create(kinds, hostname))
+            _in_own_thread(lambda: self._create(kinds, hostname, network))
         if spec.get("shareProcessNamespace"):
             self._reaper = self._find_reaper() or _in_own_thread(_start_reaper)
             self._record.save(self._reaper.identity())
@@ -65,16 +70,10 @@ class Namespaces:
             paths["pid"] = f"/proc/{self._reaper.pid}/ns/pid" if self._reaper else None
         return paths
 
-    def listen(self, port: int) -> socket.socket | None:
-        """A socket that listens on the pod's own loopback, if it has one. Blocks."""
-        if "net" not in self._descriptors:
-            return None
-
-        def inside() -> socket.socket:
-            linux.setns(self._descriptors["net"])
-            return socket.create_server(("127.0.0.1", port))
-
-        return _in_own_thread(inside)
+    def listen(self, port: int) -> socket.socket:
+        """A socket that listens on the loopback of a pod with its own network. Blocks."""
+        network = NetworkNamespace(self._descriptors["net"])
+        return network.call(lambda: socket.create_server(("127.0.0.1", port)))
 
     def release(self) -> None:
         """Let go. The namespaces last for as long as a process is in them."""
@@ -93,8 +92,11 @@ class Namespaces:
             finally:
                 reaper.close()
 
-    def _create(self, kinds: list[str], hostname: str) -> None:
-        linux.unshare(sum(_FLAGS[kind] for kind in kinds))
+    def _create(self, kinds: list[str], hostname: str, network: Path | None) -> None:
+        linux.unshare(sum(_FLAGS[kind] for kind in kinds if not (kind == "net" and network)))
+        if network:
+            with network.open("rb") as namespace:
+                linux.setns(namespace.fileno())
         if "net" in kinds:
             socket.sethostname(hostname)
             linux.bring_up_loopback()

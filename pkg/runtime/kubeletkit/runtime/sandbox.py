@@ -36,6 +36,7 @@ class Sandbox:
         self.on_disk = on_disk
         self.in_memory = in_memory
         self.hosts = on_disk / "etc-hosts"
+        self.resolv_conf = on_disk / "resolv.conf"
         self.shm = in_memory / "shm"
         self.runs: dict[str, list[Run]] = {}
         """By container name, oldest first."""

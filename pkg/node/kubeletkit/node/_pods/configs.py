@@ -1,11 +1,13 @@
 """Resolves a pod's spec into what the runtime takes: variables, command and mounts."""
 
 import asyncio
+from pathlib import Path
 
 from kubeletkit.images.store import Image
 from kubeletkit.internal.kube import url
 from kubeletkit.internal.model import Json, all_containers, ephemeral_containers, namespace, uid
 from kubeletkit.node import _environment
+from kubeletkit.node._dns import resolv_conf
 from kubeletkit.node._pods.dependencies import Dependencies
 from kubeletkit.node._services import service_links
 from kubeletkit.node._volumes.manager import VolumeManager
@@ -13,6 +15,7 @@ from kubeletkit.node._volumes.plugins import VolumeHost
 from kubeletkit.runtime import ContainerConfig, SandboxConfig, StartFailure
 
 _SYNC_SECONDS = 5
+_RESOLV_CONF = Path("/etc/resolv.conf")
 
 
 def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
@@ -32,9 +35,27 @@ def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
 
 
 def sandbox_config(deps: Dependencies, pod: Json) -> SandboxConfig:
-    hostname, hosts = _environment.hostname(pod, deps.node), _environment.hosts_file(pod, deps.node)
-    limits = deps.container_manager.pod_limits(pod)
-    return SandboxConfig(pod, hostname, hosts, limits, deps.api_server)
+    inherited = None
+    if pod["spec"].get("hostNetwork") and deps.shares_network:
+        inherited = _RESOLV_CONF.read_text(errors="replace") if _RESOLV_CONF.exists() else ""
+    resolver, warnings = resolv_conf(pod, deps.cluster_dns, deps.node.cluster_domain, inherited)
+    for reason, message in warnings:
+        deps.events.emit(pod, "Warning", reason, message)
+    return SandboxConfig(
+        pod=pod,
+        hostname=_environment.hostname(pod, deps.node),
+        etc_hosts=lambda: _environment.hosts_file(pod, deps.node, own_address(deps, pod)),
+        resolv_conf=resolver,
+        limits=deps.container_manager.pod_limits(pod),
+        relay=deps.api_server,
+    )
+
+
+def own_address(deps: Dependencies, pod: Json) -> str:
+    """Where a pod is reached from inside its network: at its IP, if that network has it."""
+    if pod["spec"].get("hostNetwork") and not deps.shares_network:
+        return deps.node.ip
+    return deps.runtime.pod_ip(uid(pod)) or "127.0.0.1"
 
 
 async def container_config(
@@ -49,7 +70,9 @@ async def container_config(
         for kind, key in _environment.referenced_objects(container)
     }
     services = await _services(deps, pod) | _environment.service_variables(pod, deps.api_server)
-    own = _environment.environment(pod, container, deps.node, objects, services)
+    # The status may not show the address yet, or still show the one from before a reboot.
+    addressed = pod | {"status": {"podIP": deps.runtime.pod_ip(uid(pod))}}
+    own = _environment.environment(addressed, container, deps.node, objects, services)
     env = {**options.edits.env, **own}
     args = _environment.command_line(container, image, env)
     mounts = await volumes.mounts(container, env)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kubeletkit.internal.model import Json, app_containers, init_containers
 from kubeletkit.internal.tasks import Tasks
-from kubeletkit.node._pods.configs import find_container
+from kubeletkit.node._pods.configs import find_container, own_address
 from kubeletkit.node._pods.dependencies import Dependencies
 from kubeletkit.node._pods.handlers import Handlers
 from kubeletkit.runtime import Container
@@ -27,7 +27,7 @@ class RunningContainer:
 
     @property
     def handlers(self) -> Handlers:
-        return Handlers(self.deps.runtime, self.run, self.spec, "127.0.0.1")
+        return Handlers(self.deps.runtime, self.run, self.spec, own_address(self.deps, self.pod))
 
     def event(self, kind: str, reason: str, message: str) -> None:
         path = field_path(self.pod, self.run.name)

@@ -1,5 +1,6 @@
 """What the pods' workers share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -50,4 +51,7 @@ class Dependencies:
     root: Path
     runtime_dir: Path
     api_server: tuple[str, int]
+    cluster_dns: Sequence[str]
+    shares_network: bool
+    """Whether `hostNetwork` means the machine's network, which lacks the node's address."""
     longest_back_off: timedelta

@@ -34,6 +34,7 @@ class Progress:
 
     host_ip: str
     start_time: str
+    pod_ip: str | None = None
     prepared: bool = False
     ended: bool = False
     """Nothing runs or will, and the pod's resources are free for others."""
@@ -60,8 +61,8 @@ def pod_status(pod: Json, history: History, progress: Progress) -> Json:
     if progress.failure and progress.ended:
         status |= {"reason": progress.failure.reason, "message": progress.failure.message}
     status |= {"hostIP": progress.host_ip, "hostIPs": [{"ip": progress.host_ip}]}
-    if pod["spec"].get("hostNetwork"):
-        status |= {"podIP": progress.host_ip, "podIPs": [{"ip": progress.host_ip}]}
+    if ip := progress.host_ip if pod["spec"].get("hostNetwork") else progress.pod_ip:
+        status |= {"podIP": ip, "podIPs": [{"ip": ip}]}
     for key, containers in (
         ("initContainerStatuses", init_containers(pod)),
         ("containerStatuses", app_containers(pod)),
@@ -83,6 +84,8 @@ def status_patch(published: Json, status: Json, now: str) -> Json:
         for key, value in status.items()
         if key != "conditions" and published.get(key) != value
     }
+    if "podIPs" in patch and published.get("podIPs"):  # Else the new address joins the old.
+        patch["podIPs"] = [*patch["podIPs"], {"$patch": "replace"}]
     before = {condition["type"]: condition for condition in published.get("conditions") or ()}
     changes = []
     for condition in status.get("conditions", ()):

@@ -210,6 +210,7 @@ class PodWorker:
         pod = self._cm.reviewed(self.pod)
         progress = Progress(
             host_ip=self._deps.node.ip,
+            pod_ip=self._deps.runtime.pod_ip(self._uid),
             start_time=self._start_time,
             prepared=self._runtime_manager.prepared,
             ended=self.ended,

@@ -17,7 +17,7 @@ from kubeletkit.runtime import sysctls
 
 _USED_KEYS = """
     apiVersion kind featureGates address port tlsCertFile tlsPrivateKeyFile authentication
-    cgroupRoot crashLoopBackOff maxPods podsPerCore kubeReserved
+    cgroupRoot clusterDNS clusterDomain crashLoopBackOff maxPods podsPerCore kubeReserved
     systemReserved evictionHard cpuManagerPolicy cpuManagerPolicyOptions reservedSystemCPUs
     topologyManagerPolicy topologyManagerScope topologyManagerPolicyOptions allowedUnsafeSysctls
 """
@@ -82,6 +82,8 @@ def parse_config(
         tls_cert_file=file(fields, "tlsCertFile"),
         tls_private_key_file=file(fields, "tlsPrivateKeyFile"),
         client_ca_file=file(x509, "clientCAFile"),
+        cluster_dns=tuple(fields.get("clusterDNS", list[str], [])),
+        cluster_domain=fields.text("clusterDomain", "") or _DEFAULT.cluster_domain,
         cgroup_root=fields.parsed("cgroupRoot", _cgroup_path, "") or None,
         max_container_restart_period=_restart_period(fields.section("crashLoopBackOff")),
         allowed_unsafe_sysctls=_unsafe_sysctls(fields),

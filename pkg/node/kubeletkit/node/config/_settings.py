@@ -1,6 +1,6 @@
 """The settings that the node acts on, with the kubelet's defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +20,9 @@ class KubeletConfig(ResourceConfig):
     tls_cert_file: Path | None = None
     tls_private_key_file: Path | None = None
     client_ca_file: Path | None = None
+
+    cluster_dns: Sequence[str] = ()
+    cluster_domain: str = "cluster.local"
 
     cgroup_root: str | None = None
     max_container_restart_period: float = 300.0

@@ -33,14 +33,14 @@ _IGNORED: dict[Any, str] = {
     """,
     str: """
         podLogsDir tlsMinVersion imagePullCredentialsVerificationPolicy healthzBindAddress
-        clusterDomain kubeletCgroups systemCgroups hairpinMode podCIDR resolvConf contentType
+        kubeletCgroups systemCgroups hairpinMode podCIDR resolvConf contentType
         containerLogMaxSize configMapAndSecretChangeDetectionStrategy systemReservedCgroup
         kubeReservedCgroup showHiddenMetricsForVersion volumePluginDir providerID
         containerRuntimeEndpoint imageServiceEndpoint memoryThrottlingFactor
         memoryReservationPolicy
     """,
     list[str]: """
-        tlsCipherSuites tlsCurvePreferences preloadedImagesVerificationAllowlist clusterDNS
+        tlsCipherSuites tlsCurvePreferences preloadedImagesVerificationAllowlist
     """,
     dict: """
         staticPodURLHeader authorization evictionSoft evictionSoftGracePeriod
