@@ -158,7 +158,7 @@ async def running_node(
         serves_allocated = gates["KubeletAllocatedPodsEndpoint"]
         routes = allocated_pods_routes(manager.allocated_pods) if serves_allocated else []
         await enter(_server.serve(config, runtime, pods.find, routes))
-        await enter(manager.serve_pod_resources(pods.all))
+        await enter(manager.serve_pod_resources(pods.all, release))
         tasks.spawn(node_status.run())
         tasks.spawn(renew_lease(client, lambda: node_status.node))
         log.info("node %s is up", options.name)

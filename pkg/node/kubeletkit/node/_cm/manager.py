@@ -31,6 +31,7 @@ from kubeletkit.internal.model import (
     total,
     uid,
 )
+from kubeletkit.internal.releases import Release, has
 from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.machine.hardware import Machine
@@ -111,9 +112,12 @@ class ContainerManager:
         ):
             yield devices.had_checkpoint
 
-    def serve_pod_resources(self, pods: Callable[[], Iterable[Json]]) -> PodResourcesServer:
+    def serve_pod_resources(
+        self, pods: Callable[[], Iterable[Json]], release: Release
+    ) -> PodResourcesServer:
         source = _Holdings(pods, self.active_pods, self._devices, self._cpus, self._claims)
-        return PodResourcesServer(self._paths, source, gates=self._gates)
+        hides = has("GetHidesFinishedPods", release)
+        return PodResourcesServer(self._paths, source, gates=self._gates, get_hides_finished=hides)
 
     async def admit(self, pod: Json, running: Collection[str]) -> None:
         """Give `pod` all that it asks for, or raise `Rejection`. Admit one pod at a time.
