@@ -25,7 +25,8 @@ async def resolve(container, plugin_env=None):
         api_server=("192.0.2.1", 6443),
         runtime=SimpleNamespace(pod_ip=lambda _uid: "10.244.0.7"),
     )
-    pod = {"metadata": {}, "spec": {"containers": [{"name": "c", "image": "app", **container}]}}
+    spec = {"containers": [{"name": "c", "image": "app", **container}]}
+    pod = {"metadata": {"uid": "u"}, "spec": spec}
     image = Image("app", "id", None, cmd=("sh",))
     return await container_config(deps, pod, "c", image, SimpleNamespace(mounts=mounts))
 
