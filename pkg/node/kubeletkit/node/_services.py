@@ -7,7 +7,7 @@ from kubeletkit.internal.model import Json, name, namespace
 
 def service_links(pod: Json, services: Iterable[Json]) -> dict[str, str]:
     """For the API server's Service, and with `enableServiceLinks` those of the pod's namespace."""
-    shown = {}
+    shown: dict[str, Json] = {}
     for service in services:
         if service["spec"].get("clusterIP", "") in ("", "None"):
             continue

@@ -107,9 +107,9 @@ class Probes(Subject):
             "main",
             "trap 'exit 0' TERM; sleep 86400 & wait",
             lifecycle={"preStop": _shell("touch /shared/killed; exit 1")},
-            **{f"{kind}Probe": _probe(check) | {"timeoutSeconds": 3}},
             **_SHARED,
         )
+        main[f"{kind}Probe"] = _probe(check) | {"timeoutSeconds": 3}
 
         def over(now: Json) -> bool:
             return has_ended(now) or (pods.is_ready(now) and pods.restarts(now) > 0)
