@@ -73,6 +73,11 @@ async def test_a_known_fault_excuses_only_its_symptom_on_its_versions(
     assert said in result.reason
 
 
+def test_a_fault_with_no_known_fix_is_expected_only_of_the_release_that_showed_it():
+    fault = KnownFault("drops it", since="1.36")
+    assert [fault.affects((1, minor)) for minor in (35, 36, 37)] == [False, True, False]
+
+
 async def test_a_case_whose_need_is_unmet_never_starts():
     on = node(restart="pass --disruptive")
     result = await run(None, on, needs=[needs.restart])

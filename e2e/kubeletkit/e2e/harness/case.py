@@ -79,9 +79,8 @@ class Case:
                 raise AssertionError(f"passed, but {version} is known to fail here: {fault.what}")
         except BaseException as error:
             if expected and isinstance(error, AssertionError) and expected.explains(error):
-                raise KnownFaultSeen(
-                    f'at "{what}": {version} {expected.what} (fixed in {expected.fixed_in})'
-                ) from error
+                fix = f" (fixed in {expected.fixed_in})" if expected.fixed_in else ""
+                raise KnownFaultSeen(f'at "{what}": {version} {expected.what}{fix}') from error
             self.failed_step = self.failed_step or what
             raise
 

@@ -20,16 +20,20 @@ def parse_version(text: str) -> Version:
 class KnownFault:
     """A fault of the kubelets from version `since` up to, but not including, `fixed_in`.
 
+    Where no fix is known, it is expected of `since` alone.
+
     `symptom` is a regular expression that the failure must match, so that an unrelated failure
     of the same step is not excused.
     """
 
     what: str
-    fixed_in: str
+    fixed_in: str | None = None
     since: str = "1.0"
     symptom: str = ""
 
     def affects(self, version: Version) -> bool:
+        if self.fixed_in is None:
+            return version == parse_version(self.since)
         return parse_version(self.since) <= version < parse_version(self.fixed_in)
 
     def explains(self, failure: AssertionError) -> bool:

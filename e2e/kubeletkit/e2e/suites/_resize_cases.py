@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
-from kubeletkit.e2e.harness import needs
+from kubeletkit.e2e.harness import KnownFault, needs
 from kubeletkit.e2e.harness.needs import Need
 from kubeletkit.e2e.harness.pods import amounts
 
@@ -57,6 +57,7 @@ class Resize:
     after: Layout
     restarted: Sequence[str] = ()
     rolls_back: bool = True
+    fault_on_cgroup_v1: KnownFault | None = None
 
     @property
     def needs(self) -> Sequence[Need]:

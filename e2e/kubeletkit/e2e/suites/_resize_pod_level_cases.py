@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from kubeletkit.e2e.harness import KnownFault
 from kubeletkit.e2e.suites._resize_cases import (
     BOTH,
     CPU,
@@ -14,6 +15,14 @@ from kubeletkit.e2e.suites._resize_cases import (
     Resize,
     Size,
     policy_text,
+)
+
+# SyncPod starts init containers before it resizes the pod's cgroup, and cgroup v1 refuses a quota
+# above the parent's. So the sidecar's first start fails, and counts as a restart.
+_SIDECAR_STARTS_EARLY = KnownFault(
+    "restarts a sidecar before it raises the pod's CPU quota, which fails on cgroup v1",
+    since="1.36",
+    symptom="c1-init has restarted 2 times, not 1",
 )
 
 
@@ -40,12 +49,14 @@ def _guaranteed() -> Iterator[Resize]:
             yield _of_the_pod(f"RS-P{next(numbers):02}", title, sized, start, target)
         bare = {"c1-init": Size(restart_on=policy, kind="sidecar"), "c1": Size(restart_on=policy)}
         for target, count in zip(inherited_targets, restarts, strict=True):
+            restarts_with_more_cpu = count == "1" and target.cpu != start.cpu
             yield Resize(
                 f"RS-P{next(numbers):02}",
                 f"inherited limits to {target}, {policy_text(policy)}",
                 {POD: start, **bare},
                 {POD: target, **bare},
                 list(bare) * int(count),
+                fault_on_cgroup_v1=_SIDECAR_STARTS_EARLY if restarts_with_more_cpu else None,
             )
 
 

@@ -119,7 +119,9 @@ async def _there_and_back(case: Case, row: Resize) -> None:
     if LOWERING not in server and lowers_memory(first, second):
         first, second = second, first
     subject = await Subject.start(case, first)
-    await subject.resize(second, row.restarted)
+    on_v1 = (root := case.node.target.cgroup) and root.version == 1
+    with case.step("resize", known_fault=row.fault_on_cgroup_v1 if on_v1 else None):
+        await subject.resize(second, row.restarted)
     if row.rolls_back and LOWERING not in server and lowers_memory(second, first):
         case.note("lowering the memory limit is refused, as it must be before 1.34")
         error = "memory limits cannot be decreased unless resizePolicy is RestartContainer"
