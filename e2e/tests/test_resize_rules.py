@@ -6,6 +6,7 @@ programs, and KUBELETKIT_PLAN_GATES to its gates. KUBELETKIT_PLAN_INPUTS is the 
 
 import asyncio
 import copy
+import json
 import os
 import random
 import re
@@ -185,6 +186,8 @@ def random_pod(rng, name, pod_level_share):
         user["resources"]["claims"] = [{"name": "gpu"}]
     if "os" not in spec and rng.random() < pod_level_share:
         spec["resources"] = random_pod_level(rng)
+        # The server would default the pod's request to a sum of unrounded amounts, and refuse it.
+        spec = json.loads(json.dumps(spec).replace('"100u"', '"1m"'))
     if rng.random() < 0.4:
         spec["nodeName"] = rng.choices(list(NODES), [5, 4, 1])[0]
     return {"metadata": metadata, "spec": spec}
@@ -274,8 +277,8 @@ def names(pod):
 async def test_plan_agrees_with_a_dry_run_on_verdict_and_messages(api, kubeconfig):
     rng, tally = random.Random(1), Counter()
     version, nodes = (await api.get("/version"))["gitVersion"], await create_nodes(api)
-    # A server that cannot resize them has little to say about them.
-    pod_level_share = 0.4 if has(FEATURES[0], parse_release(version), GATES) else 0.08
+    resizes_pod_level = has(FEATURES[0], parse_release(version), GATES)
+    pod_level_share = 0.4 if resizes_pod_level else 0.08  # Otherwise all get the same refusal.
     disagreements = []
     async with AsyncClient(kubeconfig=kubeconfig) as client:
         for index in range(INPUTS):
@@ -300,3 +303,4 @@ async def test_plan_agrees_with_a_dry_run_on_verdict_and_messages(api, kubeconfi
     print(version, dict(tally))
     assert not disagreements, "\n".join(disagreements)
     assert min(tally["accepted"], tally["one error"], tally["several"]) > INPUTS / 10
+    assert tally["pod-level accepted"] > INPUTS / 25 or not resizes_pod_level

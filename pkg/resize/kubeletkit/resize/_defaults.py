@@ -27,7 +27,7 @@ def as_stored(pod: Json, desired: Json, rules: Rules) -> Json:
     stored = pod | {"spec": spec}
     if late:
         _round_up(stored)
-    if model.has_pod_level(stored):
+    if any(amounts(spec["resources"], side) for side in SIDES):
         spec["resources"] = spec["resources"] | _pod_level_defaults(stored, late=late)
     _round_up(stored)
     return stored
