@@ -211,6 +211,11 @@ async def test_exec_reports_its_exit_code_as_the_protocol_does(node, protocol):
         assert status[1:] == b"command terminated with non-zero exit code: exit code 7"
 
 
+async def test_a_command_may_be_as_long_as_the_kernel_allows_an_argument(node):
+    async with node.websocket(f"{EXEC}&command={'a' * 131_071}", "v5.channel.k8s.io") as ws:
+        assert b"\2bye" in [message.data async for message in ws]
+
+
 async def test_an_unknown_protocol_is_refused(node):
     with pytest.raises(aiohttp.WSServerHandshakeError, match="400"):
         await node.websocket(EXEC, "v9.channel.k8s.io")

@@ -18,6 +18,7 @@ from kubeletkit.node.config import KubeletConfig
 from kubeletkit.runtime import Runtime
 
 _CONTAINER = "{namespace}/{pod}/{container}"
+_MAX_URL_BYTES = 1 << 20  # As on a kubelet. The URL of an exec holds its whole command.
 _KUBELET_ONLY = "pods|runningpods|stats|metrics|logs|run|checkpoint|flagz|statusz"
 
 
@@ -65,7 +66,13 @@ async def serve(
         ]
     )
     # A followed log or a shell never ends by itself, so shutting down does not wait for them.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=0.05,
+        max_line_size=_MAX_URL_BYTES,
+    )
     await runner.setup()
     try:
         try:
