@@ -1,0 +1,1 @@
+image: ""  # The agent's. It needs sh, sleep and cat.
