@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +18,9 @@ PATIENCE = 120
 
 ROOT_ONLY = pytest.mark.skipif(os.geteuid() != 0, reason="it needs root")
 NODES = ["builtin", pytest.param("kubelet", marks=ROOT_ONLY)]
+
+# Put before a command, this takes root's privileges from it, and leaves it root's files.
+AS_ORDINARY_USER = ["unshare", "--map-user=1000", "--map-group=1000"] * (os.geteuid() == 0)
 
 _USUAL_PLACES = (
     *("/etc/cdi", "/etc/cni", "/opt/containerd", "/run/cdi", "/run/containerd", "/run/netns"),
@@ -119,10 +123,13 @@ def host_state():
                 if path.stat().st_mode & 0o200 and path.name not in ("ns_last_pid", "stat_refresh"):
                     sysctls[str(path)] = path.read_bytes()
     parents = {*Cgroup.of().directories.values(), *Cgroup.at("/").directories.values()}
+    nft = shutil.which("nft")
     return {
         "sysctls": sysctls,
         "mounts": Path("/proc/self/mountinfo").read_text().splitlines(),
         "links": socket.if_nameindex(),
+        "routes": Path("/proc/net/route").read_text(),
+        "rules": nft and subprocess.run([nft, "list", "tables"], capture_output=True).stdout,
         "hostname": socket.gethostname(),
         "files": [path for path in _USUAL_PLACES if os.path.lexists(path)],
         "cgroups": {

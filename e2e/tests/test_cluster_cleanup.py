@@ -51,7 +51,8 @@ def folder(short_tmp):
 
 
 def traces(cluster, members):
-    cgroups = cluster.cgroup.directories.values() if cluster.cgroup else ()
+    roots = [node.cgroup for node in cluster.nodes.values() if node.cgroup]
+    cgroups = [path for root in roots for path in root.directories.values()]
     return [*alive(members), *filter(os.path.exists, (cluster.directory, *cgroups))]
 
 
@@ -71,8 +72,10 @@ async def starting(folder):
 @pytest.mark.parametrize("killed", [False, True], ids=["running", "killed"])
 async def test_down_leaves_nothing(folder, node, killed):
     before = host_state()
-    cluster = await Cluster.up(folder, ClusterOptions(node=node))
+    cluster = await Cluster.up(folder, ClusterOptions(node=node, nodes=3 if killed else 1))
+    kubectl(cluster, "create", "service", "clusterip", "web", "--tcp=80")
     run_pod(cluster, resources={"limits": {"cpu": "500m", "memory": "64Mi"}})
+    await until(lambda: cluster.pid("kube-proxy"))
     assert host_state() == before
     supervisor = supervisor_pid(cluster)
     members = family(supervisor)

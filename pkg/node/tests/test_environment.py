@@ -125,7 +125,7 @@ def test_a_sidecar_scores_no_worse_than_the_smallest_app_container():
 
 
 def test_each_ignored_field_gets_a_sentence():
-    assert unsupported(pod({"ports": [{"hostPort": 80}]}, hostNetwork=True)) == []
+    assert unsupported(pod({"ports": [{"hostPort": 80}]}, dnsConfig={"searches": ["a"]})) == []
     subject = pod(
         {"volumeDevices": [{}], "lifecycle": {"preStop": {}, "stopSignal": "SIGHUP"}},
         securityContext={"seccompProfile": {"type": "RuntimeDefault"}},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -149,6 +150,8 @@ def _check_config(config: Mapping[str, Any]) -> None:
             f"the cluster sets {', '.join(reserved)} itself, to keep the node private; "
             "leave that out of the kubelet configuration"
         )
+    if not re.fullmatch(r"[A-Za-z0-9.-]*", str(domain := config.get("clusterDomain") or "")):
+        raise UsageError(f"the clusterDomain {domain!r} is not a DNS name")
     check_gates(config.get("featureGates", {}))
     try:
         json.dumps(dict(config), allow_nan=False)

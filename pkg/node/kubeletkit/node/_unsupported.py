@@ -39,7 +39,7 @@ def unsupported(pod: Json) -> list[str]:
     """One sentence for each field that is set and has no effect."""
     found = [*_of_pod(pod["spec"])]
     for container in all_containers(pod) + ephemeral_containers(pod):
-        fields = dict.fromkeys(_of(container, pod["spec"].get("hostNetwork", False)))
+        fields = dict.fromkeys(_of(container))
         found += (f'{field} of container "{container["name"]}"' for field in fields)
     sentences = [f"The built-in node ignores {field}" for field in found]
     for volume in pod["spec"].get("volumes") or ():
@@ -68,13 +68,10 @@ def _of_volume(volume: Json) -> Iterator[str]:
         yield from _others(source, _PROJECTION)
 
 
-def _of(container: Json, host_network: bool) -> Iterator[str]:
+def _of(container: Json) -> Iterator[str]:
     yield from _others(container, _CONTAINER)
     yield from _others(container.get("lifecycle"), "postStart preStop", "lifecycle.")
     yield from _others(container.get("securityContext"), _SECURITY_CONTEXT, "securityContext.")
-    # The API server fills in hostPort on the host's network, where it is true already.
-    if not host_network and any(port.get("hostPort") for port in container.get("ports") or ()):
-        yield "ports.hostPort"
     for mount in container.get("volumeMounts") or ():
         yield from _others(mount, _MOUNT)
     for variable in container.get("env") or ():

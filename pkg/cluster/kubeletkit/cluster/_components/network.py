@@ -61,13 +61,15 @@ def kube_proxy(setup: Setup, node: Node) -> Component:
 
 
 def coredns(setup: Setup) -> Component:
-    path = setup.folder.config("Corefile")
+    path, options = setup.folder.config("Corefile"), setup.options
+    chosen = (each.get("clusterDomain") for each in (options.config, *options.configs.values()))
+    domains = " ".join(dict.fromkeys((DOMAIN, *map(str, filter(None, chosen)))))
     # It runs in the folder, since a Corefile cannot quote every path.
     corefile = f"""
-        {DOMAIN} in-addr.arpa {{
+        {domains} in-addr.arpa {{
             bind 127.0.0.1
             errors
-            kubernetes {{
+            kubernetes {domains} in-addr.arpa {{
                 kubeconfig kubeconfig kubeletkit
                 pods insecure
             }}

@@ -23,6 +23,7 @@ from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
 from kubeletkit.cluster._supervisor import conditions
+from kubeletkit.cluster._supervisor.host_ports import HostPorts
 from kubeletkit.cluster._supervisor.network import Network, is_service
 from kubeletkit.cluster._supervisor.sandbox import Sandbox
 from kubeletkit.cluster._supervisor.services import Services, lacking
@@ -86,6 +87,7 @@ class Supervisor:
         if self._sandboxes and not self._watching:
             self._watching = True
             self._tasks.spawn(self._services.run())
+            self._tasks.spawn(HostPorts(self.setup, self._network.namespaces).run())
 
     async def configure(self, options: ClusterOptions) -> None:
         """Runs the cluster with other options. If it cannot, goes back to the old ones."""
