@@ -1,5 +1,6 @@
 """Three nodes and their network: on either kind of node, and as an ordinary user."""
 
+import asyncio
 import base64
 import json
 import os
@@ -26,7 +27,7 @@ from .clusters import (
     supervisor_pid,
     until,
 )
-from .images import write_archive
+from .registry import tiny_image
 
 NAMES = FIRST, SECOND, THIRD = "kubeletkit", "kubeletkit-2", "kubeletkit-3"
 
@@ -76,7 +77,7 @@ def cluster(request):
         subprocess.run([*user, *command("up", place, "--nodes=3", *flags)], check=True)
         cluster = Cluster.open(f"{scratch}/c")
         try:
-            assert not (cluster.log("kube-proxy").exists() or cluster.log("coredns").exists())
+            assert not any(cluster.log(name).exists() for name in ("kube-proxy", "coredns"))
             create(cluster, *(server(cluster, name, name) for name in NAMES))
             wait_until_ready(cluster)
             yield cluster
@@ -85,6 +86,7 @@ def cluster(request):
             assert host_state() == before
             if ordinary:
                 os.kill(supervisor, signal.SIGKILL)
+                asyncio.run(until(lambda: not alive(members)))
         finally:
             subprocess.run([*user, *command("down", place)], check=True)
     cgroups = [p for n in cluster.nodes.values() if n.cgroup for p in n.cgroup.directories.values()]
@@ -271,11 +273,17 @@ async def test_one_node_restarts_or_reboots_and_the_others_run_on(cluster):
 
 
 async def test_a_loaded_image_reaches_every_node(cluster, tmp_path):
-    await cluster.load(write_archive(tmp_path / "image.tar"), "example.com/loaded:1")
+    (archive := tmp_path / "image.tar").write_bytes(tiny_image())
+    await cluster.load(archive, "example.com/loaded:1")
     for node in NAMES:
         pod = server(cluster, f"loaded-{node}", node, restartPolicy="Never")
         pod["spec"]["containers"] = [
-            {"name": "c", "image": "example.com/loaded:1", "command": ["sh", "-c", ":"]}
+            {
+                "name": "c",
+                "image": "example.com/loaded:1",
+                "imagePullPolicy": "Never",
+                "args": ["cat"],
+            }
         ]
         pod["metadata"]["namespace"] = "default"
         create(cluster, pod)
