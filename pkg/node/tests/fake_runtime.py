@@ -23,7 +23,6 @@ class FakeRuntime:
 
     def __init__(self):
         self.sandboxes = {}  # by UID: whether it is up
-        self.addresses = {}  # by UID
         self.runs = {}
         self.configs = {}
         self.limits = {}
@@ -89,7 +88,7 @@ class FakeRuntime:
         path.mkdir(parents=True, exist_ok=True)
 
     def pod_ip(self, uid):
-        return self.addresses.get(uid) if self.sandboxes.get(uid) else None
+        return None
 
     def list_containers(self, uid, name):
         return self.runs.get((uid, name), [])[-2:]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from kubeletkit.node._pods.status import status_patch
+
 from .harness import condition, container, until
 
 
@@ -95,3 +97,14 @@ async def test_a_new_pod_with_an_old_name_is_not_touched_on_the_old_ones_behalf(
     node.runtime.exit("p", "main", 137)
     await until(lambda: node.runtime.list_pod_sandboxes() == {"successor"})
     assert node.status("p") == before
+
+
+async def test_a_pod_shows_its_sandboxs_address(node):
+    node.runtime.pod_ip = lambda _uid: "10.244.0.7"
+    status = await node.run("p")
+    assert (status["podIP"], status["podIPs"]) == ("10.244.0.7", [{"ip": "10.244.0.7"}])
+
+
+def test_a_new_address_replaces_the_old_one():
+    patch = status_patch({"podIPs": [{"ip": "old"}]}, {"podIPs": [{"ip": "new"}]}, "now")
+    assert patch == {"podIPs": [{"ip": "new"}, {"$patch": "replace"}]}

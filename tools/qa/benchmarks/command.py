@@ -18,10 +18,12 @@ from tools.qa.benchmarks.figure import Figure, table
 
 _GROUPS = {
     "pods": nodes.pods,
+    "pod_network": nodes.pod_network,
     "capacity": nodes.capacity,
     "comeback": comeback.comeback,
     "resize_suite": nodes.resize_suite,
     "cluster_up": startup.cluster_up,
+    "three_nodes": startup.three_nodes,
     "library": library.library,
     "commands": startup.commands,
     "scale": scale.scale,
@@ -51,7 +53,7 @@ def _run(args: argparse.Namespace) -> int:
     setting = {
         "machine": f"{os.cpu_count()} CPUs, {platform.machine()}",
         "python": platform.python_version(),
-        "pods": "hostNetwork, but not in the resize cases, whose security level forbids it",
+        "pods": "hostNetwork, except in pod_network and the resize cases",
         "kubelet": nodes.KUBELET_SETTINGS,
         "resize cases at once": nodes.PARALLEL,
     }

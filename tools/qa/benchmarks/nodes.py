@@ -44,6 +44,13 @@ async def pods(samples: int) -> AsyncIterator[Figure]:
         yield Figure("node memory when idle", "MB", mine, _KUBELET, real)
 
 
+async def pod_network(samples: int) -> AsyncIterator[Figure]:
+    async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
+        sides = partial(_start_with_network, ours), partial(_start_with_network, theirs)
+        mine, real = await alternate(samples, *sides)
+    yield Figure("pod with its own network to Running", "ms", mine, _KUBELET, real, "speed-up")
+
+
 async def capacity(samples: int) -> AsyncIterator[Figure]:
     name = "plugin serving to capacity visible"
     async with rig(_BUILTIN_NODE) as ours, rig(_REAL_NODE) as theirs:
@@ -89,6 +96,20 @@ async def _life(side: Rig) -> tuple[float, float, float]:
     await side.client.delete(path)
     await side.pods.until(lambda pods: name not in pods, f"{name} to be gone")
     return started, resized, since(began)
+
+
+async def _start_with_network(side: Rig) -> float:
+    name = f"pod-{next(_numbers)}"
+    began = await _at_a_random_moment()
+    await side.create(name, container(cpu="500m/-", memory="64Mi"), host_network=False)
+    await side.pods.until(
+        lambda pods: phase(pods[name]) == "Running" and "podIP" in pods[name]["status"],
+        f"{name} to run at an address",
+    )
+    started = since(began)
+    await side.client.delete(url("pods", "default", name))
+    await side.pods.until(lambda pods: name not in pods, f"{name} to be gone")
+    return started
 
 
 async def _capacity(side: Rig) -> float:

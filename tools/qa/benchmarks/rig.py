@@ -21,8 +21,8 @@ class Rig:
     pods: Watched
     nodes: Watched
 
-    async def create(self, name: str, container: Json) -> None:
-        manifest = pod(name, container, hostNetwork=True)
+    async def create(self, name: str, container: Json, *, host_network: bool = True) -> None:
+        manifest = pod(name, container, hostNetwork=host_network)
         manifest = placed(manifest, node=self.cluster.node_name, image=HOST_IMAGE)
         await self.client.create(url("pods", "default"), manifest)
 

@@ -43,8 +43,15 @@ async def cluster_up(samples: int) -> AsyncIterator[Figure]:
     yield Figure("cluster up", "ms", ours, "etcd and the API server", theirs)
 
 
-async def _up(directory: Path) -> float:
-    took = await python_time(*KUBELETKIT, "cluster", "up", f"--dir={directory}")
+async def three_nodes(samples: int) -> AsyncIterator[Figure]:
+    with tempfile.TemporaryDirectory(prefix="kk-bench-", dir="/tmp") as scratch:
+        up = partial(_up, Path(scratch, "cluster"))
+        three, one = await alternate(samples, partial(up, "--nodes=3"), up)
+    yield Figure("cluster up with three nodes", "ms", three, "one node", one)
+
+
+async def _up(directory: Path, *flags: str) -> float:
+    took = await python_time(*KUBELETKIT, "cluster", "up", f"--dir={directory}", *flags)
     await Cluster.open(directory).down()
     return took
 

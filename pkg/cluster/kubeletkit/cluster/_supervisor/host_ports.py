@@ -53,9 +53,9 @@ class HostPorts:
 
     async def run(self) -> None:
         """Runs until cancelled. After a reboot, the pods' new status brings the rules back."""
-        await objects.watch(self._setup, "pods", "hostPort", self._observe)
+        await objects.watch(self._setup, "pods", "hostPort", self.observe)
 
-    async def _observe(self, pods: objects.Objects) -> None:
+    async def observe(self, pods: objects.Objects) -> None:
         for node in nodes(self._setup):
             its = [pod for pod in pods.values() if _needs_rules(pod, node.name)]
             if its or node.name in self._with_rules:
@@ -84,7 +84,7 @@ class HostPorts:
 
 def _needs_rules(pod: Pod, node: str) -> bool:
     spec, status = pod["spec"], pod["status"]
-    lives = status.get("podIP") and status["phase"] not in ("Succeeded", "Failed")
+    lives = status.get("podIP") and status.get("phase") not in ("Succeeded", "Failed")
     return bool(lives and spec.get("nodeName") == node and _ports(pod))
 
 
