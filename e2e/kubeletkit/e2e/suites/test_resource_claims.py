@@ -220,7 +220,12 @@ async def test_rolling_upgrade(case):
 @scenario(
     "RC-11",
     "a device's health shows in its pod's status",
-    needs=[*NEEDS, needs.gate("ResourceHealthStatus", on=None), needs.switch_gates],
+    needs=[
+        *NEEDS,
+        needs.feature("DRAHealthStream", in_api_server=False),
+        needs.gate("ResourceHealthStatus", on=None),
+        needs.switch_gates,
+    ],
 )
 async def test_health(case):
     await case.node.set_feature_gates({"ResourceHealthStatus": True})

@@ -31,6 +31,7 @@ VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.9", "1.36.2"
 # Features that no gate tells of, by their first release.
 FACTS: Mapping[str, Release] = {
     "CountersInOwnSlices": (1, 35),
+    "DRAHealthStream": (1, 34),
     "DRAShareID": (1, 35),
     "DRAv1": (1, 34),
     "GateDependencies": (1, 35),
