@@ -7,12 +7,22 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What a scenario asks of a new cluster. Gates that its release cannot switch are left out."""
+
+    nodes: int = 1
+    on: tuple[str, ...] = ()
+    off: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Temporary:
     """A local cluster that lives for this run."""
 
     node: Literal["builtin", "kubelet"] = "builtin"
     kubernetes_bin: Path | None = None
     kubernetes: str | None = None
+    shape: Shape = Shape()
 
 
 @dataclass(frozen=True)

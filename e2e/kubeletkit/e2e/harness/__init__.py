@@ -20,6 +20,7 @@ from kubeletkit.e2e.harness.pods import (
     container,
     container_status,
     is_ready,
+    on_node,
     phase,
     pod,
     python_pod,
@@ -29,3 +30,4 @@ from kubeletkit.e2e.harness.pods import (
 from kubeletkit.e2e.harness.scenario import Skip, scenario, scenarios
 from kubeletkit.e2e.harness.versions import KnownFault
 from kubeletkit.e2e.harness.waiting import Watched, eventually, together
+from kubeletkit.e2e.settings import Shape

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
+from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster, programs
 from kubeletkit.e2e.harness.target import Target, merged
 from kubeletkit.e2e.harness.waiting import patience_factor
-from kubeletkit.e2e.settings import Running, Temporary
+from kubeletkit.e2e.settings import Running, Shape, Temporary
 from kubeletkit.images.host import HOST_IMAGE
+from kubeletkit.internal.releases import GATES, LOCKED, Release, parse_release
 from kubeletkit.node.config import load_config
 
 
@@ -54,9 +55,29 @@ async def local_target(where: Temporary | Running) -> AsyncIterator[Target]:
         kubernetes=where.kubernetes,
         kubernetes_bin=where.kubernetes_bin,
         timeout=ClusterOptions.timeout * patience_factor.get(),
+        nodes=where.shape.nodes,
     )
+    if where.shape.on or where.shape.off:
+        gates = switchable(where.shape, await _release(options), where.node)
+        options = replace(options, feature_gates=gates)
     async with local_cluster(options) as cluster:
         yield _target(cluster, temporary=True)
+
+
+def switchable(shape: Shape, release: Release, node: str) -> dict[str, bool]:
+    """Those of the shape's gates that such a cluster can be started with."""
+
+    def can_switch(name: str) -> bool:
+        gate = GATES[name]
+        known = gate.is_known_to(release) or (gate.backported and node == "builtin")
+        return known and gate.stage(release) is not LOCKED
+
+    return {name: name in shape.on for name in (*shape.on, *shape.off) if can_switch(name)}
+
+
+async def _release(options: ClusterOptions) -> Release:
+    server = (await programs.find_programs(options))["kube-apiserver"]
+    return parse_release(await programs.kubernetes_version(server))
 
 
 def _target(cluster: Cluster, *, temporary: bool) -> Target:
@@ -70,6 +91,7 @@ def _target(cluster: Cluster, *, temporary: bool) -> Target:
         original=cluster.options,
         kubeconfig=cluster.kubeconfig,
         node_name=cluster.node_name,
+        other_nodes=list(cluster.nodes)[1:],
         image=HOST_IMAGE,
         paths=cluster.paths,
         cgroup=cluster.cgroup,

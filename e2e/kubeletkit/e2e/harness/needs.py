@@ -75,16 +75,35 @@ def api_server(*, before: str) -> Need:
     return need
 
 
-def feature(name: str, *, in_api_server: bool = True) -> Need:
+def feature(name: str, *, in_api_server: bool = True, in_kubelet: bool = True) -> Need:
     """The cluster has this gate or fact of `internal.releases`, such as `PodLevelResources`."""
 
     async def need(node: Node) -> str | None:
         server, kubelet = await node.features()
         if in_api_server and (missing := server.lacks(name)):
             return f"{missing} on the API server"
-        if missing := kubelet.lacks(name):
+        if in_kubelet and (missing := kubelet.lacks(name)):
             return f"{missing} on the kubelet"
         return None
+
+    return need
+
+
+def without(name: str) -> Need:
+    """The API server has this gate off, or is older than it."""
+
+    async def need(node: Node) -> str | None:
+        server, _ = await node.features()
+        return f"needs an API server without {name}" if name in server else None
+
+    return need
+
+
+def nodes(count: int) -> Need:
+    """That many in `node.names`."""
+
+    async def need(node: Node) -> str | None:
+        return None if len(node.names) >= count else f"needs a local cluster of {count} nodes"
 
     return need
 

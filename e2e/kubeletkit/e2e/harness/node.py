@@ -54,6 +54,11 @@ class Node:
         return self._watched.objects[self.name]
 
     @property
+    def names(self) -> list[str]:
+        """This node, then the others on which a case may put pods with `on_node`."""
+        return [self.name, *self.target.other_nodes]
+
+    @property
     def summary(self) -> str:
         runtime = self.object["status"]["nodeInfo"]["containerRuntimeVersion"]
         return f"kubelet {self.version_text}, {runtime}"

@@ -129,6 +129,17 @@ def python_pod(
     return pod(name, main, restart=restart, grace=grace, labels=labels, volumes=volumes, **spec)
 
 
+def on_node(node: str, manifest: Json) -> Json:
+    """The pod, for one of `Node.names` in place of the node under test."""
+    return manifest | {"spec": manifest["spec"] | {"affinity": _affinity(node)}}
+
+
+def _affinity(node: str) -> Json:
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"nodeAffinity": required}
+
+
 def placed(manifest: Json, *, node: str, image: str, restricted: bool = False) -> Json:
     """The pod with its image filled in, and steered to `node` through the scheduler."""
 
@@ -145,9 +156,7 @@ def placed(manifest: Json, *, node: str, image: str, restricted: bool = False) -
     for kind in ("initContainers", "containers"):
         if kind in spec:
             spec[kind] = [complete(member) for member in spec[kind]]
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-    spec.setdefault("affinity", {"nodeAffinity": required})
+    spec.setdefault("affinity", _affinity(node))
     # Nodes with devices are often tainted, and this one was chosen by name.
     spec.setdefault("tolerations", [{"operator": "Exists"}])
     if restricted:

@@ -6,6 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 from kubeletkit.e2e.harness.case import Case, Security
 from kubeletkit.e2e.harness.needs import Need
+from kubeletkit.e2e.settings import Shape
+
+_PLAIN = Shape()
 
 
 class Skip(Exception):
@@ -21,6 +24,7 @@ class Scenario:
     parallel: bool = False
     security: Security = "privileged"
     timeout: float = 900
+    cluster: Shape = _PLAIN
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,16 @@ def scenario(
     parallel: bool = False,
     security: Security = "privileged",
     timeout: float = 900,
+    cluster: Shape = _PLAIN,
 ) -> Callable[[Callable[[Case], Awaitable[None]]], Scenario]:
     """Declare `async def test_x(case)` as a scenario.
 
     A case has the node to itself unless it is `parallel`: those run beside their parallel
-    neighbours. `security` is its namespace's pod security level.
+    neighbours. `security` is its namespace's pod security level. Neighbours with the same
+    `cluster` share a new one of that shape. A running cluster is taken as it is, so the case
+    declares its `needs` too.
     """
-    return lambda body: Scenario(id, title, body, needs, parallel, security, timeout)
+    return lambda body: Scenario(id, title, body, needs, parallel, security, timeout, cluster)
 
 
 class Row(Protocol):

@@ -1,7 +1,7 @@
 """What differs between the nodes under test: how to reach, restart and reconfigure one."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ class Target(abc.ABC):
     kubeconfig: Path
     context: str | None = None
     node_name: str
+    other_nodes: Sequence[str] = ()
     image: str
     paths: KubeletPaths
     cgroup: Cgroup | None

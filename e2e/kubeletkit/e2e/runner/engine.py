@@ -19,7 +19,7 @@ from kubeletkit.e2e.harness.scenario import Scenario, Skip
 from kubeletkit.e2e.harness.versions import KnownFaultSeen
 from kubeletkit.e2e.harness.waiting import patience_factor
 from kubeletkit.e2e.runner.results import Outcome, Result
-from kubeletkit.e2e.settings import Settings
+from kubeletkit.e2e.settings import Settings, Temporary
 from kubeletkit.internal.tasks import being_cancelled
 from kubeletkit.internal.tasks.program import on_stop_signal
 
@@ -31,6 +31,17 @@ def batches(scenarios: Sequence[Scenario]) -> Iterator[list[Scenario]]:
             yield list(run)
         else:
             yield from ([scenario] for scenario in run)
+
+
+def clusters(
+    settings: Settings, scenarios: Sequence[Scenario]
+) -> Iterator[tuple[Settings, Sequence[Scenario]]]:
+    """The scenarios in order, with the neighbours that can share a cluster together."""
+    if not isinstance(where := settings.where, Temporary):
+        yield settings, scenarios
+        return
+    for shape, run in itertools.groupby(scenarios, lambda scenario: scenario.cluster):
+        yield replace(settings, where=replace(where, shape=shape)), list(run)
 
 
 class Engine:
@@ -85,12 +96,13 @@ class Engine:
             async with slots:
                 self._results[scenario].set_result(await run_case(scenario, node))
 
-        async with open_node(self._settings) as node:
-            print(f"Node {node.name}: {node.summary}", file=sys.stderr)
-            for batch in batches(self._scenarios):
-                async with asyncio.TaskGroup() as group:
-                    for scenario in batch:
-                        group.create_task(run(scenario, node))
+        for settings, scenarios in clusters(self._settings, self._scenarios):
+            async with open_node(settings) as node:
+                print(f"Node {node.name}: {node.summary}", file=sys.stderr)
+                for batch in batches(scenarios):
+                    async with asyncio.TaskGroup() as group:
+                        for scenario in batch:
+                            group.create_task(run(scenario, node))
 
 
 async def _first_of(*futures: "asyncio.Future[Result] | asyncio.Task[None]") -> None:

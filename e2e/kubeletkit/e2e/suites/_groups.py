@@ -7,6 +7,7 @@ from kubeletkit.e2e.suites.drivers import manifest, served_api, using
 from kubeletkit.internal.model import Json, name, uid
 
 API = "scheduling.k8s.io/v1beta1"
+_ALPHA_API = "scheduling.k8s.io/v1alpha2"  # Kubernetes 1.36, beside the real kubelet.
 GATE = "DRAWorkloadResourceClaims"
 GROUP_LABEL = "kubeletkit.dev/pod-group"
 ENTRY = {"name": "my-inline-claim", "resourceClaimTemplateName": "template"}
@@ -30,7 +31,7 @@ class Group:
             "name": self.name,
             "uid": uid(created),
         }
-        self._path = case.url("podgroups", self.name, api=API)
+        self._path = case.url("podgroups", self.name, api=created["apiVersion"])
         self._entries = created["spec"].get("resourceClaims", [])
         self._case = case
         self._has_field = has_field
@@ -47,6 +48,14 @@ class Group:
         group = cls(case, created, await _has_field(case))
         case.defer(group._clean_up)
         return group
+
+    @classmethod
+    async def create_alone(cls, case: Case) -> Self:
+        """One with no Workload, in a cluster whose gates are on and stay on."""
+        api = API if await case.client.find(f"/apis/{API}") else _ALPHA_API
+        spec = {"schedulingPolicy": {"basic": {}}, "resourceClaims": [ENTRY]}
+        created = await case.apply(manifest("PodGroup", "group", spec, api))
+        return cls(case, created, await _has_field(case))
 
     def member(self, name: str) -> Json:
         """A pod of this group whose container uses the group's claim."""
