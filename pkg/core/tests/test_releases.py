@@ -102,6 +102,11 @@ def test_a_version_gives_its_release(version):
     assert parse_release(version) == (1, 34)
 
 
+def test_the_node_is_not_told_of_gates_that_work_without_it():
+    gates = dict.fromkeys(("DRADeviceTaints", "DRAExtendedResource", "PodsAPI"), True)
+    assert set(for_ours(gates, "node")) == {"DRAExtendedResource", "PodsAPI"}
+
+
 def test_our_components_are_told_only_of_gates_that_they_act_on():
     gates = {"GenericWorkload": True, "DRAAdminAccess": False, "KubeletPodResourcesGet": False}
     assert set(for_ours(gates, "node")) == {"GenericWorkload", "KubeletPodResourcesGet"}

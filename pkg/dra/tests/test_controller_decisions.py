@@ -355,3 +355,18 @@ def test_nothing_is_remembered_of_what_is_gone():
         for woken in world.update(obj["kind"], obj, None):
             next_step(world.view(woken), ON)
     assert not any(map(len, vars(world).values()))
+
+
+@pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
+def test_the_claim_for_extended_resources_goes_when_its_pod_has_ended(phase):
+    def holder(phase):
+        status = {"phase": phase, "extendedResourceClaimStatus": {"resourceClaimName": "c"}}
+        return thing(Kind.POD, "p", {"nodeName": "n"}, status)
+
+    running, ended = holder("Running"), holder(phase)
+    owned = {"ownerReferences": [reference(running)]}
+    world = world_of(running, held := claim(FOR_POD, **owned))
+    assert next_step(world.view(key(held)), ON) is None
+    assert key(held) in world.update(Kind.POD, running, ended)
+    assert decide(held, ended) == Release([], deallocate=True)
+    assert decide(claim(protected=False, **owned), ended) == Delete()

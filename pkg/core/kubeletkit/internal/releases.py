@@ -20,7 +20,7 @@ from kubeletkit.core import UsageError
 T = TypeVar("T")
 Release = tuple[int, int]
 Gates = Mapping[str, bool]
-Ours = Literal["node", "claim-controller", "podgroups"]
+Ours = Literal["node", "claim-controller", "podgroups", "control-plane"]
 
 OLDEST = (1, 30)
 OURS = (1, 37)  # The release that our components behave as.
@@ -56,7 +56,7 @@ class Gate:
     stages: Mapping[int, Stage]
 
     ours: tuple[Ours, ...] = ()
-    """Our components that act on it."""
+    """Our components that act on it. With none, it needs something that our node lacks."""
 
     needs: tuple[str, ...] = ()
     """The gates that must be on if it is."""
@@ -86,6 +86,7 @@ class Gate:
 
 _NODE: tuple[Ours, ...] = ("node",)
 _ALL: tuple[Ours, ...] = ("node", "claim-controller", "podgroups")
+_ANY_NODE: tuple[Ours, ...] = ("control-plane",)  # Kubernetes' own programs do all the work.
 _DRA = ("DynamicResourceAllocation",)
 _RESIZE = ("InPlacePodVerticalScaling",)
 _DECLARED = ("NodeDeclaredFeatures",)
@@ -102,24 +103,26 @@ GATES: Mapping[str, Gate] = {
     "DRAAdminAccess": Gate(
         {32: ALPHA, 34: BETA, 36: LOCKED}, ("claim-controller",), _DRA, backported=True
     ),
-    "DRAConsumableCapacity": Gate({34: ALPHA, 36: BETA}, needs=_DRA),
-    "DRADerivedAttributes": Gate({37: ALPHA}, needs=_DRA),
-    "DRADeviceBindingConditions": Gate({34: ALPHA, 36: BETA}, needs=_DEVICE_STATUS),
-    "DRADeviceCompatibilityGroups": Gate({37: ALPHA}, needs=_DRA),
-    "DRADeviceTaintRules": Gate({35: ALPHA, 36: BETA_OFF, 37: STABLE}, needs=("DRADeviceTaints",)),
-    "DRADeviceTaints": Gate({33: ALPHA, 36: BETA, 37: STABLE}, needs=_DRA),
-    "DRAExtendedResource": Gate({34: ALPHA, 36: BETA, 37: LOCKED}, needs=_DRA),
-    "DRAFractionalCapacityRange": Gate({37: BETA}, needs=("DRAConsumableCapacity",)),
-    "DRAListTypeAttributes": Gate({36: ALPHA}, needs=_DRA),
+    "DRAConsumableCapacity": Gate({34: ALPHA, 36: BETA}, _ANY_NODE, _DRA),
+    "DRADerivedAttributes": Gate({37: ALPHA}, _ANY_NODE, _DRA),
+    "DRADeviceBindingConditions": Gate({34: ALPHA, 36: BETA}, _ANY_NODE, _DEVICE_STATUS),
+    "DRADeviceCompatibilityGroups": Gate({37: ALPHA}, _ANY_NODE, _DRA),
+    "DRADeviceTaintRules": Gate(
+        {35: ALPHA, 36: BETA_OFF, 37: STABLE}, _ANY_NODE, ("DRADeviceTaints",)
+    ),
+    "DRADeviceTaints": Gate({33: ALPHA, 36: BETA, 37: STABLE}, _ANY_NODE, _DRA),
+    "DRAExtendedResource": Gate({34: ALPHA, 36: BETA, 37: LOCKED}, _NODE, _DRA),
+    "DRAFractionalCapacityRange": Gate({37: BETA}, _ANY_NODE, ("DRAConsumableCapacity",)),
+    "DRAListTypeAttributes": Gate({36: ALPHA}, _ANY_NODE, _DRA),
     "DRANodeAllocatableResources": Gate({36: ALPHA}, needs=_DRA),
     "DRAOptionalNodeOperations": Gate({37: ALPHA}, needs=_DRA),
-    "DRAPartitionableDevices": Gate({33: ALPHA, 36: BETA}, needs=_DRA),
-    "DRAPartitionableDevicesType": Gate({37: ALPHA}, needs=_DRA),
-    "DRAPrioritizedList": Gate({33: ALPHA, 34: BETA, 36: STABLE, 37: LOCKED}, needs=_DRA),
-    "DRAResourceClaimDeviceStatus": Gate({32: ALPHA, 33: BETA, 37: LOCKED}),
-    "DRAResourceClaimGranularStatusAuthorization": Gate({36: BETA}, needs=_DEVICE_STATUS),
-    "DRAResourcePoolStatus": Gate({36: ALPHA}, needs=_DRA),
-    "DRASchedulerFilterTimeout": Gate({34: BETA}, needs=_DRA),
+    "DRAPartitionableDevices": Gate({33: ALPHA, 36: BETA}, _ANY_NODE, _DRA),
+    "DRAPartitionableDevicesType": Gate({37: ALPHA}, _ANY_NODE, _DRA),
+    "DRAPrioritizedList": Gate({33: ALPHA, 34: BETA, 36: STABLE, 37: LOCKED}, _ANY_NODE, _DRA),
+    "DRAResourceClaimDeviceStatus": Gate({32: ALPHA, 33: BETA, 37: LOCKED}, _ANY_NODE),
+    "DRAResourceClaimGranularStatusAuthorization": Gate({36: BETA}, _ANY_NODE, _DEVICE_STATUS),
+    "DRAResourcePoolStatus": Gate({36: ALPHA}, _ANY_NODE, _DRA),
+    "DRASchedulerFilterTimeout": Gate({34: BETA}, _ANY_NODE, _DRA),
     # The API server drops a container's device health without it.
     "ResourceHealthStatus": Gate(
         {31: ALPHA, 36: BETA}, _NODE, _DRA, backported=True, builtin_default=True
@@ -132,10 +135,10 @@ GATES: Mapping[str, Gate] = {
     "DRAWorkloadResourceClaims": Gate(
         {36: ALPHA, 37: BETA_OFF}, _ALL, (*_DRA, *_GROUPS), backported=True
     ),
-    "GangScheduling": Gate({35: ALPHA, 37: REMOVED}, needs=_GROUPS),
-    "TopologyAwareWorkloadScheduling": Gate({36: ALPHA}, needs=_GROUPS),
-    "WorkloadAwarePreemption": Gate({36: ALPHA, 37: REMOVED}, needs=("GangScheduling",)),
-    "WorkloadWithJob": Gate({36: ALPHA}, needs=_GROUPS),
+    "GangScheduling": Gate({35: ALPHA, 37: REMOVED}, _ANY_NODE, _GROUPS),
+    "TopologyAwareWorkloadScheduling": Gate({36: ALPHA}, _ANY_NODE, _GROUPS),
+    "WorkloadAwarePreemption": Gate({36: ALPHA, 37: REMOVED}, _ANY_NODE, ("GangScheduling",)),
+    "WorkloadWithJob": Gate({36: ALPHA}, _ANY_NODE, _GROUPS),
     # Resize and pod-level resources
     "InPlacePodVerticalScaling": Gate({27: ALPHA, 33: BETA, 35: LOCKED}, _NODE, fixed=True),
     "InPlacePodLevelResourcesVerticalScaling": Gate(

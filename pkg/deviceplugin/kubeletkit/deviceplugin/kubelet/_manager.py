@@ -17,6 +17,7 @@ from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
 from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
 from kubeletkit.internal.model import Json, limits, pod_limits, uid
+from kubeletkit.internal.model.extended import unclaimed, unclaimed_pod
 from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.store import CorruptCheckpoint
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2
@@ -150,7 +151,7 @@ class DeviceManager:
                 held=grants[resource].devices if resource in grants else (),
                 reusable=self._pods.reusable(pod, resource),
             )
-            for resource, count in self._wanted(limits(container)).items()
+            for resource, count in self._wanted(limits(unclaimed(pod, container))).items()
         }
 
     def pod_hints(self, pod: Json, numa_nodes: Collection[int]) -> dict[str, list[Hint] | None]:
@@ -163,7 +164,7 @@ class DeviceManager:
                 numa_nodes,
                 held={id_ for g in grants if g.resource == resource for id_ in g.devices},
             )
-            for resource, count in self._wanted(pod_limits(pod)).items()
+            for resource, count in self._wanted(pod_limits(unclaimed_pod(pod))).items()
         }
 
     async def allocate(
@@ -180,7 +181,7 @@ class DeviceManager:
         plugin. Raises Rejection; `release` then frees what the pod's other containers got.
         """
         try:
-            for resource, count in self._wanted(limits(container)).items():
+            for resource, count in self._wanted(limits(unclaimed(pod, container))).items():
                 if self._needs_devices(uid(pod), container["name"], resource, count, running):
                     await self._grant(pod, container["name"], resource, count, affinity)
         except KubeletKitError as error:
@@ -189,7 +190,7 @@ class DeviceManager:
     async def run_options(self, pod: Json, container: Json) -> RunOptions:
         """Call this before every start of a container. Raising fails that one start."""
         name = container["name"]
-        for resource, count in self._wanted(limits(container)).items():
+        for resource, count in self._wanted(limits(unclaimed(pod, container))).items():
             if resource not in self._pods.of_container(uid(pod), name):
                 await self._grant(pod, name, resource, count, None)
         grants = self._pods.of_container(uid(pod), name).values()

@@ -5,23 +5,35 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.dra import rules
 from kubeletkit.dra._api_client import opened
-from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache, ClaimRecord, Key
+from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache, ClaimRecord, Key, PreparedDevice
 from kubeletkit.dra.kubelet._drivers import Drivers
 from kubeletkit.dra.kubelet._health import DeviceKey, HealthInfoCache
 from kubeletkit.dra.protocol import RESOURCE_API, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.kube import ApiError, url
-from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.model import Json, extended, name, namespace, uid
 from kubeletkit.internal.releases import is_on
 from kubeletkit.internal.tasks import Backoff, Tasks
 
 _log = logging.getLogger(__name__)
+
+
+class _Use(NamedTuple):
+    """What a container has of one claim. `label` is its name in the container's status."""
+
+    label: str
+    record: ClaimRecord
+    requests: Sequence[str | None]
+
+    @property
+    def devices(self) -> list[PreparedDevice]:
+        return [each for each in self.record.devices if any(map(each.serves, self.requests))]
 
 
 class ClaimManager:
@@ -92,11 +104,15 @@ class ClaimManager:
     async def prepare(self, pod: Json) -> None:
         """Have every claim of `pod` prepared. Call it before the pod's sandbox is made.
 
-        It may be repeated. After a `ClaimError` the pod should wait and try again, and must
-        still be passed to `unprepare` in the end.
+        That includes the claim for its extended resources. It may be repeated. After a
+        `ClaimError` the pod should wait and try again, and must still be passed to `unprepare`
+        in the end.
         """
+        entries = rules.entries(pod)
+        if claim_name := extended.claim_name(pod):
+            entries = [*entries, {"resourceClaimName": claim_name}]
         try:
-            wanted = [await self._admit(pod, entry) for entry in rules.entries(pod)]
+            wanted = [await self._admit(pod, entry) for entry in entries]
             await self._prepare(uid(pod), {claim.key: claim for claim in wanted if claim})
         except ClaimError as error:
             raise ClaimError(f"prepare dynamic resources: {error}") from None
@@ -122,9 +138,8 @@ class ClaimManager:
         """The CDI names to start `container` with. Raises `ClaimError` before `prepare`."""
         names = (
             cdi_name
-            for use, record in self._uses(pod, container)
-            for device in record.devices
-            if device.serves(use.get("request"))
+            for use in self._uses(pod, container)
+            for device in use.devices
             for cdi_name in device.cdi_devices
         )
         return list(dict.fromkeys(names))
@@ -132,7 +147,7 @@ class ClaimManager:
     def claims(self, pod: Json, container: Json) -> list[ClaimRecord]:
         """The claims of `container`, with all their devices; none until all are recorded."""
         try:
-            return list({use["name"]: rec for use, rec in self._uses(pod, container)}.values())
+            return list({use.record.key: use.record for use in self._uses(pod, container)}.values())
         except ClaimError:
             return []
 
@@ -145,10 +160,9 @@ class ClaimManager:
         except ClaimError:
             return []
         statuses = []
-        for use, record in uses:
-            request = use.get("request")
+        for use in uses:
             resources: dict[str, Json] = {}
-            for device in (d for d in record.devices if d.serves(request)):
+            for device in use.devices:
                 state, message = self._health.of(device.driver, (device.pool, device.device))
                 fallback = f"{device.driver}/{device.pool}/{device.device}"
                 resource_id = next(iter(device.cdi_devices), fallback)
@@ -156,8 +170,7 @@ class ClaimManager:
                 if message and self._health_messages:
                     resources[resource_id]["message"] = message
             if resources:
-                label = f"claim:{use['name']}" + (f"/{request}" if request else "")
-                statuses.append({"name": label, "resources": list(resources.values())})
+                statuses.append({"name": use.label, "resources": list(resources.values())})
         return statuses
 
     async def _admit(self, pod: Json, entry: Json) -> ClaimRecord | None:
@@ -234,17 +247,24 @@ class ClaimManager:
                 await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
             yield
 
-    def _uses(self, pod: Json, container: Json) -> list[tuple[Json, ClaimRecord]]:
-        """Each entry of the container's `resources.claims` that has a claim, with its record."""
+    def _uses(self, pod: Json, container: Json) -> list[_Use]:
+        """The container's `resources.claims` that have a claim, then its extended resources."""
         entries = {entry["name"]: entry for entry in rules.entries(pod)}
         uses = []
         for use in (container.get("resources") or {}).get("claims") or ():
             if claim_name := rules.claim_name(pod, entries[use["name"]]):
-                record = self._cache.records.get((namespace(pod), claim_name))
-                if record is None:
-                    raise ClaimError(f"unable to get information for ResourceClaim {claim_name}")
-                uses.append((use, record))
+                request = use.get("request")
+                label = f"claim:{use['name']}" + (f"/{request}" if request else "")
+                uses.append(_Use(label, self._record(pod, claim_name), [request]))
+        if claim_name := extended.claim_name(pod):
+            for resource, requests in extended.claimed(pod, container).items():
+                uses.append(_Use(resource, self._record(pod, claim_name), requests))
         return uses
+
+    def _record(self, pod: Json, claim_name: str) -> ClaimRecord:
+        if record := self._cache.records.get((namespace(pod), claim_name)):
+            return record
+        raise ClaimError(f"unable to get information for ResourceClaim {claim_name}")
 
     def _health_changed(self, driver: str, devices: set[DeviceKey]) -> None:
         for pod_uid in {

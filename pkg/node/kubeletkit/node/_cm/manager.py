@@ -23,6 +23,7 @@ from kubeletkit.internal.model import (
     all_containers,
     app_containers,
     ephemeral_containers,
+    extended,
     has_pod_level,
     pod_limits,
     pod_requests,
@@ -131,7 +132,13 @@ class ContainerManager:
             raise Rejection(
                 "PodLevelResourcesNotSupported", "PodLevelResources feature gate is disabled"
             )
-        foreign = {key for key in pod_requests(sized) if "/" in key} - set(self.device_capacity())
+        if extended.claim_name(pod) and not (self._gates["DRAExtendedResource"] or running):
+            raise Rejection.unexpected(
+                f"the pod's extended resources come from ResourceClaim {extended.claim_name(pod)}, "
+                "but the feature gate DRAExtendedResource is off on this node"
+            )
+        asked = {key for key, n in _charged(sized).items() if n and "/" in key}
+        foreign = asked - set(self.device_capacity())
         advertised = await self._advertised() if foreign else {}
         await self._topology.admit(sized, running)
         if short := self._shortage(sized, advertised, adopted=bool(running)):
@@ -140,6 +147,13 @@ class ContainerManager:
             self._resizer.admit(pod)
         except OSError as error:
             raise Rejection.unexpected(f"could not save the allocation: {error}") from error
+        # A kubelet lets these pass too, since a scheduler extender may be what counts them.
+        for resource in sorted(foreign - set(advertised)):
+            message = (
+                f"The pod gets no device for {resource}: this node does not list it, and the "
+                "scheduler made no ResourceClaim for it, as it makes none for a pod with a nodeName"
+            )
+            self.event(pod, "Warning", "ExtendedResourceNotProvided", message)
         self._active[uid(pod)] = pod
         self._cpus.reconcile(self._runtime, self._active.values())
 
@@ -219,11 +233,12 @@ class ContainerManager:
     def _shortage(self, pod: Json, advertised: Resources, *, adopted: bool) -> Shortage | None:
         """The fit check, for a pod that has been given its devices."""
         healthy = {key: counts.allocatable for key, counts in self.device_capacity().items()}
-        wanted = {k: n for k, n in pod_requests(pod).items() if not (adopted and k in healthy)}
+        wanted = {k: n for k, n in _charged(pod).items() if not (adopted and k in healthy)}
         wanted["pods"] = Quantity(1)
-        used = total(pod_requests(self.allocated(other)) for other in self._active.values())
+        used = total(_charged(self.allocated(other)) for other in self._active.values())
         used["pods"] = Quantity(len(self._active))
-        room = self._node_allocatable | advertised | quantities(healthy)
+        classes = {key: Quantity(0) for key in wanted if key.startswith(extended.CLASS_PREFIX)}
+        room = classes | self._node_allocatable | advertised | quantities(healthy)
         if shortage(wanted, used, room) is None:
             return None
         # A device that is in use counts as allocatable, even if it has turned unhealthy since.
@@ -235,6 +250,10 @@ class ContainerManager:
         }
         held = Counter(resource for resource, _ in in_use)
         return shortage(wanted, used, room | quantities(held | Counter(healthy)))
+
+
+def _charged(pod: Json) -> Resources:
+    return pod_requests(extended.unclaimed_pod(pod))
 
 
 @dataclass
