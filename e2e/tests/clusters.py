@@ -42,7 +42,7 @@ def kubectl(cluster, *arguments, stdin=None):
     return done.stdout
 
 
-def run_pod(cluster, name="p", **container):
+def run_pod(cluster, name="p", spec=None, **container):
     container = {
         "name": "c",
         "image": "kubeletkit.invalid/host",
@@ -50,7 +50,7 @@ def run_pod(cluster, name="p", **container):
         "command": ["sh", "-c", "echo started; exec sleep 3600"],
         **container,
     }
-    spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
+    spec = {"containers": [container], "terminationGracePeriodSeconds": 0, **(spec or {})}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
     kubectl(cluster, "create", "--validate=false", "-f-", stdin=json.dumps(pod))
     kubectl(cluster, "wait", "--for=condition=Ready", f"pod/{name}", f"--timeout={PATIENCE}s")

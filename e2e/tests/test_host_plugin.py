@@ -175,3 +175,35 @@ async def test_a_cdi_device_opens_only_with_permission(cluster, short_tmp, permi
         await holder.start()
     script = "test -c /dev/probe && if (: >/dev/probe); then echo True; else echo False; fi"
     assert holder.run(script) == f"{opens}\n"
+
+
+async def test_the_command_offers_a_group_to_a_claim_that_selects_by_attribute(cluster, short_tmp):
+    groups = [
+        {"name": name, "members": [{"path": path, "containerPath": "/dev/camera"}]}
+        for name, path in {"other": OTHER, "ours": OURS}.items()
+    ]
+    config = short_tmp / "config.yaml"
+    config.write_text(yaml.dump({"resources": [{"name": "example.com/cam", "groups": groups}]}))
+    selector = "device.attributes['cam.example.com'].?group.orValue('') == 'ours'"
+    request = {"name": "r", "exactly": {"deviceClassName": "cam"}}
+    for kind, spec in {
+        "DeviceClass": {"selectors": [{"cel": {"expression": selector}}]},
+        "ResourceClaim": {"devices": {"requests": [request]}},
+    }.items():
+        head = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": "cam"}}
+        kubectl(cluster, "create", "-f-", stdin=json.dumps(head | {"spec": spec}))
+    driver = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "kubeletkit.cli", "plugin", "--dra", f"--config={config}"),
+        *(f"--node-name={cluster.node_name}", f"--kubeconfig={cluster.kubeconfig}"),
+        env=os.environ | {"KUBELET_ROOT": cluster.paths.root, "CDI_ROOT": cluster.paths.cdi},
+    )
+    try:
+        await eventually(lambda: list(cluster.paths.plugins_registry.glob("*cam*")))
+        claims = [{"name": "cam", "resourceClaimName": "cam"}]
+        run_pod(cluster, "cam", {"resourceClaims": claims}, resources={"claims": [{"name": "cam"}]})
+        number = kubectl(cluster, "exec", "cam", "--", "stat", "-c%t:%T", "/dev/camera")
+        assert number.strip() == OURS_NUMBER
+        kubectl(cluster, "delete", "pod", "cam")
+    finally:
+        driver.terminate()
+        assert await driver.wait() == 0

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from kubeletkit.core import UsageError
 from kubeletkit.deviceplugin.host import HostResource, UsbMatch, host_plugin, load_config
-from kubeletkit.deviceplugin.host._scan import scan
+from kubeletkit.deviceplugin.host.scan import scan
 
 from .fakes import WIDGET, admit, container, offers, pod, start
 
 
 @pytest.fixture(autouse=True)
 def _events_only(monkeypatch):
-    monkeypatch.setattr("kubeletkit.deviceplugin.host._plugin._RESCAN_PERIOD", None)
+    monkeypatch.setattr("kubeletkit.deviceplugin.host._plugin.RESCAN_PERIOD", None)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from kubeletkit.dra._status import DeviceStatus
 from kubeletkit.dra.names import check_subdomain
 from kubeletkit.internal.cdi import ContainerEdits
 
-_Prepared: TypeAlias = ContainerEdits | DeviceStatus | tuple[ContainerEdits, DeviceStatus]
+_Prepared: TypeAlias = ContainerEdits | DeviceStatus | tuple[ContainerEdits, DeviceStatus] | str
 
 
 class Driver(Provider, Generic[ConfigT]):
@@ -53,7 +53,8 @@ class Driver(Provider, Generic[ConfigT]):
 
         Edits for the claim as a whole go under the key `claim`, or are returned alone. A container
         gets them once, whichever of the devices it uses. To show a device's status on the claim,
-        give `(edits, DeviceStatus(...))` for it, or the status alone.
+        give `(edits, DeviceStatus(...))` for it, or the status alone. For a device that a CDI file
+        of your own defines, give its CDI name, such as "example.com/gpu=0".
 
         Called before the first pod that uses the claim starts on this node. By then the claim's
         UID is checked, its configuration is valid, and `devices` lists all its devices. No other

@@ -10,6 +10,7 @@ from kubeletkit.dra import _status
 from kubeletkit.dra._claim import AllocatedDevice, Claim
 from kubeletkit.dra._status import DeviceStatus
 from kubeletkit.internal.cdi import ContainerEdits
+from kubeletkit.internal.cdi.names import parse_name
 from kubeletkit.internal.cdi.spec import Spec
 from kubeletkit.internal.model import Json
 
@@ -41,6 +42,7 @@ class Edits:
     devices: Mapping[AllocatedDevice, ContainerEdits]
     common: ContainerEdits
     statuses: Json
+    defined_elsewhere: Mapping[AllocatedDevice, str]
 
     @classmethod
     def read(cls, claim: Claim, answer: object) -> Self:
@@ -48,11 +50,14 @@ class Edits:
             answer = {}
         elif isinstance(answer, ContainerEdits):
             answer = {claim: answer}
-        edits, statuses = {}, {}
+        edits, statuses, names = {}, {}, {}
         for key, value in answer.items() if isinstance(answer, Mapping) else [(None, None)]:
             match value:
                 case ContainerEdits() if key is claim or key in claim.devices:
                     edits[key] = value
+                case str() if key in claim.devices and "=" in value:
+                    parse_name(value)
+                    names[key] = value
                 case DeviceStatus() if key in claim.devices:
                     statuses[key] = value
                 case (ContainerEdits(), DeviceStatus()) if key in claim.devices:
@@ -62,11 +67,11 @@ class Edits:
                         "prepare() must return a dict from items of claim.devices, or the claim "
                         "itself, to ContainerEdits, or one ContainerEdits, "
                         f"not {reprlib.repr(answer)}. A device may also have a DeviceStatus, "
-                        "or (ContainerEdits, DeviceStatus)"
+                        "(ContainerEdits, DeviceStatus), or a CDI name such as example.com/gpu=0"
                     )
         devices = {device: edits[device] for device in claim.devices if edits.get(device)}
         common = edits.get(claim, _NONE)
-        return cls(claim, devices, common, read_statuses(claim, statuses))
+        return cls(claim, devices, common, read_statuses(claim, statuses), names)
 
     def plus(self, more: Mapping[AllocatedDevice, ContainerEdits]) -> Self:
         added = {device: self.devices.get(device, _NONE) + edits for device, edits in more.items()}
@@ -91,6 +96,8 @@ class Edits:
             if edits := self.devices.get(device) or self._stand_in():
                 devices[label] = edits
             names.append([f"{kind}={label}"] if edits else [])
+            if device in self.defined_elsewhere:
+                names[-1].append(self.defined_elsewhere[device])
         return Spec(kind, devices, self.common) if devices else None, names
 
     def _stand_in(self) -> ContainerEdits | None:

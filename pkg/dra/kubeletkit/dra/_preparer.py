@@ -389,7 +389,8 @@ class Preparer:
 
     def _in_effect(self, entry: Entry) -> bool:
         same_boot = entry.boot == self._this_boot()
-        return same_boot and (not any(entry.cdi_names) or self._spec_file(entry).exists())
+        ours = any(name.startswith(f"{self._kind}=") for each in entry.cdi_names for name in each)
+        return same_boot and (not ours or self._spec_file(entry).exists())
 
     def _spec_file(self, entry: Entry) -> Path:
         return spec_path(self._cdi, self._kind, uid(entry.claim))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from kubeletkit.deviceplugin.host._grants import Grant, split_id
-from kubeletkit.deviceplugin.host._scan import Unit
+from kubeletkit.deviceplugin.host.scan import Unit
 from kubeletkit.internal.convert import Via
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 

@@ -1,5 +1,7 @@
 """Which host files make up a resource, from flags or from a file."""
 
+import glob
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,15 @@ from kubeletkit.internal.convert import HANDWRITTEN, InvalidValue, Via, convert
 
 MAX_COUNT = 100_000
 
+# The other files of a USB device that a match can bring, by their names below /dev.
+USB_FILES = {
+    "tty": r"tty[A-Z]+\d+",
+    "event": r"input/event\d+",
+    "hidraw": r"hidraw\d+",
+    "video": r"video\d+",
+}
+
+_GROUP_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?")
 _USB_ID = re.compile(r"(?:0x)?([0-9a-f]{4})")
 
 
@@ -25,6 +36,13 @@ _UsbId = Annotated[str, Via(str, _usb_id)]
 _Trimmed = Annotated[str, Via(str, str.strip)]
 
 
+def _check_path(path: str) -> None:
+    if not path.startswith("/") or not path.isprintable():
+        raise UsageError(f"the path {path!r} must be absolute and printable")
+    if "**" in path:
+        raise UsageError(f"the path {path!r} has **: write a * for each level")
+
+
 @dataclass(frozen=True)
 class UsbMatch:
     """USB devices with this vendor, and with this product and serial number where given."""
@@ -32,12 +50,18 @@ class UsbMatch:
     vendor: _UsbId
     product: _UsbId | None = None
     serial: str | None = None
+    files: tuple[_Trimmed, ...] = ()
+
+    def __post_init__(self) -> None:
+        if unknown := [kind for kind in self.files if kind not in USB_FILES]:
+            raise UsageError(f"a USB device's files are {', '.join(USB_FILES)}; got {unknown[0]!r}")
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, files: tuple[str, ...] = ()) -> Self:
         """Read VENDOR[:PRODUCT[:SERIAL]]."""
         vendor, *rest = text.split(":", 2)
-        return cls(_usb_id(vendor), *map(_usb_id, rest[:1]), *rest[1:])
+        product = _usb_id(rest[0]) if rest else None
+        return cls(_usb_id(vendor), product, rest[1] if rest[1:] else None, files)
 
 
 def _usb_match(entry: dict[str, Any]) -> UsbMatch:
@@ -48,8 +72,52 @@ def _usb_match(entry: dict[str, Any]) -> UsbMatch:
 
 
 @dataclass(frozen=True)
+class Member:
+    """The files of a group that match `path`. A `container_path` that ends in / is a folder."""
+
+    path: _Trimmed
+    container_path: _Trimmed | None = None
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        _check_path(self.path)
+        if self.container_path is not None:
+            _check_path(self.container_path)
+            if glob.escape(self.path) != self.path and not self.container_path.endswith("/"):
+                raise UsageError(
+                    f"{self.path} can match several files, so its containerPath must be a folder: "
+                    "end it with /"
+                )
+
+    def inside(self, path: str) -> str:
+        """Where a container sees this match."""
+        target = self.container_path or path
+        return os.path.normpath(target + os.path.basename(path) if target[-1] == "/" else target)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Files that make one device. It is offered while every required member has a match."""
+
+    name: _Trimmed
+    members: tuple[Member, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not _GROUP_NAME.fullmatch(self.name):
+            raise UsageError(
+                f"a group's name is up to 40 lower-case letters, digits and inner hyphens; "
+                f"got {self.name!r}"
+            )
+        if all(member.optional for member in self.members):
+            raise UsageError(f"the group {self.name} needs a member that is not optional")
+        targets = [member.inside(member.path) for member in self.members]
+        if twice := [target for target in targets if targets.count(target) > 1]:
+            raise UsageError(f"the group {self.name} has two members at {twice[0]}")
+
+
+@dataclass(frozen=True)
 class HostResource:
-    """Each file or USB device found is `count` devices; with `together`, all of them are."""
+    """Each file, USB device or group found is `count` devices; with `together`, all of them are."""
 
     name: _Trimmed
     paths: tuple[_Trimmed, ...] = ()
@@ -57,17 +125,17 @@ class HostResource:
     count: int = 1
     permissions: _Trimmed = "rw"
     together: bool = False
+    groups: tuple[Group, ...] = ()
 
     def __post_init__(self) -> None:
         if problem := resource_name_problem(self.name):
             raise UsageError(f"the resource name {self.name!r} is invalid: {problem}")
-        if not self.paths and not self.usb:
-            raise UsageError(f"{self.name} needs at least one path or USB ID")
+        if not (self.paths or self.usb or self.groups):
+            raise UsageError(f"{self.name} needs at least one path or USB ID, or a group")
         for pattern in self.paths:
-            if not pattern.startswith("/") or not pattern.isprintable():
-                raise UsageError(f"the path {pattern!r} must be absolute and printable")
-            if "**" in pattern:
-                raise UsageError(f"the path {pattern!r} has **: write a * for each level")
+            _check_path(pattern)
+        if len({group.name for group in self.groups}) < len(self.groups):
+            raise UsageError(f"{self.name} has two groups of one name")
         if not 1 <= self.count <= MAX_COUNT:
             raise UsageError(
                 f"the count must be from 1 to {MAX_COUNT}, as a kubelet drops a list of over "

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kubeletkit.deviceplugin.host._scan import TOGETHER, File, Unit, shorten
+from kubeletkit.deviceplugin.host.scan import TOGETHER, File, Unit, shorten
 
 _FIX = "delete the pod to allocate afresh"
 

@@ -11,18 +11,15 @@ from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DeviceNode, DevicePlugin, Mount, _wire
-from kubeletkit.deviceplugin.host._cdi import CdiFile, cdi_name
 from kubeletkit.deviceplugin.host._checkpoint import Allocations
 from kubeletkit.deviceplugin.host._config import HostResource
 from kubeletkit.deviceplugin.host._grants import Grant, Host, device_id, split_id
-from kubeletkit.deviceplugin.host._scan import Unit, directories, is_glob, scan
-from kubeletkit.internal.rpc.files import DirectoryWatch
-from kubeletkit.internal.tasks import Signal, Tasks
+from kubeletkit.deviceplugin.host.cdi import CdiFile, cdi_name
+from kubeletkit.deviceplugin.host.scan import Unit, is_glob, places, scan
+from kubeletkit.deviceplugin.host.watch import RESCAN_PERIOD, watching
+from kubeletkit.internal.tasks import Signal
 
 _log = logging.getLogger(__package__)
-
-# Neither sysfs nor the target of a symbolic link raises an event in a watched directory.
-_RESCAN_PERIOD = 10.0
 
 
 def host_plugin(
@@ -37,7 +34,8 @@ def host_plugin(
     It remembers its allocations below the kubelet's directory `state`, or else only while it runs.
     With a `cdi` directory, it hands devices over by CDI name.
     """
-    several = len(resource.paths) > 1 or resource.usb or any(map(is_glob, resource.paths))
+    sources = len(resource.paths) + len(resource.groups)
+    several = sources > 1 or resource.usb or any(map(is_glob, resource.paths))
     spread = resource.count > 1 and several and not resource.together
     return (_SpreadingPlugin if spread else _HostPlugin)(resource, root, state, cdi)
 
@@ -78,15 +76,8 @@ class _HostPlugin(DevicePlugin):
         with contextlib.ExitStack() as stack:
             state = self._state or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._allocations = Allocations(state, self.resource)
-            async with Tasks() as tasks:
-                for directory, depth in directories(self._config, self._root):
-                    watch = stack.enter_context(DirectoryWatch(directory, depth=depth))
-                    tasks.spawn(self._notice(watch))
+            async with watching(self._config, self._root, self._changed):
                 yield
-
-    async def _notice(self, watch: DirectoryWatch) -> None:
-        async for _ in watch:
-            self._changed.set()
 
     async def devices(self) -> AsyncIterator[Iterator[Device]]:
         known = None
@@ -97,7 +88,7 @@ class _HostPlugin(DevicePlugin):
                     _log.warning("%s: nothing matches at the moment", self.resource)
                 known = found
                 yield _shares(host, grants, self._config.count)
-            await self._changed.wait(_RESCAN_PERIOD)
+            await self._changed.wait(RESCAN_PERIOD)
 
     def allocate(self, devices: Sequence[Device]) -> Allocation:
         with self._current() as (host, saved):
@@ -107,6 +98,7 @@ class _HostPlugin(DevicePlugin):
                 if name not in offers[share]:
                     raise KubeletKitError(f"the device {device.id} has just been removed")
                 units[device.id] = offers[share][name]
+            files = places(units.values()).items()
             held = host.follow(saved.grants).values()
             grants = {
                 unit: Grant(unit.files, cdi_name(unit.files, host, held) if self._cdi else None)
@@ -118,12 +110,14 @@ class _HostPlugin(DevicePlugin):
         permissions = self._config.permissions
         return Allocation(
             device_nodes=[
-                DeviceNode(path, permissions=permissions) for u in grants for path in u.device_files
+                DeviceNode(path, inside, permissions=permissions)
+                for inside, (path, file) in files
+                if file.is_device
             ],
             mounts=[
-                Mount(path, read_only="w" not in permissions)
-                for unit in grants
-                for path in unit.other_files
+                Mount(path, inside, read_only="w" not in permissions)
+                for inside, (path, file) in files
+                if not file.is_device
             ],
         )
 

@@ -1,0 +1,108 @@
+"""The host's device files as DRA devices: `kubeletkit plugin --dra`.
+
+An allocation holds only a device's name, so the name is made of what the hardware is and where it
+is attached, never of a path that the kernel hands on. A prepared claim gets a CDI name, and the
+driver keeps that name's definition true to each scan. A container that restarts therefore gets its
+own hardware at its present paths, or does not start, and nothing needs to be remembered.
+"""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from kubeletkit.core import UsageError
+from kubeletkit.deviceplugin.host import HostResource
+from kubeletkit.deviceplugin.host.cdi import KIND, CdiFile
+from kubeletkit.deviceplugin.host.scan import TOGETHER, Unit, places, scan
+from kubeletkit.deviceplugin.host.watch import RESCAN_PERIOD, watching
+from kubeletkit.dra import AllocatedDevice, Claim, Device, Driver
+from kubeletkit.dra.names import check_subdomain
+from kubeletkit.hostdriver._attributes import attributes
+from kubeletkit.internal.tasks import Signal
+
+_log = logging.getLogger(__name__)
+
+# Each share is a device in a ResourceSlice, which every scheduling decision reads.
+MAX_COUNT = 1000
+
+
+class HostDriver(Driver[None]):
+    """Serves example.com/serial as the driver serial.example.com."""
+
+    def __init__(self, resource: HostResource, cdi: Path, root: Path = Path("/")) -> None:
+        domain, _, kind = resource.name.partition("/")
+        self.name = f"{_label(kind)}.{domain}"
+        check_subdomain(f"the driver name for {resource.name}", self.name, 63)
+        if resource.count > MAX_COUNT:
+            raise UsageError(f"{resource.name}: with --dra the count is at most {MAX_COUNT}")
+        self._resource = resource
+        self._root = root
+        self._cdi = CdiFile(cdi, resource, "--dra")
+        self._changed = Signal()
+
+    async def lifespan(self) -> AsyncIterator[None]:
+        self._cdi.check_directory()
+        async with watching(self._resource, self._root, self._changed):
+            yield
+
+    async def devices(self) -> AsyncIterator[list[Device]]:
+        known = None
+        while True:
+            if (units := await asyncio.to_thread(self._rescan)) != known:
+                if not units:
+                    _log.warning("%s: nothing matches at the moment", self.name)
+                known = units
+                yield await asyncio.to_thread(self._devices, units)
+            await self._changed.wait(RESCAN_PERIOD)
+
+    async def prepare(self, claim: Claim[None]) -> dict[AllocatedDevice[None], str]:
+        requests = defaultdict(list)  # A container gets all the devices of a request.
+        for device in claim.devices:
+            requests[device.request].append(device.data)
+        for units in requests.values():
+            places(units)
+        return {device: f"{KIND}={self._name(device.data)}" for device in claim.devices}
+
+    def scan(self) -> list[Device]:
+        """What it would offer now."""
+        return self._devices(scan(self._resource, self._root))
+
+    def _rescan(self) -> list[Unit]:
+        units = scan(self._resource, self._root)
+        self._cdi.define({self._name(unit): unit.files for unit in units})
+        return units
+
+    def _devices(self, units: Sequence[Unit]) -> list[Device]:
+        found = []
+        for unit in units:
+            name = self._name(unit)
+            facts = {"id": name, **attributes(unit, self._root / "sys")}
+            # The first share has no suffix, so that raising the count keeps the names in use.
+            names = [name, *(f"{name}-{share}" for share in range(1, self._resource.count))]
+            found += [Device(each, attributes=facts, data=unit) for each in names]
+        return found
+
+    def _name(self, unit: Unit) -> str:
+        # With the place always in it, a name does not change when an identical twin is plugged in.
+        file = unit.files[0]
+        marks = (TOGETHER,) if unit.name == TOGETHER else file.marks[: max(2, len(file.key))]
+        digest = hashlib.sha256("\0".join((self.name, *marks)).encode()).hexdigest()[:10]
+        label = unit.name[6:] if unit.name.startswith("group:") else marks[0].removeprefix("/dev/")
+        return f"{_label(label[:40]) or 'device'}-{digest}"
+
+
+def host_drivers(resources: Sequence[HostResource], cdi: Path) -> list[HostDriver]:
+    drivers: dict[str, HostDriver] = {}
+    for resource in resources:
+        driver = HostDriver(resource, cdi)
+        if drivers.setdefault(driver.name, driver) is not driver:
+            raise UsageError(f"two resources would be the driver {driver.name}: rename one")
+    return list(drivers.values())
+
+
+def _label(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
