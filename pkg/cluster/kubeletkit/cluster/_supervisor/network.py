@@ -45,7 +45,10 @@ class Network:
         if SWITCH not in self.namespaces:
             await self._create(SWITCH)
         # With these on its loopback, pods reach the API server and DNS without kube-proxy.
-        namespace = await self._create(node.name, SERVICE_IP, DNS_IP)
+        addresses = [SERVICE_IP, DNS_IP]
+        if self._setup.options.nodes == 1:
+            addresses += [node.address]  # It can then run before `link`, or without.
+        namespace = await self._create(node.name, *addresses)
         await self._serve(node.name, (SERVICE_IP, 443), relay.forward(self._api_port))
         if DNS in self._setup.programs:
             await self._held[node.name].enter_async_context(

@@ -35,7 +35,8 @@ async def watch(
             try:
                 # In HTTP/1.0 the answer is plain lines. It begins with every object that exists.
                 writer.write(f"GET /api/v1/{resource}?watch=true HTTP/1.0\r\n\r\n".encode())
-                await changed(known := {})
+                known: Objects = {}
+                await changed(known)
                 async for line in reader:
                     if key in line and line.startswith(b'{"type"'):
                         await changed(_updated(known, json.loads(line)))

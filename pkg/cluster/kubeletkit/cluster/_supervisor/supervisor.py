@@ -113,6 +113,8 @@ class Supervisor:
     async def power_off(self, name: str) -> None:
         """Does to a node what a power cut does: its processes end, and /run is lost."""
         node = node_named(self.setup, name)
+        if link := self._links.get(name):
+            await link
         await self._network.remove(node)
         components = [worker.component for worker in self._workers.values()]
         await self.stop([c.name for c in components if name in (c.on_node, c.network)], kill=True)
@@ -174,19 +176,19 @@ class Supervisor:
         self._links[node.name] = self._tasks.spawn(self._link(node))
 
     async def _link(self, node: Node) -> str | None:
-        """Returns why the node cannot run. One that is alone on the machine's network still can."""
+        """Returns why that failed, if it did."""
         try:
             await self._network.link(node)
         except ClusterError as error:
             _log.warning("%s", error)
-            if node.own_network or self.setup.options.nodes > 1:
-                return str(error)
+            return str(error)
         return None
 
     async def _spawn(self, component: Component) -> Supervised:
         log, directory = self.setup.folder.log(component.name), component.directory
         if node := component.on_node:
-            if failure := await asyncio.shield(self._links[node]):
+            alone = self.setup.options.nodes == 1
+            if not alone and (failure := await asyncio.shield(self._links[node])):
                 raise ClusterError(failure)
             return await self._sandboxes[node].spawn(
                 component.command, log=log, directory=directory
