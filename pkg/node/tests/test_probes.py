@@ -217,3 +217,16 @@ async def test_a_sidecar_that_had_not_started_is_still_awaited_after_a_restart(n
     assert node.runtime.started == ["proxy"]
     await commands.answer("up", 0)
     await node.phase("p", "Running")
+
+
+async def test_no_condition_changes_while_a_restarted_node_takes_over_the_sandbox(node):
+    before = conditions(await node.run("p"))
+    await node.stop()
+    node.runtime.failing["run_pod_sandbox"] = OSError("not yet")
+    await node.start()
+    await settled(node)
+    assert conditions(node.status("p")) == before
+
+
+def conditions(status):
+    return {each["type"]: each["status"] for each in status["conditions"]}

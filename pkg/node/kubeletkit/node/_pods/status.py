@@ -215,8 +215,10 @@ def _conditions(pod: Json, history: History, progress: Progress, phase: str) -> 
         ready = (False, "PodFailed", "")
     gates = ", ".join(_closed_gates(pod))
     gated = (False, "ReadinessGatesNotReady", gates) if ready[0] and gates else ready
+    # What runs has a sandbox, even before a restarted node has taken it over.
+    has_sandbox = progress.prepared or bool(history.running)
     return [
-        condition("PodReadyToStartContainers", progress.prepared and not progress.ended),
+        condition("PodReadyToStartContainers", has_sandbox and not progress.ended),
         condition("Initialized", *initialized),
         condition("Ready", *gated),
         condition("ContainersReady", *ready),
