@@ -17,7 +17,7 @@ from kubeletkit.dra import (
     NetworkData,
     serve,
 )
-from kubeletkit.dra.embedded import Embedded, MemoryApi
+from kubeletkit.dra.embedded import Embedded, MemoryApi, published
 from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.kube import connect
 
@@ -231,7 +231,8 @@ async def test_a_driver_runs_with_no_api_server_and_can_be_rebooted(node):
     for boot in "112":
         driver.lists.put_nowait([Device("w0"), Device("w1", healthy=False)])
         async with Embedded(driver, node.paths, api, NODE, boot=boot).alone() as running:
-            assert ["taints" in device for device in await running.published()] == [False, True]
+            listed = (await running.inventory.current()).values()
+            assert [len(published(each, driver.name).taints) for each in listed] == [0, 1]
             ((_, names),) = await running.preparer.prepare("ns", "c", "uid-c")
             await running.statuses.workers.drain(None)
     assert resolve(names, [node.paths.cdi]) == ContainerEdits(env={"w0": "1"})

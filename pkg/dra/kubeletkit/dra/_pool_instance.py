@@ -23,7 +23,7 @@ from kubeletkit.internal.tasks import Tasks
 from kubeletkit.internal.tasks.status import Metric
 
 
-class _PoolInventory(Inventory):
+class PoolInventory(Inventory):
     def read(self, devices: Iterable[Device]) -> Mapping[str, Device]:
         by_name = super().read(devices)
         for device in by_name.values():
@@ -117,7 +117,7 @@ class PoolInstance:
     async def _lead(self) -> None:
         hooks, client = self._hooks, self._client
         publisher = Publisher(client, self._pool)
-        inventory = _PoolInventory(hooks.devices, publisher.offer, self.runner)
+        inventory = PoolInventory(hooks.devices, publisher.offer, self.runner)
         attacher = Attacher(
             hooks, self.runner, client, self._records, inventory, self._lease, self._counts
         )

@@ -72,7 +72,7 @@ def _checked(providers: Sequence[Provider]) -> tuple[list[Driver], list[NetworkP
     for driver in drivers:
         check_driver(driver)
     for pool in pools:
-        _check_pool(pool)
+        check_pool(pool)
     names = [driver.name for driver in drivers] + [f"{p.driver}/{p.name}" for p in pools]
     for name, count in Counter(names).items():
         if count > 1:
@@ -95,7 +95,7 @@ def _check_node(node: str, orphan_delay: object) -> None:
         raise UsageError(f"orphan_delay must be seconds, or None, not {orphan_delay!r}")
 
 
-def _check_pool(pool: NetworkPool) -> None:
+def check_pool(pool: NetworkPool) -> None:
     kind = type(pool).__name__
     if not (hasattr(pool, "driver") and hasattr(pool, "name")):
         raise UsageError(f'{kind} needs both driver = "widgets.example.com" and name = "fabric"')

@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Self, cast
 
 from kubeletkit.core import KubeletPaths
-from kubeletkit.dra import _features, _slices
-from kubeletkit.dra._device import Device
+from kubeletkit.dra import _features, _status
+from kubeletkit.dra._device import Device, changed
 from kubeletkit.dra._driver import Driver, check_driver
 from kubeletkit.dra._inventory import Inventory
 from kubeletkit.dra._journal import Journal
 from kubeletkit.dra._preparer import Preparer
 from kubeletkit.dra._provider import overrides
+from kubeletkit.dra._status import DeviceStatus
 from kubeletkit.dra._status_writer import StatusWriter, listening
 from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.hooks.runner import HookRunner
@@ -37,6 +38,7 @@ class Embedded:
         on_devices: Callable[[Sequence[Device]], None] = lambda _: None,
         boot: str | None = None,
     ) -> None:
+        check_driver(driver)
         api = cast(Client, client)
         self.has_devices = overrides(driver, Driver, "devices")
         self.runner = HookRunner(driver.name)
@@ -54,35 +56,48 @@ class Embedded:
     @contextlib.asynccontextmanager
     async def alone(self) -> AsyncIterator[Self]:
         """Run the driver, `lifespan` included, for a caller that plays the kubelet."""
-        check_driver(self._driver)
         with listening(self._driver, self.statuses.update):
             lifespan = self.runner.lifespan(self._driver.lifespan)
             async with lifespan, self.statuses.running(), Tasks() as tasks:
                 tasks.spawn(self.inventory.run())
                 yield self
 
-    async def published(self) -> list[Json]:
-        """The devices as a server with every gate on would have them in its slices."""
-        listed = (await self.inventory.current()).values()
-        contents = _slices.contents([_features.adapted(d, self._driver.name) for d in listed])
-        return [device for content in contents for device in content.get("devices", ())]
+
+def published(device: Device, driver: str, *, keep_health: bool = False) -> Device:
+    """A device as a server with every gate on has it: tainted if it is unhealthy."""
+    adapted = _features.adapted(device, driver)
+    return changed(adapted, healthy=device.healthy) if keep_health else adapted
+
+
+def statuses(claim: Json) -> list[tuple[str, str, DeviceStatus]]:
+    """The pool, name and status of each device that has an entry in the claim's status."""
+    stored = _status.stored(claim)
+    return [
+        (pool, device, _status.from_json(each)) for (_, pool, device, _), each in stored.items()
+    ]
 
 
 class MemoryApi:
-    """As much of an API server as `Embedded` asks for. `slices` are those of network pools."""
+    """As much of an API server as embedded drivers and pools ask for.
 
-    def __init__(self) -> None:
-        self.slices: list[Json] = []
-        self._claims: dict[str, Json] = {}
+    `slices` are those of network pools, by driver and pool. `on_status` follows each patch.
+    """
+
+    def __init__(self, on_status: Callable[[], None] = lambda: None) -> None:
+        self.slices: dict[tuple[str, str], Sequence[Json]] = {}
+        self._on_status = on_status
+        self._objects: dict[str, Json] = {}
 
     def put(self, claim: Json) -> None:
         """Store `claim` itself, so that the caller sees its `status.devices` change."""
         claim["metadata"].setdefault("resourceVersion", "1")
-        path = url("resourceclaims", namespace(claim), name(claim), api=RESOURCE_API)
-        self._claims[path] = claim
+        self._objects[_path(claim)] = claim
+
+    def remove(self, claim: Json) -> None:
+        self._objects.pop(_path(claim), None)
 
     async def find(self, path: str) -> Json | None:
-        return copy.deepcopy(self._claims.get(path))
+        return copy.deepcopy(self._objects.get(path))
 
     async def get(self, path: str) -> Json:
         if (claim := await self.find(path)) is None:
@@ -90,8 +105,29 @@ class MemoryApi:
         return claim
 
     async def patch(self, path: str, body: Json) -> Json:
-        self._claims[path := path.removesuffix("/status")]["status"].update(body["status"])
+        self._objects[path := path.removesuffix("/status")]["status"].update(body["status"])
+        self._on_status()
         return await self.get(path)
 
-    async def list(self, path: str, **_: object) -> Sequence[Json]:
-        return self.slices
+    async def create(self, path: str, body: Json) -> Json:
+        return await self.replace(f"{path}/{name(body)}", body)
+
+    async def replace(self, path: str, body: Json) -> Json:
+        self._objects[path] = body | {"metadata": body["metadata"] | {"resourceVersion": "1"}}
+        return await self.get(path)
+
+    async def delete(self, path: str, _options: Json) -> None:
+        del self._objects[path]
+
+    async def list(self, path: str, **query: str) -> Sequence[Json]:
+        """A driver's slices by a field selector, or else what has the one label asked for."""
+        if fields := query.get("fieldSelector"):
+            driver = fields.partition(",")[0].removeprefix("spec.driver=")
+            return [s for (owner, _), pool in self.slices.items() if owner == driver for s in pool]
+        key, _, value = query["labelSelector"].partition("=")
+        below = (obj for at, obj in self._objects.items() if at.startswith(f"{path}/"))
+        return [obj for obj in below if obj["metadata"]["labels"].get(key) == value]
+
+
+def _path(claim: Json) -> str:
+    return url("resourceclaims", namespace(claim), name(claim), api=RESOURCE_API)

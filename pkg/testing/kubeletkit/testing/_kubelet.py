@@ -1,4 +1,4 @@
-"""The built-in node's device manager, with no cluster around it."""
+"""The built-in node's device manager, and a stand-in for its DRA side, with no cluster."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,19 @@ import tempfile
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
-from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.core import KubeletKitError, KubeletPaths, Quantity, UsageError
 from kubeletkit.deviceplugin import DeviceNode, DevicePlugin, Mount
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.deviceplugin.protocol import PLUGIN_TYPE
+from kubeletkit.dra import Device, Driver, NetworkData, NetworkPool
 from kubeletkit.internal.blocking import Blocking, blocking
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.rpc.watcher import PluginWatcher
+from kubeletkit.testing._claims import AllocatedClaim, Request
+from kubeletkit.testing._drivers import Drivers
+from kubeletkit.testing._scheduler import barring_taints
 
 T = TypeVar("T")
 
@@ -35,8 +39,9 @@ class Container:
 
 
 class AsyncKubelet:
-    """Speaks real gRPC on sockets in a temporary folder, for the length of an `async with`.
+    """A node in a temporary folder, for the length of an `async with`.
 
+    It speaks real gRPC to device plugins, and calls DRA drivers and network pools directly.
     Any wait that lasts over `timeout` seconds raises TimeoutError, saying what was there instead.
     """
 
@@ -59,6 +64,8 @@ class AsyncKubelet:
             self.paths = KubeletPaths(root, cdi=f"{root}/cdi")
             stack.push_async_callback(self._life.aclose)
             await self._boot()
+            self._drivers = Drivers(self.paths, self._notify, lambda: self.timeout)
+            stack.push_async_callback(self._drivers.close)
             self._stack = stack.pop_all()
         return self
 
@@ -68,9 +75,19 @@ class AsyncKubelet:
         await self._stack.aclose()
 
     async def start(
-        self, plugin: DevicePlugin, *, registration: Literal["direct", "watcher"] = "direct"
+        self,
+        plugin: DevicePlugin | Driver | NetworkPool,
+        *,
+        registration: Literal["direct", "watcher"] = "direct",
     ) -> None:
-        """Serve `plugin` until `stop` or the kubelet's end. Returns once its list has arrived."""
+        """Serve `plugin` until `stop` or the kubelet's end. Returns once its list has arrived.
+
+        `registration` is for device plugins.
+        """
+        if isinstance(plugin, Driver | NetworkPool):
+            return await self._drivers.start(plugin)
+        if isinstance(plugin, type):
+            raise UsageError(f"start takes an instance, such as {plugin.__name__}(), not a class")
         if id(plugin) in self._plugins:
             raise UsageError("this plugin is running already; for a rollout, make a second one")
         seen = self._lists.copy()
@@ -81,8 +98,10 @@ class AsyncKubelet:
         self._plugins[id(plugin)] = serving
         await self._listed_again([plugin.resource], seen)
 
-    async def stop(self, plugin: DevicePlugin) -> None:
+    async def stop(self, plugin: DevicePlugin | Driver | NetworkPool) -> None:
         """Stop a plugin as SIGTERM would. The kubelet notices a moment later: see `wait_for`."""
+        if isinstance(plugin, Driver | NetworkPool):
+            return await self._drivers.stop(plugin)
         if id(plugin) not in self._plugins:
             raise UsageError("this plugin is not running")
         await self._plugins.pop(id(plugin)).aclose()
@@ -96,20 +115,26 @@ class AsyncKubelet:
     ) -> None:
         """Wait until the resource is known, with `capacity` devices if that is given.
 
-        `healthy` is how many of them are allocatable, or exactly which.
+        `healthy` is how many of them are allocatable, or exactly which. For a DRA driver, give its
+        name: its allocatable devices are those that no taint keeps from claims.
         """
         if isinstance(healthy, str):
             healthy = [healthy]
         wanted = healthy if healthy is None or isinstance(healthy, int) else sorted(set(healthy))
 
         def difference() -> str | None:
-            counts = self._manager.capacity().get(resource)
-            if counts is None:
+            if self._drivers.knows(resource):
+                devices = self._drivers.devices(resource)
+                count = len(devices)
+                ids = sorted(name for name, d in devices.items() if not barring_taints(d))
+            elif counts := self._manager.capacity().get(resource):
+                count = counts.capacity
+                ids = sorted(d.id for d in self._manager.allocatable() if d.resource == resource)
+            else:
                 return f"no plugin has listed {resource}"
-            ids = sorted(d.id for d in self._manager.allocatable() if d.resource == resource)
-            if capacity in (None, counts.capacity) and wanted in (None, len(ids), ids):
+            if capacity in (None, count) and wanted in (None, len(ids), ids):
                 return None
-            return f"{resource} has capacity {counts.capacity}, and the healthy devices {ids}"
+            return f"{resource} has capacity {count}, and the healthy devices {ids}"
 
         await self._until(difference)
 
@@ -123,6 +148,8 @@ class AsyncKubelet:
         """
         if count < 1:
             raise UsageError(f"the count must be at least 1, got {count}")
+        if self._drivers.knows(resource):
+            raise UsageError(f"{resource} is a DRA driver: name its devices to prepare")
         if not self._manager.capacity().get(resource):
             raise KubeletKitError(f"no plugin has listed {resource}")
         container = {"name": "main", "resources": {"limits": {resource: str(count)}}}
@@ -144,12 +171,125 @@ class AsyncKubelet:
         self._manager.release(uid(container._pod))
 
     async def restart(self) -> None:
-        """Restart the kubelet and wait for its plugins. Containers keep their devices."""
+        """Restart the kubelet and wait for its plugins. Containers keep their devices.
+
+        Drivers are asked for their prepared claims again, which calls no hook.
+        """
         connected = list(filter(self._manager.connected, self._manager.capacity()))
         await self._life.aclose()
         seen = self._lists.copy()
         await self._boot()
         await self._listed_again(connected, seen)
+        await self._drivers.prepare_again()
+
+    # DRA drivers and network pools. Each is given by the driver's name.
+
+    async def devices(self, driver: str) -> Mapping[str, Device]:
+        """What is published, by name, or for a network pool by `pool/name`.
+
+        An unhealthy device has its taint, as on an API server with every feature gate on.
+        """
+        return self._drivers.devices(driver)
+
+    async def prepare(
+        self,
+        driver: str,
+        *devices: str | Request,
+        config: Mapping[str, Any] | None = None,
+        class_config: Mapping[str, Any] | None = None,
+        capacity: Mapping[str, Quantity | str | int] | None = None,
+        name: str | None = None,
+    ) -> AllocatedClaim:
+        """Allocate a claim these devices, attach those of network pools, and prepare it.
+
+        What the scheduler would never allocate raises UsageError. If the configuration is bad or
+        a hook fails, this raises KubeletKitError with the text of the pod's event. The claim is
+        then unprepared and detached, and holds nothing.
+
+        Args:
+            devices: names, which together make the request "main", or `Request`s.
+            config: the claim's opaque parameters, as in a manifest.
+            class_config: those of its DeviceClass, which `config` overrides.
+            capacity: the amounts that the request "main" asks of each device.
+            name: the claim's. Its namespace is "default".
+        """
+        requests = _requests(devices, capacity)
+        return await self._drivers.claim(driver, requests, config, class_config, name, prepare=True)
+
+    async def unprepare(self, claim: AllocatedClaim) -> None:
+        """End the claim's last pod: unprepare it, free its devices, and detach those of pools.
+
+        If a hook fails, this raises KubeletKitError, and may be called again.
+        """
+        await self._drivers.release(claim)
+
+    async def attach(
+        self,
+        driver: str,
+        *devices: str | Request,
+        config: Mapping[str, Any] | None = None,
+        class_config: Mapping[str, Any] | None = None,
+        capacity: Mapping[str, Quantity | str | int] | None = None,
+        name: str | None = None,
+    ) -> AllocatedClaim:
+        """Like `prepare`, for a network pool alone: no node prepares the claim."""
+        requests = _requests(devices, capacity)
+        return await self._drivers.claim(
+            driver, requests, config, class_config, name, prepare=False
+        )
+
+    async def detach(self, claim: AllocatedClaim) -> None:
+        """Undo `attach`, as `unprepare` does `prepare`. A stopped pool detaches when it starts."""
+        await self._drivers.release(claim)
+
+    async def wait_for_status(
+        self,
+        claim: AllocatedClaim,
+        device: str,
+        *,
+        conditions: Mapping[str, bool | None] | None = None,
+        data: Mapping[str, Any] | None = None,
+        network: NetworkData | None = None,
+    ) -> None:
+        """Wait for a `set_status` to show what is given, such as `conditions={"Ready": False}`."""
+
+        def difference() -> str | None:
+            if (status := claim.status.get(device)) is None:
+                return f"{claim.name} has no status for {device}, only for {list(claim.status)}"
+            shown = {each.type: each.status for each in status.conditions}
+            agrees = data in (None, status.data) and network in (None, status.network)
+            if agrees and (conditions or {}).items() <= shown.items():
+                return None
+            return f"{device} has {status}"
+
+        await self._until(difference)
+
+    async def fail_device(self, driver: str, device: str, message: str = "") -> None:
+        """Have a device count as unhealthy, whatever the driver lists, until `mend_device`.
+
+        To test how the driver finds faults, break its fake hardware instead, and `wait_for`.
+        """
+        self._drivers.set_fault(driver, device, message)
+
+    async def mend_device(self, driver: str, device: str) -> None:
+        """Undo `fail_device`."""
+        self._drivers.set_fault(driver, device, None)
+
+    async def restart_driver(self, successor: Driver | NetworkPool) -> None:
+        """Stop the driver or pool of that name, and start `successor` on what it has stored.
+
+        Claims stay prepared and attached, with no call of a hook.
+        """
+        await self._drivers.replace(successor)
+
+    async def reboot(self, *successors: Driver) -> None:
+        """Lose the CDI files, restart the kubelet and its drivers, and prepare each claim again.
+
+        A driver starts again as the same object, unless one of `successors` has its name. Device
+        plugins and network pools go on running.
+        """
+        await self._drivers.reboot(successors)
+        await self.restart()
 
     async def _boot(self) -> None:
         self._manager = DeviceManager(self.paths, on_capacity=self._notify, on_list=self._listed)
@@ -207,6 +347,16 @@ class AsyncKubelet:
             raise TimeoutError(f"after {self.timeout:g} s, the plugin has not answered") from None
 
 
+def _requests(
+    devices: Sequence[str | Request], capacity: Mapping[str, Quantity | str | int] | None
+) -> list[Request]:
+    requests = [each for each in devices if isinstance(each, Request)]
+    names = [each for each in devices if not isinstance(each, Request)]
+    if not names and (capacity or not requests):
+        raise UsageError("name one or more devices; a Request has a capacity of its own")
+    return [Request("main", names, capacity=capacity or {}), *requests] if names else requests
+
+
 class Kubelet(Blocking[AsyncKubelet]):
     """`AsyncKubelet` with blocking methods, for the length of a `with`.
 
@@ -241,3 +391,13 @@ class Kubelet(Blocking[AsyncKubelet]):
     restart_container = blocking(AsyncKubelet.restart_container)
     release = blocking(AsyncKubelet.release)
     restart = blocking(AsyncKubelet.restart)
+    devices = blocking(AsyncKubelet.devices)
+    prepare = blocking(AsyncKubelet.prepare)
+    unprepare = blocking(AsyncKubelet.unprepare)
+    attach = blocking(AsyncKubelet.attach)
+    detach = blocking(AsyncKubelet.detach)
+    wait_for_status = blocking(AsyncKubelet.wait_for_status)
+    fail_device = blocking(AsyncKubelet.fail_device)
+    mend_device = blocking(AsyncKubelet.mend_device)
+    restart_driver = blocking(AsyncKubelet.restart_driver)
+    reboot = blocking(AsyncKubelet.reboot)
