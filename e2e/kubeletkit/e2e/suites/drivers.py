@@ -106,7 +106,8 @@ class SampleDriver:
         old = {found["metadata"]["uid"] for found in (unlike or {}).values()}
 
         def check(slices: Objects) -> Objects:
-            offered = sum(len(found["spec"].get("devices") or ()) for found in slices.values())
+            devices = (d for found in slices.values() for d in found["spec"].get("devices") or ())
+            offered = sum(map(_is_offered, devices))
             assert offered == wanted, f"there are {offered}"
             assert old.isdisjoint(s["metadata"]["uid"] for s in slices.values()), "they are the old"
             return dict(slices)
@@ -132,6 +133,11 @@ class SampleDriver:
         """A ResourceClaimTemplate for one device."""
         spec = {"spec": self.claim(name, *config)["spec"]}
         return manifest("ResourceClaimTemplate", name, spec, self.api)
+
+
+def _is_offered(device: Json) -> bool:
+    """Where the API server keeps taints, an unhealthy device has one and stays in its slice."""
+    return all(taint["effect"] == "None" for taint in device.get("taints") or ())
 
 
 def using(*uses: str, name: str = "main") -> Json:
