@@ -20,6 +20,7 @@ from kubeletkit.dra import Device, Driver, NetworkPool
 from kubeletkit.dra.embedded import Embedded, MemoryApi, published
 from kubeletkit.dra.embedded_pool import EmbeddedPool
 from kubeletkit.dra.names import check_subdomain
+from kubeletkit.dra.protocol import RESOURCE_API
 from kubeletkit.internal.hooks.feed import unhealthy
 from kubeletkit.internal.model import Json
 from kubeletkit.testing import _scheduler
@@ -224,7 +225,10 @@ class Drivers:
             allocation["nodeSelector"] = {"nodeSelectorTerms": [{"matchFields": [field]}]}
         pod = {"resource": "pods", "name": f"{name}-pod", "uid": str(uuid.uuid4())}
         raw = {
+            "apiVersion": RESOURCE_API,
+            "kind": "ResourceClaim",
             "metadata": {"namespace": _NAMESPACE, "name": name, "uid": str(uuid.uuid4())},
+            "spec": {"devices": {"requests": [_spec(driver, request) for request in requests]}},
             "status": {"allocation": allocation, "reservedFor": [pod]},
         }
         self._api.put(raw)
@@ -290,6 +294,15 @@ def _key(provider: Provider) -> tuple[str, str]:
 def _title(key: tuple[str, str]) -> str:
     driver, pool = key
     return str(driver) if pool == NODE else f"{driver}/{pool}"
+
+
+def _spec(driver: str, request: Request) -> Json:
+    """A request as a claim's spec has it, of a DeviceClass that is named after the driver."""
+    asked = {"deviceClassName": driver, "count": len(request.devices)}
+    name, _, alternative = request.name.partition("/")
+    if alternative:
+        return {"name": name, "firstAvailable": [{"name": alternative, **asked}]}
+    return {"name": name, "exactly": asked}
 
 
 def _entries(driver: str, source: str, config: Config, *requests: str) -> list[Json]:

@@ -85,7 +85,8 @@ class AsyncKubelet:
         `registration` is for device plugins.
         """
         if isinstance(plugin, Driver | NetworkPool):
-            return await self._drivers.start(plugin)
+            await self._drivers.start(plugin)
+            return
         if isinstance(plugin, type):
             raise UsageError(f"start takes an instance, such as {plugin.__name__}(), not a class")
         if id(plugin) in self._plugins:
@@ -101,10 +102,11 @@ class AsyncKubelet:
     async def stop(self, plugin: DevicePlugin | Driver | NetworkPool) -> None:
         """Stop a plugin as SIGTERM would. The kubelet notices a moment later: see `wait_for`."""
         if isinstance(plugin, Driver | NetworkPool):
-            return await self._drivers.stop(plugin)
-        if id(plugin) not in self._plugins:
+            await self._drivers.stop(plugin)
+        elif id(plugin) in self._plugins:
+            await self._plugins.pop(id(plugin)).aclose()
+        else:
             raise UsageError("this plugin is not running")
-        await self._plugins.pop(id(plugin)).aclose()
 
     async def wait_for(
         self,
