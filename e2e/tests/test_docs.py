@@ -84,7 +84,7 @@ def allocate_one(shell, source, resource):
         shell.env["KUBELET_ROOT"] = str(kubelet.paths.root)
         with shell.start("python plugin.py"):
             kubelet.wait_for(resource)
-            return kubelet.allocate(resource, numa_nodes=[1])
+            return kubelet.allocate(resource, numa_nodes=[0])
 
 
 @examples("plugin")

@@ -10,7 +10,7 @@ class Widgets(DevicePlugin):
     resource = "example.com/widget"
 
     async def devices(self) -> AsyncIterator[list[Device]]:
-        yield [Device("w0"), Device("w1", numa_nodes=[1])]
+        yield [Device("w0"), Device("w1", numa_nodes=[0])]
 
     async def allocate(self, devices: Sequence[Device]) -> Allocation:
         return Allocation(env={"WIDGETS": ",".join(device.id for device in devices)})

@@ -10,7 +10,7 @@ pytest_plugins = ["kubeletkit.testing"]
 
 def test_a_container_is_told_its_widgets(kubelet):
     kubelet.start(Widgets())
-    container = kubelet.allocate("example.com/widget", numa_nodes=[1])
+    container = kubelet.allocate("example.com/widget", numa_nodes=[0])
     assert container.env == {"WIDGETS": "w1"}
 
 
