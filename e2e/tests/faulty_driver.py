@@ -1,4 +1,7 @@
-"""A DRA driver on the bare stubs. It is correct, but for the faults named as its arguments."""
+"""A DRA driver on the bare stubs. It is correct, but for the faults named as its arguments.
+
+With `rich` it also has partitions, NUMA nodes, an unhealthy device, and a status for each device.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import grpc
@@ -23,7 +27,8 @@ NODE, INSTANCE = os.environ["NODE_NAME"], os.environ["POD_UID"][:8]
 NAME = "faulty.example.com"
 API = "/apis/resource.k8s.io/v1"
 STATE = ROOT / "plugins" / NAME
-SUFFIX = "" if FAULTS & {"fixed_socket", "trips_on_leftover"} else f"-{INSTANCE}"
+UNIQUE = f"{time.time():.0f}" if "clock_socket" in FAULTS else INSTANCE
+SUFFIX = "" if FAULTS & {"fixed_socket", "trips_on_leftover"} else f"-{UNIQUE}"
 ENDPOINT = STATE / f"dra{SUFFIX}.sock"
 REGISTRATION = ROOT / "plugins_registry" / f"faulty{SUFFIX}.sock"
 
@@ -33,6 +38,26 @@ def unless(fault, right, wrong):
 
 
 DEVICES = [unless("random_names", f"d{n}", f"d{n}-{INSTANCE}") for n in range(2)]
+DEVICES += unless("rich", [], ["whole", "broken"])
+HALVES = {"d0": 1, "d1": 1, "whole": 2}
+
+
+def halves(count):
+    return {"halves": {"value": str(count)}}
+
+
+def described(name):
+    device = {"name": name}
+    if "rich" in FAULTS:
+        numa = {"int": unless("numa_absent", 0, 4096)}
+        device["attributes"] = {"resource.kubernetes.io/numaNode": numa}
+        if name in HALVES:
+            device["consumesCounters"] = [{"counterSet": "card", "counters": halves(HALVES[name])}]
+        elif "no_taint" not in FAULTS:
+            device["taints"] = [{"key": f"{NAME}/broken", "effect": "NoExecute"}]
+    if "binds" in FAULTS:
+        device |= {"bindingConditions": ["Attached"], "bindingFailureConditions": ["Failed"]}
+    return device | unless("shares", {}, {"allowMultipleAllocations": True})
 
 
 class Driver:
@@ -41,6 +66,7 @@ class Driver:
         self.known = set()
         self.busy = False
         self.registered = asyncio.Event()
+        self.prompted = asyncio.Event()
 
     async def GetInfo(self, request, context):
         if "one_info" in FAULTS and self.registered.is_set():
@@ -58,6 +84,7 @@ class Driver:
         if "no_notice" in FAULTS:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such method")
         self.registered.set()
+        self.prompted.set()
         return registration_pb2.RegistrationStatusResponse()
 
     async def NodePrepareResources(self, request, context):
@@ -97,11 +124,16 @@ class Driver:
             raise ValueError("already prepared")
         if "empty_answer" in FAULTS or ("answers_once" in FAULTS and record.exists()):
             return []
+        results = [result for result in allocation["results"] if result["driver"] == NAME]
+        wanted = [result["device"] for result in results]
+        await self.check_free(wanted, record)
         label = claim.uid + unless("fresh_names", "", os.urandom(2).hex())
         if not (record.exists() and FAULTS & {"trusts_checkpoint", "keeps_record"}):
             self.write_cdi(claim, label)
-        record.touch()
+        record.write_text(" ".join(wanted))
         self.known.add(claim.uid)
+        if "rich" in FAULTS:
+            await self.write_status(claim, results)
         return [
             api_pb2.Device(
                 request_names=[unless("wrong_request", result["request"], claim.name)],
@@ -109,8 +141,39 @@ class Driver:
                 device_name=result["device"],
                 cdi_device_ids=[f"{NAME}/claim={label}"],
             )
-            for result in allocation["results"]
+            for result in results
         ]
+
+    def held(self, but=None):
+        """The name of the claim's record, by device."""
+        records = (path for path in STATE.iterdir() if path.is_file() and path != but)
+        return {device: path.name for path in records for device in path.read_text().split()}
+
+    async def check_free(self, wanted, record):
+        held = self.held(but=record)
+        if "holds_in_memory" in FAULTS:
+            held = {device: uid for device, uid in held.items() if uid in self.known}
+        if "trusts_the_api" in FAULTS:
+            claims = await self.client.list(f"{API}/resourceclaims")
+            uids = {claim["metadata"]["uid"] for claim in claims}
+            held = {device: uid for device, uid in held.items() if uid in uids}
+        if held.keys() & wanted and "double_books" not in FAULTS:
+            raise ValueError("the device is held")
+        drawn = sum(HALVES.get(device, 0) for device in {*held, *wanted})
+        if drawn > 2 and "ignores_counters" not in FAULTS:
+            raise ValueError("the card is full")
+
+    async def write_status(self, claim, results):
+        entries = (await self.read(claim))["status"].get("devices", [])
+        if "appends_status" not in FAULTS:
+            entries = [e for e in unless("replaces_status", entries, []) if e["driver"] != NAME]
+        for result in results:
+            address = unless("bare_address", "192.0.2.5/24", "192.0.2.5")
+            identity = {key: result[key] for key in ("driver", "pool", "device")}
+            entries.append(identity | {"networkData": {"ips": [address]}})
+        path = f"{API}/namespaces/default/resourceclaims/{claim.name}/status"
+        with contextlib.suppress(ApiError):
+            await self.client.patch(path, {"status": {"devices": entries}})
 
     async def NodeUnprepareResources(self, request, context):
         reply = api_pb2.NodeUnprepareResourcesResponse()
@@ -135,7 +198,8 @@ class Driver:
         message = health_pb2.NodeWatchResourcesResponse()
         for device in DEVICES:
             identity = {"pool_name": unless("health_pool", NODE, "other"), "device_name": device}
-            message.devices.add(device=identity, health="HEALTHY", health_check_timeout_seconds=5)
+            health = "UNHEALTHY" if device == "broken" else "HEALTHY"
+            message.devices.add(device=identity, health=health, health_check_timeout_seconds=5)
         yield message
         del message.devices[unless("reports_changes", len(DEVICES), 1) :]
         while "health_ends" not in FAULTS:
@@ -164,8 +228,14 @@ class Driver:
         owners = [{"apiVersion": "v1", "kind": "Node", "name": NODE, "uid": uid}]
         parts = unless("twice_listed", [DEVICES], [DEVICES, DEVICES[:1]])
         count = len(parts) + unless("wrong_count", 0, 1)
+        first = True
+        if "publishes_when_asked" in FAULTS:
+            await self.prompted.wait()
         while True:
+            self.prompted.clear()
             for position, part in enumerate(parts):
+                hidden = unless("hides_held", (), self.held())
+                listed = [name for name in unless("no_devices", part, []) if name not in hidden]
                 metadata = {
                     "name": f"s{position}",
                     "ownerReferences": unless("no_owner", owners, []),
@@ -174,20 +244,35 @@ class Driver:
                     "driver": unless("other_name", NAME, "other.example.com"),
                     "nodeName": unless("host_name", NODE, "my-laptop"),
                     "pool": {"name": NODE, "generation": 1, "resourceSliceCount": count},
-                    "devices": [{"name": name} for name in unless("no_devices", part, [])],
+                    "devices": [described(unless("bad_device", name, "D_0")) for name in listed],
                 }
-                with contextlib.suppress(ApiError):
+                if "rich" in FAULTS:
+                    spec["sharedCounters"] = [{"name": "card", "counters": halves(2)}]
+                try:
                     body = {"metadata": metadata, "spec": spec}
                     await self.client.create(f"{API}/resourceslices", body)
-            await asyncio.sleep(unless("publishes_once", 0.3, 3600))
+                except ApiError:
+                    if first and "keeps_only_its_own" in FAULTS:
+                        return
+                    if first and "resets_taints" in FAULTS:
+                        await self.client.patch(f"{API}/resourceslices/s{position}", {"spec": spec})
+            first = False
+            if "publishes_when_asked" in FAULTS:
+                await self.prompted.wait()
+            else:
+                await asyncio.sleep(unless("publishes_once", 0.3, 3600))
 
 
 async def main():
     if "trips_on_leftover" in FAULTS and ENDPOINT.exists():
         sys.exit("bind: address already in use")
     STATE.mkdir(exist_ok=True)
+    if "clock_socket" in FAULTS:  # So the next instance starts in another second.
+        await asyncio.sleep(1)
     stop = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    handle_sigterm = asyncio.get_running_loop().add_signal_handler
+    if "no_handler" not in FAULTS:
+        handle_sigterm(signal.SIGTERM, unless("slow_start", stop.set, lambda: os._exit(1)))
     async with connect(os.environ["KUBECONFIG"]) as client:
         driver, server = Driver(client), grpc.aio.server()
         api_pb2_grpc.add_DRAPluginServicer_to_server(driver, server)
@@ -196,6 +281,9 @@ async def main():
         for path in unless("silent", (ENDPOINT, REGISTRATION), ()):
             server.add_insecure_port(f"unix:{path}")
         await server.start()
+        if "slow_start" in FAULTS:  # As Kubernetes' Go helper, which registers and then waits.
+            await asyncio.sleep(1)
+            handle_sigterm(signal.SIGTERM, stop.set)
         publishing = asyncio.create_task(driver.publish())
         await stop.wait()
         publishing.cancel()

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from kubeletkit.check.dra import CHECKS, Inputs, fixture_on
-from kubeletkit.check.host import Settings
+from kubeletkit.check.host import Settings, Waits
 from kubeletkit.check.runner import run_checks, select
 from kubeletkit.cluster import Cluster, ClusterOptions
 from kubeletkit.core import UsageError
@@ -31,10 +33,14 @@ FAULTS = [
     ("endpoint", "unserved_version", "FAIL", "in v1beta1.DRAPlugin"),
     ("slices", "wrong_count", "FAIL", "has 1 slices, with resourceSliceCount '2'"),
     ("slices", "other_name", "FAIL", "its slices name 'other.example.com'"),
+    ("slices", "bad_device", "FAIL", "refuses its slice: ResourceSlice"),
     ("unique-devices", "twice_listed", "FAIL", "'d0' more than once"),
     ("slices-node", "host_name", "FAIL", "'my-laptop'"),
     ("slices-owner", "no_owner", "WARN", "not owned by the Node"),
-    ("slices-return", "publishes_once", "FAIL", "its slices to come back"),
+    ("numa-nodes", "rich numa_absent", "WARN", "[4096], and this machine has ["),
+    ("fields-kept", "binds", "FAIL", "--feature-gates DRADeviceBindingConditions=true"),
+    ("fields-kept", "shares", "WARN", "dropped allowMultipleAllocations"),
+    ("slices-return", "publishes_once", "FAIL", "its slices to come back; Kubernetes' Go helper"),
     ("prepare", "keyed_by_name", "FAIL", "which is no claim's UID"),
     ("prepare", "hangs", "FAIL", "waiting for the answer to NodePrepareResources"),
     ("prepare", "no_devices", "SKIP", "it publishes no devices"),
@@ -57,21 +63,34 @@ FAULTS = [
     ("prepare-anew", "answers_once", "FAIL", "success with no CDI names"),
     ("removes-cdi-files", "leaves_cdi", "WARN", "it left"),
     ("concurrent", "no_lock", "FAIL", "the device is busy"),
+    ("device-status", "rich bare_address", "FAIL", "after preparing, the API server refused"),
+    ("device-status", "rich appends_status", "FAIL", "Duplicate value"),
+    ("device-status", "rich replaces_status", "FAIL", "another driver's device was gone"),
+    ("taints", "rich no_taint", "WARN", "'kubeletkit/broken' is unhealthy"),
+    ("two-claims", "double_books", "FAIL", "it prepared 'd0' for a second claim"),
+    ("two-claims", "holds_in_memory", "FAIL", "after a restart, it prepared 'd0'"),
+    ("two-claims", "trusts_the_api", "FAIL", "once the first claim was deleted"),
+    ("two-partitions", "rich ignores_counters", "FAIL", "it prepared 'whole' beside 'd0'"),
+    ("held-counters", "rich hides_held", "FAIL", "room for 'whole', though a claim holds 'd0'"),
     ("health", "health_pool", "FAIL", "lacks 'kubeletkit/d0'"),
     ("health", "health_ends", "FAIL", "NodeWatchResources returned"),
     ("health-repeats", "reports_once", "WARN", "stale after 5 s"),
     ("health-repeats", "reports_changes", "WARN", "only 1 of 2 devices"),
-    ("kubelet-restart", "one_info", "FAIL", "register with the restarted kubelet"),
+    ("kubelet-restart", "one_info", "FAIL", "restarted kubelet; the plugin watcher could not use"),
     ("after-kill", "trips_on_leftover", "FAIL", "exited with status 1"),
     ("restart", "state_in_memory", "FAIL", "after a restart, unpreparing left"),
     ("reboot", "trusts_checkpoint", "FAIL", "after a reboot: unresolvable"),
     ("reboot", "answers_once", "FAIL", "success with no CDI names"),
     ("stable-devices", "random_names", "FAIL", "and now has"),
+    ("taint-times", "rich resets_taints", "FAIL", "of kubeletkit/broken moved from"),
+    ("rollout-restart", "keeps_only_its_own", "FAIL", "its slices to come back"),
+    ("overlap", "clock_socket", "WARN", "differ only by the clock"),
     ("overlap", "sweeps_sockets", "FAIL", "removed the second's socket"),
     ("overlap", "sweeps_registry", "FAIL", "lost its registration socket"),
     ("overlap", "fixed_socket", "WARN", "do not use maxSurge"),
     ("keeps-claims", "sweeps_cdi", "FAIL", "after it stopped: unresolvable"),
     ("stops", "exits_with_1", "FAIL", "exited with status 1"),
+    ("stops", "no_handler", "FAIL", "as process 1 of a container it would ignore it"),
     ("removes-socket", "leaves_socket", "WARN", "it left 'faulty-"),
 ]
 # These end only when their time is up. So each is set up first, with plenty of time.
@@ -80,10 +99,12 @@ WAITS = {
     "no_notice": lambda fixture: with_failure(fixture),
     "wrong_count": lambda fixture: with_slices(fixture),
     "other_name": lambda fixture: with_slices(fixture),
-    "publishes_once": lambda fixture: fixture.published(),
+    "bad_device": lambda fixture: with_write(fixture),
     "hangs": lambda fixture: with_allocation(fixture),
     "one_info": lambda fixture: fixture.idle(),
 }
+NOTHING_LEFT_TO_DO = {"silent", "wrong_count", "other_name"}
+NEVER_RETURN = {"publishes_once", "keeps_only_its_own"}
 
 
 async def with_failure(fixture):
@@ -96,6 +117,11 @@ async def with_slices(fixture):
     await fixture.host.until(fixture.api.slices, "slices")
 
 
+async def with_write(fixture):
+    await fixture.registration()
+    await fixture.host.until(lambda: fixture.writes.slices, "a write")
+
+
 async def with_allocation(fixture):
     await fixture.idle()
     await fixture.claims(0)
@@ -104,7 +130,8 @@ async def with_allocation(fixture):
 @pytest.fixture(scope="module")
 def kubeconfig():
     directory = Path(f"/tmp/kk-check-{os.getpid()}")
-    cluster = asyncio.run(Cluster.up(directory, ClusterOptions(node=None)))
+    gates = {"DRAPartitionableDevices": True, "DRADeviceTaints": True}
+    cluster = asyncio.run(Cluster.up(directory, ClusterOptions(node=None, feature_gates=gates)))
     yield cluster.kubeconfig
     asyncio.run(cluster.down())
     shutil.rmtree(directory, ignore_errors=True)
@@ -114,13 +141,14 @@ def kubeconfig():
 def check(kubeconfig, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
-    async def run(command, only=(), inputs=None, before=None):
+    async def run(command, only=(), inputs=None, before=None, limit=5, **waits):
+        settings = Settings(command, 120, waits=Waits(starting=0, **waits))
         async with connect(kubeconfig) as client:
             await client.delete("/apis/resource.k8s.io/v1/resourceslices")
-        async with fixture_on(kubeconfig, Settings(command, 120), inputs or Inputs()) as fixture:
+        async with fixture_on(kubeconfig, settings, inputs or Inputs()) as fixture:
             if before:
                 await asyncio.wait_for(before(fixture), 120)
-                fixture.host.settings = Settings(command, 5)
+                fixture.host.settings = replace(fixture.host.settings, timeout=limit)
             timeout = fixture.host.settings.timeout
             return [result async for result in run_checks(select(CHECKS, only), fixture, timeout)]
 
@@ -135,13 +163,42 @@ def test_every_check_has_a_fault():
     ("only", "fault", "outcome", "seen"), FAULTS, ids=[f"{row[0]}-{row[1]}" for row in FAULTS]
 )
 async def test_a_fault_is_found(check, only, fault, outcome, seen):
-    (result,) = await check([*FAULTY, fault], [only], before=WAITS.get(fault))
+    waits = {"taint": 0, "slices": 0.5 if fault in NEVER_RETURN else math.inf}
+    limit = 1 if fault in NOTHING_LEFT_TO_DO else 5
+    command = [*FAULTY, *fault.split()]
+    (result,) = await check(command, [only], before=WAITS.get(fault), limit=limit, **waits)
     assert (result.outcome, seen in result.seen) == (outcome, True), result
 
 
-@pytest.mark.parametrize("command", [FAULTY, OURS], ids=["bare stubs", "the library"])
-async def test_a_good_driver_passes_every_check(check, command):
-    assert [result for result in await check(command) if result.outcome != "PASS"] == []
+async def test_a_good_driver_passes_every_check(check):
+    assert [result for result in await check([*FAULTY, "rich"]) if result.outcome != "PASS"] == []
+
+
+async def test_the_library_passes_every_check_that_applies(check):
+    others = {result.id: result.outcome for result in await check(OURS) if result.outcome != "PASS"}
+    lacks = "numa-nodes device-status taints two-partitions held-counters taint-times"
+    assert others == dict.fromkeys(lacks.split(), "SKIP")
+
+
+async def test_a_driver_is_not_stopped_while_it_starts(check):
+    results = await check([*FAULTY, "slow_start"], ["after-kill", "stops", "removes-socket"])
+    assert [result.outcome for result in results] == ["PASS"] * 3, results
+
+
+async def test_one_long_wait_for_slices_serves_two_checks(check):
+    first, second = await check(FAULTY, ["kubelet-restart", "slices-return"], prompted=0)
+    assert (second.outcome, second.seen) == ("PASS", f"{first.seen}, in kubelet-restart")
+
+
+async def test_slices_that_a_registration_brought_back_are_deleted_again(check):
+    async def restart_kubelet(fixture):
+        [result] = [r async for r in run_checks(select(CHECKS, ["kubelet-restart"]), fixture, 120)]
+        assert result.outcome == "PASS"
+        fixture.host.settings = replace(fixture.host.settings, waits=Waits(slices=0.5))
+
+    command = [*FAULTY, "publishes_when_asked"]
+    (result,) = await check(command, ["slices-return"], before=restart_kubelet, prompted=math.inf)
+    assert (result.outcome, "its slices to come back" in result.seen) == ("FAIL", True), result
 
 
 async def test_a_driver_that_dies_fails_once_with_its_last_words(check):

@@ -56,7 +56,7 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
         ended = threading.Event()
         context.add_callback(ended.set)
         try:
-            topology = {"nodes": [{"ID": pick(0, numa_minus_one=-1)}]}
+            topology = {"nodes": [{"ID": pick(0, numa_minus_one=-1, numa_absent=4096)}]}
             devices = [{"ID": i, "health": h, "topology": topology} for i, h in self.health]
             if "no_list" not in FAULTS:
                 yield api_pb2.ListAndWatchResponse(devices=devices)
@@ -118,7 +118,8 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
 
     def connect(self):
         self.close()
-        name = self.resource.rpartition("/")[2] + pick(os.urandom(4).hex(), fixed_name="")
+        suffix = pick(os.urandom(4).hex(), fixed_name="", clock_name=f"-{time.time():.0f}")
+        name = self.resource.rpartition("/")[2] + suffix
         self.path = DIRECTORY / f"{name}.sock"
         if "trips_on_leftover" in FAULTS and list(DIRECTORY.glob("widget*.sock")):
             sys.exit("bind: address already in use")
@@ -134,6 +135,10 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
             options={"pre_start_required": True},
         )
         options = [("grpc.use_local_subchannel_pool", 1)]
+        if "listens_once" in FAULTS:
+            print("listening")
+            while not (DIRECTORY / "kubelet.sock").exists():
+                time.sleep(0.01)
         with grpc.insecure_channel(f"unix:{DIRECTORY}/kubelet.sock", options) as channel:
             try:
                 api_pb2_grpc.RegistrationStub(channel).Register(request)
@@ -154,8 +159,14 @@ class Plugin(api_pb2_grpc.DevicePluginServicer):
         self.dropped = False
 
 
+def die_of(number, _):
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
 def main():
-    signal.signal(signal.SIGTERM, pick(lambda *_: stopping.set(), ignores_term=signal.SIG_IGN))
+    handler = pick(lambda *_: stopping.set(), ignores_term=signal.SIG_IGN, reraises=die_of)
+    signal.signal(signal.SIGTERM, pick(handler, no_handler=signal.SIG_DFL))
     device = {"name": "w", "containerEdits": {"env": ["W=1"]}}
     spec = {"cdiVersion": "0.6.0", "kind": "example.com/widget", "devices": [device]}
     CDI_FILE.write_text(json.dumps(spec))

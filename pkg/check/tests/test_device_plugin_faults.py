@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kubeletkit.check.deviceplugin import CHECKS, _fixture, _kubelet, _lifecycle, open_fixture
-from kubeletkit.check.host import Settings
+from kubeletkit.check.host import Settings, Waits
 from kubeletkit.check.runner import run_checks, select
 
 PLUGIN = Path(__file__).with_name("faulty_plugin.py")
@@ -30,6 +30,7 @@ FAULTS = [
     ("id-length", "long_id", "WARN", "a" * 64),
     ("health-values", "lower_case", "FAIL", "'healthy'"),
     ("topology", "numa_minus_one", "WARN", "[-1]"),
+    ("topology", "numa_absent", "WARN", "[4096], and this machine has ["),
     ("second-stream", "one_stream", "WARN", "without a list"),
     ("allocate", "no_response", "FAIL", "0 container responses"),
     ("allocate", "stuck_allocate", "FAIL", "waiting for the answer to Allocate('a')"),
@@ -52,11 +53,14 @@ FAULTS = [
     ("after-kill", "trips_on_leftover", "FAIL", "exited with status 1"),
     ("stable-ids", "random_ids", "FAIL", "and now has"),
     ("fresh-socket", "fixed_name", "WARN", "both used widget.sock"),
+    ("fresh-socket", "clock_name", "WARN", "differ only by the clock"),
     ("before-kubelet", "gives_up", "FAIL", "exited with status 1"),
     ("overlap", "last_list", "FAIL", "last list withdrew the devices"),
     ("overlap", "fixed_name", "WARN", "do not use maxSurge"),
     ("stops", "ignores_term", "FAIL", "to end on SIGTERM"),
     ("stops", "exits_with_1", "FAIL", "exited with status 1"),
+    ("stops", "no_handler", "FAIL", "as process 1 of a container it would ignore it"),
+    ("stops", "reraises", "WARN", "only to die of it"),
     ("removes-socket", "leaves_socket", "WARN", "it left 'widget"),
     ("keeps-cdi-files", "removes_cdi", "WARN", "unresolvable"),
 ]
@@ -84,7 +88,7 @@ async def test_a_fault_is_found(check, fault, outcome, seen, monkeypatch):
     if fault == "registers_first":
         monkeypatch.setattr(_kubelet, "_DIAL_TIMEOUT", 0.2)
     command = [sys.executable, str(PLUGIN), *fault.split()]
-    settings = Settings(command, 60, isolate=False)
+    settings = Settings(command, 60, isolate=False, waits=Waits(starting=0))
     async with open_fixture(settings) as fixture:
         await fixture.start_first()
         if symptom := SYMPTOMS.get(fault):
@@ -103,3 +107,21 @@ async def test_a_fault_is_found(check, fault, outcome, seen, monkeypatch):
     assert seen in result.seen
     assert result.consequence
     assert result.fix
+
+
+async def test_a_socket_that_the_starting_kubelet_removed_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    command = [sys.executable, str(PLUGIN), "listens_once", "gives_up"]
+    async with open_fixture(Settings(command, 60, isolate=False)) as fixture:
+        await fixture.serving()
+
+        async def until_it_listens(*_):
+            while "listening" not in fixture.last_lines():
+                await asyncio.sleep(0.01)
+
+        monkeypatch.setattr(fixture.host, "pause", until_it_listens)
+        monkeypatch.setattr(_kubelet, "_DIAL_TIMEOUT", 0.2)
+        [result] = [r async for r in run_checks(select(CHECKS, ["before-kubelet"]), fixture, 60)]
+    assert result.outcome == "FAIL"
+    assert "had removed when it started; the kubelet refused it: nothing spoke gRPC" in result.seen
+    assert "listen again" in result.fix

@@ -1,12 +1,78 @@
 """What the checks of device plugins and of DRA drivers both do."""
 
+import functools
 import stat
-from collections.abc import Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
+from kubeletkit.check._program import Program
 from kubeletkit.check.host import Host
-from kubeletkit.check.runner import Failure
+from kubeletkit.check.runner import Failure, time_left
 from kubeletkit.internal.cdi import CdiError, ContainerEdits
 from kubeletkit.internal.cdi.files import resolve
+
+
+@dataclass(frozen=True)
+class Stop:
+    """An instance that has ended on SIGTERM, and how long it took."""
+
+    program: Program
+    seconds: float
+
+
+async def stop_once_started(host: Host, start: Callable[[], Awaitable[Program]]) -> Stop:
+    """Send SIGTERM to the instance that `start` gives.
+
+    Nothing shows that a program has finished starting, and many end badly if they are stopped
+    before. So a bad end of a young instance does not count: an older one is tried.
+    """
+
+    async def stop(program: Program) -> Stop:
+        began = time.monotonic()
+        await program.stop()
+        return Stop(program, time.monotonic() - began)
+
+    program = await start()
+    young = time.monotonic() - program.started_at < host.settings.waits.starting
+    first = await stop(program)
+    if program.ended_cleanly or not young:
+        return first
+    program = await start()
+    await host.pause("it to finish starting", min(host.settings.waits.starting, time_left() / 2))
+    return await stop(program)
+
+
+def differ_by_the_clock(one: str, other: str, since: float) -> bool:
+    """Whether two names differ only in a time, in whole seconds, between `since` and now."""
+
+    def without_times(name: str) -> str:
+        for second in range(int(since) - 1, int(time.time()) + 2):
+            times = [
+                time.strftime(separator.join(("%H", "%M", "%S")), zone(second))
+                for zone in (time.gmtime, time.localtime)
+                for separator in ("", ":", "-", "_", ".")
+            ]
+            for text in (str(second), f"{second:x}", *times):
+                if text in name:
+                    return name.replace(text, "")
+        return name
+
+    return one != other and without_times(one) == without_times(other)
+
+
+def check_numa_nodes(subject: str, nodes: list[int]) -> None:
+    real = _numa_nodes()
+    if not nodes or not set(nodes) <= set(real):
+        raise Failure(f"{subject} is on the NUMA nodes {nodes}, and this machine has {real}")
+
+
+@functools.cache
+def _numa_nodes() -> list[int]:
+    """To a kubelet, a machine without NUMA has the node 0."""
+    found = Path("/sys/devices/system/node").glob("node[0-9]*")
+    return sorted(int(path.name.removeprefix("node")) for path in found) or [0]
 
 
 def quote_some(names: Iterable[str]) -> str:

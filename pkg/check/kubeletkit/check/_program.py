@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kubeletkit.check.runner import Failure, awaiting
+from kubeletkit.check.runner import Advice, Failure, awaiting
 from kubeletkit.core import KubeletKitError
 
 _KEPT_BYTES = 16 * 1024
 _LINES = 12
 _LINE_LENGTH = 300
+_CLEAN = (0, 128 + signal.SIGTERM)
 
 
 class Program:
@@ -29,6 +30,8 @@ class Program:
         self.exit_expected = False
         """Whether its end is no news: it was asked for, or has been reported."""
         self.started_at = time.monotonic()
+        self._had_handler = False
+        self._orphan_ended_cleanly = False
         self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
         self._output = b""
@@ -64,10 +67,30 @@ class Program:
     def running(self) -> bool:
         return self.status is None and not self.exit_expected
 
+    @property
+    def ended_cleanly(self) -> bool:
+        return self.status in _CLEAN
+
     def check_clean_exit(self) -> None:
-        """Dying of SIGTERM is as good as catching it. A shell reports that as 128 plus 15."""
-        if self.status not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+        """Judge its end on SIGTERM as that of a container's process 1, which no SIGTERM kills."""
+        if self.ended_cleanly:
+            return
+        if self.status != -signal.SIGTERM:
             raise Failure(f"the program {self.ending}")
+        if self._orphan_ended_cleanly:
+            raise Advice(
+                "the command died of SIGTERM, and left its child to handle it; as process 1 of a "
+                "container it would keep running, and the child would never get the signal",
+                fix="in the image, run the program itself, or have the wrapper `exec` it",
+            )
+        if self._had_handler:
+            raise Advice(
+                "it caught SIGTERM only to die of it, as Go does without signal.Notify; as "
+                "process 1 of a container it cannot, and so exits with an error or keeps running"
+            )
+        raise Failure(
+            "it has no handler for SIGTERM, and as process 1 of a container it would ignore it"
+        )
 
     @property
     def ending(self) -> str:
@@ -127,6 +150,10 @@ class Program:
         elif "exit" in (message := json.loads(packet)):
             self.status = message["exit"]
             self._on_exit()
+        elif "handler" in message:
+            self._had_handler = message["handler"]
+        elif "orphan" in message:
+            self._orphan_ended_cleanly |= message["orphan"] in _CLEAN
         else:
             self._answers.put_nowait((message, descriptors))
 

@@ -4,7 +4,8 @@ It enters the private namespaces, starts the program and outlives all of its des
 the checker's end of the socket closes, for whatever reason, it kills them.
 
 Packets are JSON. In: the launch, then `{"signal": N}` or `{"stat": PATH}`. Out: `{"error": TEXT}`
-or `{"started": true}` with the listening sockets, then `{"mode": MODE}` and `{"exit": STATUS}`.
+or `{"started": true}` with the listening sockets, then `{"mode": MODE}`, `{"handler": BOOL}` for a
+signal, `{"exit": STATUS}`, and `{"orphan": STATUS}` for each child that outlives the program.
 """
 
 import contextlib
@@ -77,6 +78,7 @@ def _serve(program: int, channel: socket.socket, wake: socket.socket) -> None:
     """Serve the checker until it hangs up or no process is left."""
     last_signal = signal.SIGKILL
     running = True
+    orphans: list[int] = []
     while True:
         if channel in select.select([channel, wake], [], [])[0]:
             if not (packet := channel.recv(MAX_PACKET)):
@@ -86,6 +88,7 @@ def _serve(program: int, channel: socket.socket, wake: socket.socket) -> None:
                 _send(channel, mode=_mode(request["stat"]))
             elif running:
                 last_signal = request["signal"]
+                _send(channel, handler=_has_handler(program, last_signal))
                 os.kill(program, last_signal)
             continue
         wake.recv(4096)
@@ -97,9 +100,15 @@ def _serve(program: int, channel: socket.socket, wake: socket.socket) -> None:
                     if last_signal == signal.SIGKILL:
                         return
                     # A wrapper such as `go run` dies without passing the signal on.
-                    _signal_children(last_signal)
+                    orphans = _signal_children(last_signal)
+                elif ended[0] in orphans:
+                    _send(channel, orphan=os.waitstatus_to_exitcode(ended[1]))
         except ChildProcessError:
             return
+
+
+def _has_handler(pid: int, number: int) -> bool:
+    return bool(stat_field(pid, 34) >> (number - 1) & 1)  # The mask of caught signals.
 
 
 def _mode(path: str) -> int | None:
@@ -117,11 +126,14 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def _signal_children(number: int) -> None:
+def _signal_children(number: int) -> list[int]:
+    children = []
     for status in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             if stat_field(int(status.name), 4) == os.getpid():
                 os.kill(int(status.name), number)
+                children.append(int(status.name))
+    return children
 
 
 def _send(channel: socket.socket, **message: object) -> None:

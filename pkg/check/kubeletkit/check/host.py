@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,12 +27,27 @@ _STANDARD = KubeletPaths("/var/lib/kubelet", cdi="/var/run/cdi")
 
 
 @dataclass(frozen=True)
+class Waits:
+    """The longer waits within a check, in seconds. `Settings.timeout` cuts them short."""
+
+    starting: float = 5.0
+    """For this long, a program that looks ready may still be starting."""
+    prompted: float = 10.0
+    """Slices that return this soon after a registration may have been prompted by it."""
+    slices: float = math.inf
+    """For deleted slices to return."""
+    taint: float = 10.0
+    """For an unhealthy device to be tainted."""
+
+
+@dataclass(frozen=True)
 class Settings:
     """What the user asked for. `timeout` is the seconds that each check may take."""
 
     command: Sequence[str]
     timeout: float = 20.0
     isolate: bool = True
+    waits: Waits = Waits()
 
     def __post_init__(self) -> None:
         if sys.platform != "linux":
@@ -57,6 +74,7 @@ class Host:
     ) -> None:
         self.settings = settings
         self.programs: list[Program] = []
+        self.began = time.time()
         self.changed = Signal()
         """Wakes `until`. Set it whenever something happens that a check could be waiting for."""
         self._env = dict(env or {})
@@ -122,11 +140,13 @@ class Host:
     async def kill_all(self) -> None:
         await asyncio.gather(*(program.kill() for program in self.programs))
 
-    def remove_sockets(self, directory: Path) -> None:
-        for folder, _, names in os.walk(directory):
-            for path in (Path(folder, name) for name in names):
-                if socket_id(path):
-                    path.unlink(missing_ok=True)
+    def remove_sockets(self, directory: Path) -> set[Path]:
+        """Returns those that it removed."""
+        files = (Path(folder, name) for folder, _, names in os.walk(directory) for name in names)
+        sockets = set(filter(socket_id, files))
+        for path in sockets:
+            path.unlink(missing_ok=True)
+        return sockets
 
     def outside(self, path: str | Path) -> Path:
         """Where the checker finds a path that the program has named."""
@@ -155,6 +175,10 @@ class Host:
                     await self.changed.wait()
                 return True
         return bool(condition())
+
+    async def pause(self, what: str, seconds: float) -> None:
+        """Allow time for something that cannot be seen. Raises Crash as `check_alive`."""
+        await self.until(lambda: False, what, seconds=seconds)
 
     def check_alive(self, when: str = "unasked") -> None:
         """Raise Crash, once, for each instance that has ended without being told to."""

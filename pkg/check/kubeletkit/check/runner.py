@@ -34,7 +34,14 @@ class Outcome(enum.StrEnum):
 
 
 class Failure(Exception):
-    """The program neglects the duty being checked. The text says what was seen."""
+    """The program neglects the duty being checked. The text says what was seen.
+
+    `fix` takes the place of the check's own, for a cause that needs another remedy.
+    """
+
+    def __init__(self, seen: object, *, fix: str = "") -> None:
+        super().__init__(seen)
+        self.fix = fix
 
 
 class Advice(Failure):
@@ -176,15 +183,15 @@ async def run_checks(
 async def _run(check: Check[F], fixture: F, timeout: float, *, explained: bool) -> Result:
     began = time.monotonic()
 
-    def result(outcome: Outcome, seen: object, *, neglected: bool = False) -> Result:
+    def result(outcome: Outcome, seen: object, *, fix: str = "") -> Result:
         return Result(
             check.id,
             check.title,
             outcome,
             time.monotonic() - began,
             str(seen or "")[:_MAX_TEXT],
-            check.consequence if neglected else "",
-            check.fix if neglected else "",
+            check.consequence if fix else "",
+            fix,
             fixture.last_lines() if outcome is Outcome.FAIL else (),
         )
 
@@ -196,7 +203,8 @@ async def _run(check: Check[F], fixture: F, timeout: float, *, explained: bool) 
         return result(Outcome.SKIP if explained else Outcome.FAIL, reason)
     except Failure as failure:
         fatal = isinstance(failure, Crash) or (check.required and not isinstance(failure, Advice))
-        return result(Outcome.FAIL if fatal else Outcome.WARN, failure, neglected=True)
+        outcome = Outcome.FAIL if fatal else Outcome.WARN
+        return result(outcome, failure, fix=failure.fix or check.fix)
 
 
 async def _run_body(timeout: float, check: Check[F], fixture: F) -> str | None:
@@ -217,7 +225,7 @@ async def _run_body(timeout: float, check: Check[F], fixture: F) -> str | None:
             try:
                 fixture.check_alive()
             except Crash as crash:
-                raise Crash(f"{failure}; {crash}") from None
+                raise Crash(f"{failure}; {crash}", fix=failure.fix) from None
         raise
     finally:
         _deadline.reset(running)

@@ -20,13 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", metavar="KIND", required=True)
     _add_kind(kinds.add_parser("device-plugin", help="play the kubelet to a device plugin"), 20)
     driver = kinds.add_parser("dra-driver", help="play the kubelet to a DRA driver")
-    # Kubernetes' own driver library waits 30 s before it replaces a deleted slice.
-    _add_kind(driver, 60)
+    # Kubernetes' own driver library takes up to 60 s to replace a deleted slice.
+    _add_kind(driver, 90)
     for flag, text in (
         ("--claim", "use these claims or templates, not one for any device"),
         ("--apply", "create these objects first, such as CRDs and DeviceClasses"),
     ):
         driver.add_argument(flag, metavar="FILE", type=Path, action="append", default=[], help=text)
+    driver.add_argument(
+        "--driver", metavar="NAME", help="of several, the one to check (default: the first)"
+    )
     driver.add_argument(
         "--feature-gates", metavar="A=true,B=false", default="", help="for the control plane"
     )
@@ -74,7 +77,9 @@ def _fixture(args: argparse.Namespace, settings: "Settings") -> AbstractAsyncCon
         from kubeletkit.check import dra
         from kubeletkit.internal.releases import parse_gates
 
-        inputs = dra.Inputs.load(args.claim, args.apply, parse_gates(args.feature_gates))
+        inputs = dra.Inputs.load(
+            args.claim, args.apply, parse_gates(args.feature_gates), args.driver
+        )
         return dra.open_fixture(
             settings, inputs, kubernetes=args.kubernetes, kubernetes_bin=args.kubernetes_bin
         )

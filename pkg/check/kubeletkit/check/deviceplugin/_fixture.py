@@ -11,11 +11,11 @@ import time
 from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field
 
-from kubeletkit.check._common import quote_some
+from kubeletkit.check._common import Stop, quote_some
 from kubeletkit.check._program import Program
 from kubeletkit.check.deviceplugin._kubelet import Attempt, Kubelet, Step
 from kubeletkit.check.host import Host, Settings
-from kubeletkit.check.runner import Blocked, Failure, Skip, answer, awaiting, time_left
+from kubeletkit.check.runner import Blocked, Crash, Failure, Skip, answer, awaiting, time_left
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
 
 # Nothing says how many resources a program has, so it is given this long to name another.
@@ -36,13 +36,12 @@ class Instance:
 
 
 @dataclass
-class Stop:
-    """What an instance had when it was sent SIGTERM, and how long it then took, if it ended."""
+class Stopping:
+    """What an instance had when it was sent SIGTERM, and its end, if it came."""
 
-    program: Program
     plugins: list[Attempt]
     cdi_names: list[str]
-    seconds: float | None = None
+    end: Stop | None = None
 
 
 class Fixture:
@@ -55,7 +54,7 @@ class Fixture:
         """How long the first instance took to register."""
         self.reaction = 0.0
         """How long the program took to notice a kubelet restart, if that has been tried."""
-        self.stop: Stop | None = None
+        self.stopping: Stopping | None = None
         self._first_mark: int | None = None
         self._mark = 0
         self._settled = False
@@ -193,8 +192,33 @@ class Fixture:
     async def await_instance(
         self, instance: Instance, what: str = "a new instance to register"
     ) -> None:
-        await self.host.until(self.is_registered, what)
+        await self.await_registered(what)
         instance.plugins = self.current()
+
+    async def await_registered(self, what: str) -> None:
+        """Wait for `is_registered`. A Failure includes the kubelet's side of the story."""
+        began = time.monotonic()
+        try:
+            if await self.host.until(self.is_registered, what, seconds=time_left()):
+                return
+        except Crash as crash:
+            raise self._with_refusal(crash) from None
+        waited = time.monotonic() - began
+        raise self._with_refusal(Failure(f"gave up after {waited:.0f} s of waiting for {what}"))
+
+    def _with_refusal(self, failure: Failure) -> Failure:
+        later = reversed(self.kubelet.attempts[self._mark :])
+        failed = [a for a in later if a.resource not in self.current() and a.step is not Step.DONE]
+        if not failed:
+            return failure
+        refusal = next((f"; the kubelet refused it: {a.refusal}" for a in failed if a.refusal), "")
+        if lost := next(filter(self.kubelet.took_socket_of, failed), None):
+            return type(failure)(
+                f"it registered {lost.path.name}, which the kubelet had removed when it "
+                f"started{refusal}; {failure}",
+                fix="before each Register call, listen again if your socket is gone",
+            )
+        return type(failure)(f"{failure}{refusal}")
 
     async def second_instance(self) -> Instance:
         """A running instance that started at least a second after the first had registered."""

@@ -16,7 +16,7 @@ from kubeletkit.check.host import Host
 from kubeletkit.check.runner import Failure, answer
 from kubeletkit.core import KubeletKitError
 from kubeletkit.deviceplugin.protocol import HEALTHY, PLUGIN_TYPE, VERSION, resource_name_problem
-from kubeletkit.internal.rpc import Context, channel, describe, serve
+from kubeletkit.internal.rpc import Context, channel, describe, serve, socket_id
 from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
@@ -83,6 +83,7 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         self.watcher_failure = ""
         self._refuse_first = False
         self._refused: set[str] = set()
+        self._removed: set[Path] = set()
         self._host = host
         self._running = contextlib.AsyncExitStack()
         self._tasks: Tasks | None = None
@@ -91,7 +92,7 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         """With `refuse_first`, each resource's first Register call fails."""
         self._refuse_first, self._refused = refuse_first, set()
         paths = self._host.paths
-        self._host.remove_sockets(paths.device_plugins)
+        self._removed = self._host.remove_sockets(paths.device_plugins)
         self._tasks = await self._running.enter_async_context(Tasks())
         add = functools.partial(api_pb2_grpc.add_RegistrationServicer_to_server, self)
         await self._running.enter_async_context(serve(paths.kubelet_socket, add, grace=0.05))
@@ -101,6 +102,10 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
     async def stop(self) -> None:
         self._tasks = None
         await self._running.aclose()
+
+    def took_socket_of(self, attempt: Attempt) -> bool:
+        """Whether it names a socket that this kubelet removed at its start, and is still gone."""
+        return attempt.path in self._removed and not socket_id(attempt.path)
 
     async def disconnect(self, attempt: Attempt) -> None:
         if attempt.stream:

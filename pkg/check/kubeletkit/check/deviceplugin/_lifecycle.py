@@ -3,9 +3,10 @@
 import asyncio
 import time
 
-from kubeletkit.check._common import quote_some, resolve_cdi
+from kubeletkit.check._common import differ_by_the_clock, quote_some, resolve_cdi, stop_once_started
+from kubeletkit.check._program import Program
 from kubeletkit.check.deviceplugin._allocation import cdi_devices, sample
-from kubeletkit.check.deviceplugin._fixture import Fixture, Stop, allocate
+from kubeletkit.check.deviceplugin._fixture import Fixture, Stopping, allocate
 from kubeletkit.check.runner import Advice, Blocked, Failure, Skip, advice, requirement
 from kubeletkit.internal.rpc import socket_id
 
@@ -24,7 +25,7 @@ async def kubelet_restart(fixture: Fixture) -> str:
     fixture.mark()
     await fixture.kubelet.start()
     began = time.monotonic()
-    await fixture.host.until(fixture.is_registered, "it to register with the restarted kubelet")
+    await fixture.await_registered("it to register with the restarted kubelet")
     fixture.reaction = time.monotonic() - began
     return f"after {fixture.reaction:.3f} s"
 
@@ -119,6 +120,12 @@ async def stable_ids(fixture: Fixture) -> None:
 async def fresh_socket(fixture: Fixture) -> None:
     if name := await _fixed_name(fixture):
         raise Failure(f"two instances both used {name}")
+    for resource, plugin in (await fixture.second_instance()).plugins.items():
+        one, other = fixture.instances[0].plugins[resource].path.name, plugin.path.name
+        if differ_by_the_clock(one, other, fixture.host.began):
+            raise Failure(
+                f"{one} and {other} differ only by the clock, so within one second a name repeats"
+            )
 
 
 @requirement(
@@ -133,7 +140,7 @@ async def before_kubelet(fixture: Fixture) -> None:
     instance = await fixture.start()
     # Nothing shows that it has looked for the kubelet, so allow what it needed the first time.
     head_start = min(fixture.start_up * 1.25 + 0.25, fixture.host.settings.timeout / 2)
-    await fixture.host.until(lambda: False, "the kubelet's late start", seconds=head_start)
+    await fixture.host.pause("the kubelet's late start", head_start)
     await fixture.kubelet.start()
     await fixture.await_instance(instance, "it to register with a kubelet that started after it")
 
@@ -180,12 +187,13 @@ async def overlap(fixture: Fixture) -> None:
     "stops",
     "stops cleanly on SIGTERM",
     then="waits out the grace period, 30 s by default, in every rollout, or reports an error",
-    fix="on SIGTERM, end the streams, stop the server and any children, and exit with 0",
+    fix="handle SIGTERM: end the streams, stop the server and any children, and exit with 0",
 )
 async def stops(fixture: Fixture) -> str:
-    stop = await _stop(fixture)
-    stop.program.check_clean_exit()
-    return f"after {stop.seconds:.2f} s"
+    end = (await _stop(fixture)).end
+    assert end
+    end.program.check_clean_exit()
+    return f"after {end.seconds:.2f} s"
 
 
 @advice(
@@ -222,17 +230,20 @@ async def _fixed_name(fixture: Fixture) -> str | None:
     return next((p.path.name for r, p in later.plugins.items() if p.path == first[r].path), None)
 
 
-async def _stop(fixture: Fixture) -> Stop:
-    """Stop the program with SIGTERM, once, for all the checks that look at what it leaves."""
-    if fixture.stop is None:
+async def _stop(fixture: Fixture) -> Stopping:
+    """Stop the program with SIGTERM, once for all the checks that look at what it leaves."""
+
+    async def start() -> Program:
         plugins = await fixture.serving()
         try:
             resolve_cdi(fixture.host, names := cdi_devices((await sample(fixture))[0]))
         except (Skip, Failure):
             names = []
-        fixture.stop, began = Stop(fixture.program, plugins, names), time.monotonic()
-        await fixture.program.stop()
-        fixture.stop.seconds = time.monotonic() - began
-    elif fixture.stop.seconds is None:
+        fixture.stopping = Stopping(plugins, names)
+        return fixture.program
+
+    end = fixture.stopping.end if fixture.stopping else await stop_once_started(fixture.host, start)
+    if not (fixture.stopping and end):
         raise Blocked("the program did not stop")
-    return fixture.stop
+    fixture.stopping.end = end
+    return fixture.stopping

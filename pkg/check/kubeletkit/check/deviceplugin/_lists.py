@@ -4,7 +4,7 @@ from collections import Counter
 
 import grpc
 
-from kubeletkit.check._common import quote_some
+from kubeletkit.check._common import check_numa_nodes, quote_some
 from kubeletkit.check.deviceplugin._fixture import Fixture, stub
 from kubeletkit.check.runner import Blocked, Failure, Skip, advice, answer, requirement
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY
@@ -102,14 +102,14 @@ async def health_values(fixture: Fixture) -> None:
     "topology",
     "names real NUMA nodes, or no topology",
     then="cannot align the device, and under a strict topology policy rejects its pods",
-    fix="leave the topology unset when the node is unknown, as when sysfs says -1",
+    fix="take the node from sysfs, and leave the topology unset where that says -1",
 )
 async def topology(fixture: Fixture) -> None:
     for resource, devices in await _devices(fixture):
         for device in devices:
-            nodes = [node.ID for node in device.topology.nodes]
-            if device.HasField("topology") and min(nodes, default=-1) < 0:
-                raise Failure(f"{resource}: {quote_some([device.ID])} is on the NUMA nodes {nodes}")
+            if device.HasField("topology"):
+                nodes = [node.ID for node in device.topology.nodes]
+                check_numa_nodes(f"{resource}: {quote_some([device.ID])}", nodes)
 
 
 @advice(

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kubeletkit.check.dra._inputs import Inputs, Sourced, class_names
+from kubeletkit.check.dra._pools import Pool
 from kubeletkit.check.host import NODE_NAME
 from kubeletkit.core import UsageError
 from kubeletkit.dra import rules
@@ -26,26 +27,6 @@ class Claim:
     name: str
     uid: str
     allocation: Json
-
-
-@dataclass(frozen=True)
-class Pool:
-    """The slices of a pool's newest generation."""
-
-    name: str
-    slices: list[Json]
-
-    @property
-    def counts(self) -> set[int]:
-        return {found["spec"]["pool"]["resourceSliceCount"] for found in self.slices}
-
-    @property
-    def complete(self) -> bool:
-        return self.counts == {len(self.slices)}
-
-    @property
-    def devices(self) -> list[str]:
-        return [d["name"] for found in self.slices for d in found["spec"].get("devices") or ()]
 
 
 class Api:
@@ -125,16 +106,27 @@ class Api:
                     return str(condition.get("message", ""))
         return None
 
-    async def create_allocated(self, spec: Json, allocation: Json) -> Claim:
+    async def create_allocated(
+        self, spec: Json, allocation: Json, statuses: Sequence[Json] = ()
+    ) -> Claim:
         """A new claim with an allocation that the scheduler has made before.
 
         Asking again for each claim would cost a second of the scheduler's back-off every time.
         """
         claim, pod = await self._create(spec, node=NODE_NAME)
         consumer = {"resource": "pods", "name": name(pod), "uid": uid(pod)}
-        status = {"allocation": allocation, "reservedFor": [consumer]}
+        status = {"allocation": allocation, "reservedFor": [consumer], "devices": list(statuses)}
         await self._client.patch(_claim_url(name(claim), "status"), {"status": status})
         return Claim(name(claim), uid(claim), allocation)
+
+    async def statuses(self, claim: Claim) -> list[Json]:
+        """Its `status.devices`, fresh from the API server."""
+        return (await self._client.get(_claim_url(claim.name)))["status"].get("devices") or []
+
+    async def try_statuses(self, claim: Claim, statuses: list[Json]) -> None:
+        """Raises ApiError if the API server would refuse this `status.devices`."""
+        body = {"status": {"devices": statuses}}
+        await self._client.patch(_claim_url(claim.name, "status"), body, dryRun="All")
 
     async def release(self, names: Iterable[str]) -> None:
         """Delete claims and their pods. One that the scheduler allocated goes a moment later."""

@@ -1,29 +1,32 @@
 """Brings the driver into the state that a check needs, whichever checks ran before.
 
-The states are `registration`, `connected`, `published`, `idle` and `working`, and each asks for
-those that it builds on. One that could not be reached is not tried again: later checks that need
-it are Blocked at once. The scheduler allocates each kind of claim once, and every claim that a
-check then asks for gets a copy of that allocation.
+The states are `registration`, `connected`, `published`, `started`, `idle` and `working`, and each
+asks for those that it builds on. One that could not be reached is not tried again: later checks
+that need it are Blocked at once. The scheduler allocates each kind of claim once, and every claim
+that a check then asks for gets a copy of that allocation.
 """
 
 import asyncio
 import contextlib
 import functools
+import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kubeletkit.check._common import quote_some
+from kubeletkit.check._common import Stop, quote_some
 from kubeletkit.check._program import Program
-from kubeletkit.check.dra._api import Api, Claim, Pool
+from kubeletkit.check.dra._api import Api, Claim
 from kubeletkit.check.dra._inputs import Inputs, Sourced
 from kubeletkit.check.dra._kubelet import Kubelet, Plugin
+from kubeletkit.check.dra._pools import Pool, is_tainted
+from kubeletkit.check.dra._writes import Writes
 from kubeletkit.check.host import Host, Settings
 from kubeletkit.check.runner import Blocked, Failure, Skip, awaiting, time_left
 from kubeletkit.cluster import ClusterOptions, local_cluster
-from kubeletkit.internal.kube import connect
+from kubeletkit.internal.kube import ApiError, connect
 from kubeletkit.internal.model import Json, name
 from kubeletkit.internal.rpc import socket_id
 from kubeletkit.internal.tasks import Tasks
@@ -34,16 +37,24 @@ _CLEAN_UP_SECONDS = 10.0
 _DIAL_SECONDS = 10.0
 # A driver may publish its pool before it has found the devices.
 _SETTLE_SECONDS = 3.0
+# What a driver is allowed for the rest of its start, once it has published.
+_LAST_STEPS_SECONDS = 0.3
 
 
 class Fixture:
-    def __init__(self, host: Host, api: Api, inputs: Inputs) -> None:
+    def __init__(self, host: Host, api: Api, writes: Writes, inputs: Inputs) -> None:
         self.host = host
         self.api = api
-        self.kubelet = Kubelet(host)
+        self.writes = writes
+        self.kubelet = Kubelet(host, inputs.driver)
         self.first_devices: set[str] = set()
+        self.late_return: str | Failure | None = None
+        """What came of deleting the slices in `kubelet-restart`, if that took long."""
+        self.stop: Stop | None = None
+        self._published: tuple[Program, float] | None = None
         self._inputs = inputs
         self._mark = 0
+        self._pool_count = 1
         self._deleted: set[str] = set()
         self._claims_made: list[Claim] = []
         self._requested: list[str] = []
@@ -63,7 +74,6 @@ class Fixture:
 
     @property
     def driver(self) -> str:
-        """The name that the program registered first."""
         return self.kubelet.plugins[0].name
 
     # Registration
@@ -78,7 +88,7 @@ class Fixture:
     async def registration(self) -> Plugin:
         """The first registration."""
         if not self.kubelet.plugins:
-            with self._stage("registration", "the program never registered"):
+            with self.stage("registration", "the program never registered"):
                 await self.start_first()
                 await self._await_registration()
         return self.kubelet.plugins[0]
@@ -88,7 +98,7 @@ class Fixture:
         await self.registration()
         if not self.kubelet.plugins[0].dra_versions:
             raise Blocked("it offers no version of the DRA service that a kubelet knows")
-        with self._stage("endpoint", "its endpoint could not be reached"):
+        with self.stage("endpoint", "its endpoint could not be reached"):
             plugin = self._current()
             if (
                 self.program.running
@@ -113,7 +123,13 @@ class Fixture:
         await self.kubelet.start()
 
     async def await_registered(self, what: str) -> Plugin:
-        await self.host.until(self._current, what)
+        self.kubelet.failure = ""
+        if not await self._wait(self._current, what):
+            cause = self.kubelet.failure
+            raise Failure(
+                f"gave up waiting for {what}"
+                + (f"; the plugin watcher could not use {cause}" if cause else "")
+            )
         return await self._reach(self._current() or self.kubelet.plugins[-1])
 
     # Slices
@@ -121,9 +137,15 @@ class Fixture:
     def pools(self) -> list[Pool]:
         return self.api.pools(self.driver, ignored=self._deleted)
 
-    def devices(self) -> set[str]:
-        """What the scheduler can allocate now, each as `pool/device`."""
-        return {f"{p.name}/{device}" for p in self.pools() if p.complete for device in p.devices}
+    def devices(self, *, local: bool = False) -> dict[str, Json]:
+        """What the scheduler sees now, by `pool/device`. `local` leaves out network pools."""
+        pools = (pool for pool in self.pools() if pool.complete and (pool.local or not local))
+        return {f"{pool.name}/{d['name']}": d for pool in pools for d in pool.devices}
+
+    def has_slices(self) -> bool:
+        """Whether its pools are all there. They may list fewer devices while claims hold some."""
+        devices = bool(self.devices() or not self.first_devices)
+        return devices and self._complete() and len(self.pools()) >= self._pool_count
 
     async def delete_slices(self) -> bool:
         """Returns whether there were any."""
@@ -134,18 +156,42 @@ class Fixture:
     async def published(self) -> list[Pool]:
         """The driver's pools, once all are complete."""
         await self.registration()
-        with self._stage("slices", "it has no complete pool of ResourceSlices"):
-            if self.first_devices and not self.devices():
-                # An earlier check has lost them.
-                await self.host.kill_all()
-                await self.connected()
-            if not await self._wait(
-                lambda: self.pools() and all(pool.complete for pool in self.pools()), "its slices"
-            ):
-                raise Failure(self._why_incomplete())
-            await self.host.until(self.devices, "its devices", seconds=_SETTLE_SECONDS)
-        self.first_devices = self.first_devices or self.devices()
+        with self.stage("slices", "it has no complete pool of ResourceSlices"):
+            if self.first_devices and not self.has_slices():
+                await self.start_afresh()  # An earlier check has lost them.
+            if not await self.host.until(self._complete, "its slices", seconds=time_left() / 3):
+                refusal = await self._refusal()  # Asked now, while there is time for it.
+                if not await self._wait(self._complete, "its slices"):
+                    raise Failure(refusal or self._why_incomplete())
+            if not self.first_devices:
+                local = functools.partial(self.devices, local=True)
+                await self.host.until(local, "its devices", seconds=_SETTLE_SECONDS)
+                self.first_devices, self._pool_count = set(self.devices()), len(self.pools())
+        self._published = self._published or (self.host.programs[0], time.monotonic())
         return self.pools()
+
+    async def start_afresh(self) -> float:
+        """Replace the program and its slices. Returns how long the new one took to publish."""
+        await self.host.kill_all()
+        await self.delete_slices()
+        await self.connected()
+        if "slices" not in self._broken or self.first_devices:
+            await self.host.until(self.has_slices, "its slices", seconds=time_left() / 2)
+        self._published = self.program, time.monotonic()
+        return time.monotonic() - self.program.started_at
+
+    async def started(self) -> Plugin:
+        """An instance that has finished starting, as far as can be seen.
+
+        Drivers register first and publish last, so it is one that was seen to publish.
+        """
+        await self.registration()
+        if not (self._published and self._published[0] is self.program and self.program.running):
+            await self.start_afresh()
+        assert self._published
+        left = self._published[1] + _LAST_STEPS_SECONDS - time.monotonic()
+        await self.host.pause("it to finish starting", left)
+        return await self.connected()
 
     # Claims
 
@@ -173,7 +219,8 @@ class Fixture:
         """Like `idle`, for a driver that has prepared a claim at least once."""
         plugin = await self.idle()
         if not self._works:
-            with self._stage("prepare", "it could not prepare a claim"):
+            await self.allocations()
+            with self.stage("prepare", "it could not prepare a claim"):
                 claim = await self.claim()
                 await plugin.prepare(claim, when=f"for {self.specs()[0].source}")
             self._works = True
@@ -186,16 +233,26 @@ class Fixture:
 
     async def claims(self, most: int, spec: int = 0) -> list[Claim]:
         """Up to `most` claims: two if the driver's devices suffice, and otherwise one."""
+        allocations = await self.allocations(spec)
+        return [await self.claim_with(each, spec=spec) for each in allocations[:most]]
+
+    async def allocations(self, spec: int = 0) -> list[Json]:
+        """What the scheduler made of this kind of claim, once or twice."""
         wanted = self.specs()[spec]
         if spec not in self._allocations:
-            with self._stage(f"allocation {spec}", f"{wanted.source} could not be allocated"):
+            if not (self._inputs.claims or self._untainted()):
+                raise Skip("all its devices are tainted; pass --claim with a toleration")
+            with self.stage(f"allocation {spec}", f"{wanted.source} could not be allocated"):
                 self._allocations[spec] = await self._allocate(wanted, twice=spec == 0)
-        made = [
-            await self.api.create_allocated(wanted.body, each)
-            for each in self._allocations[spec][:most]
-        ]
-        self._claims_made += made
-        return made
+        return self._allocations[spec]
+
+    async def claim_with(
+        self, allocation: Json, statuses: Sequence[Json] = (), spec: int = 0
+    ) -> Claim:
+        """Like `claim`, with an allocation of the caller's making."""
+        claim = await self.api.create_allocated(self.specs()[spec].body, allocation, statuses)
+        self._claims_made.append(claim)
+        return claim
 
     async def release_claims(self) -> None:
         await self.api.release([*self._requested, *(claim.name for claim in self._claims_made)])
@@ -206,7 +263,11 @@ class Fixture:
     async def _await_registration(self) -> None:
         kubelet, what = self.kubelet, "it to register"
         if not await self._wait(lambda: kubelet.plugins or kubelet.failure, what):
-            raise Failure("no socket appeared in plugins_registry")
+            raise Failure(
+                f"it registered {quote_some(kubelet.others)}, and not {kubelet.driver!r}"
+                if kubelet.others
+                else "no socket appeared in plugins_registry"
+            )
         # The watcher tries again, and the program may have another socket.
         if not await self.host.until(lambda: kubelet.plugins, what, seconds=self._dial_seconds):
             raise Failure(f"the plugin watcher could not use {kubelet.failure}")
@@ -219,7 +280,7 @@ class Fixture:
         first = await self._schedule(wanted)
         if isinstance(first, str):
             raise Blocked(f"the scheduler cannot allocate {wanted.source}: {first}")
-        spare = len(self.devices()) >= 2 * len(first["devices"].get("results", ()))
+        spare = self._untainted() >= 2 * len(first["devices"].get("results", ()))
         second = await self._schedule(wanted) if twice and spare else ""
         await self.api.release(self._requested)
         await self.host.until(
@@ -238,8 +299,7 @@ class Fixture:
         return allocation() or self.api.refusal(claim) or ""
 
     def _current(self) -> Plugin | None:
-        later = self.kubelet.plugins[self._mark :]
-        return next((plugin for plugin in reversed(later) if plugin.name == self.driver), None)
+        return next(reversed(self.kubelet.plugins[self._mark :]), None)
 
     async def _reach(self, plugin: Plugin) -> Plugin:
         if not plugin.path.is_relative_to(self.host.paths.root):
@@ -253,6 +313,21 @@ class Fixture:
             raise Failure(f"nothing speaks gRPC at the endpoint {plugin.endpoint!r}") from None
         return plugin
 
+    def _complete(self) -> bool:
+        return bool(self.pools()) and all(pool.complete for pool in self.pools())
+
+    def _untainted(self) -> int:
+        return sum(not is_tainted(device) for device in self.devices().values())
+
+    async def _refusal(self) -> str | None:
+        stored = [found["spec"] for found in self.api.slices()]
+        for spec in [sent for sent in self.writes.slices if sent not in stored][-3:]:
+            try:
+                await self.writes.replay(spec)
+            except ApiError as error:
+                return f"the API server refuses its slice: {error}"
+        return None
+
     def _why_incomplete(self) -> str:
         for pool in self.pools():
             if not pool.complete:
@@ -265,7 +340,8 @@ class Fixture:
         return f"no ResourceSlice of {self.driver!r} appeared"
 
     @contextlib.contextmanager
-    def _stage(self, stage: str, summary: str) -> Iterator[None]:
+    def stage(self, stage: str, summary: str) -> Iterator[None]:
+        """If the block fails, later ones of this `stage` are Blocked with `summary`."""
         if stage in self._broken:
             raise Blocked(self._broken[stage])
         self._broken[stage] = summary
@@ -314,7 +390,8 @@ async def fixture_on(
         for informer in api.informers:
             tasks.spawn(informer.run())
         await api.set_up(inputs)
-        fixture = Fixture(host, api, inputs)
+        writes = await stack.enter_async_context(Writes(client, host.changed.set))
+        fixture = Fixture(host, api, writes, inputs)
         stack.push_async_callback(fixture.kubelet.stop)
         yield fixture
         await fixture.release_claims()

@@ -5,7 +5,9 @@ import time
 from kubeletkit.check._common import quote_some
 from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.dra._kubelet import HealthStream
+from kubeletkit.check.dra._pools import is_tainted
 from kubeletkit.check.runner import Failure, Skip, advice, requirement, time_left
+from kubeletkit.proto.dra_health.v1 import api_pb2
 
 _DEFAULT_TIMEOUT = 30
 _OPEN_SECONDS = 2.0
@@ -22,7 +24,7 @@ async def health(fixture: Fixture) -> None:
 
     def missing() -> set[str]:
         entries = stream.latest.devices if stream.latest else ()
-        return fixture.devices() - {f"{e.device.pool_name}/{e.device.device_name}" for e in entries}
+        return fixture.devices(local=True).keys() - set(map(_key, entries))
 
     if not await fixture.host.until(lambda: not missing(), "a full report", seconds=2):
         raise Failure(f"its report lacks {quote_some(missing())}")
@@ -44,14 +46,43 @@ async def health_repeats(fixture: Fixture) -> None:
         raise Skip("it reports no devices")
     timeouts = (entry.health_check_timeout_seconds for entry in stream.latest.devices)
     lasts = min(seconds if seconds > 0 else _DEFAULT_TIMEOUT for seconds in timeouts)
-    count, left = stream.count, stream.received + lasts - time.monotonic()
-    if left > time_left():
+    # The stream has been watched while other checks ran, so there may be nothing to wait for.
+    left = stream.received + lasts - time.monotonic()
+    if stream.count == 1 and left > time_left():
         raise Skip(f"its reports last {lasts} s, which is too long for --timeout")
-    if not await fixture.host.until(lambda: stream.count > count, "another report", seconds=left):
+    repeated = await fixture.host.until(lambda: stream.count > 1, "another report", seconds=left)
+    if not repeated or max(stream.longest_gap, time.monotonic() - stream.received) > lasts:
         _check_open(stream)
-        raise Failure(f"its last report went stale after {lasts} s")
-    if (listed := len(stream.latest.devices)) < len(fixture.devices()):
-        raise Failure(f"a later report has only {listed} of {len(fixture.devices())} devices")
+        raise Failure(f"a report went stale after {lasts} s")
+    if (listed := len(stream.latest.devices)) < (offered := len(fixture.devices(local=True))):
+        raise Failure(f"a later report has only {listed} of {offered} devices")
+
+
+@advice(
+    "taints",
+    "taints or withdraws a device that it reports unhealthy",
+    then="only shows health in a pod's status, and the scheduler goes on handing the device out",
+    fix="give it a NoSchedule taint, or take it out of the slice where the server drops taints",
+)
+async def taints(fixture: Fixture) -> None:
+    stream = await _stream(fixture)
+
+    def unhealthy() -> set[str]:
+        entries = stream.latest.devices if stream.latest else ()
+        return {_key(entry) for entry in entries if entry.health == api_pb2.UNHEALTHY}
+
+    def on_offer() -> set[str]:
+        return unhealthy() & {key for key, d in fixture.devices().items() if not is_tainted(d)}
+
+    if not unhealthy():
+        raise Skip("it reports no unhealthy device")
+    seconds = min(fixture.host.settings.waits.taint, time_left())
+    if not await fixture.host.until(lambda: not on_offer(), "its taints", seconds=seconds):
+        raise Failure(f"{quote_some(on_offer())} is unhealthy, and can still be allocated")
+
+
+def _key(entry: api_pb2.DeviceHealth) -> str:
+    return f"{entry.device.pool_name}/{entry.device.device_name}"
 
 
 async def _stream(fixture: Fixture) -> HealthStream:

@@ -24,6 +24,8 @@ class Inputs:
     claims: Sequence[Sourced] = ()
     objects: Sequence[Sourced] = ()
     feature_gates: Mapping[str, bool] = field(default_factory=dict)
+    driver: str | None = None
+    """Which of the program's drivers to check. By default, the first to register."""
 
     @classmethod
     def load(
@@ -31,11 +33,12 @@ class Inputs:
         claim_files: Iterable[Path] = (),
         apply_files: Iterable[Path] = (),
         feature_gates: Mapping[str, bool] | None = None,
+        driver: str | None = None,
     ) -> Self:
         """Read the files, or raise UsageError."""
         claims = [claim for path in claim_files for claim in _claims(path)]
         objects = [Sourced(str(path), m.raw) for path in apply_files for m in _manifests(path)]
-        return cls(claims, objects, feature_gates or {})
+        return cls(claims, objects, feature_gates or {}, driver)
 
 
 def class_names(spec: Json) -> set[str]:

@@ -32,6 +32,7 @@ class HealthStream:
     latest: health_pb2.NodeWatchResourcesResponse | None = None
     first_received: float = 0.0
     received: float = 0.0
+    longest_gap: float = 0.0
     ended: str = ""
 
 
@@ -92,10 +93,15 @@ class Plugin:
 
 
 class Kubelet:
-    """`plugins` has every registration so far, and `failure` the last that could not be made."""
+    """`plugins` has every registration of `driver` so far, and `failure` the last that failed.
 
-    def __init__(self, host: Host) -> None:
+    With no `driver`, the first to register is it. `others` has the names of the rest.
+    """
+
+    def __init__(self, host: Host, driver: str | None) -> None:
+        self.driver = driver
         self.plugins: list[Plugin] = []
+        self.others: set[str] = set()
         self.failure = ""
         self._host = host
         self._running = contextlib.AsyncExitStack()
@@ -113,6 +119,10 @@ class Kubelet:
         pass
 
     async def register(self, name: str, endpoint: str, versions: Sequence[str]) -> None:
+        self.driver = name if self.driver is None else self.driver
+        if name != self.driver:
+            self.others.add(name)
+            return
         path = self._host.outside(endpoint)
         # An endpoint elsewhere could be anybody's socket. It is reported, and never dialled.
         target = path if path.is_relative_to(self._host.paths.root) else self._host.paths.root
@@ -142,7 +152,9 @@ class Kubelet:
                 if message is None:
                     seen.ended = "it sent something that is not a valid message"
                     break
-                seen.count, seen.latest, seen.received = seen.count + 1, message, time.monotonic()
+                now = time.monotonic()
+                seen.longest_gap = max(seen.longest_gap, now - (seen.received or now))
+                seen.count, seen.latest, seen.received = seen.count + 1, message, now
                 seen.first_received = seen.first_received or seen.received
                 self._host.changed.set()
         except grpc.aio.AioRpcError as error:

@@ -4,29 +4,14 @@ import shutil
 import time
 from pathlib import Path
 
-from kubeletkit.check._common import quote_some
+from kubeletkit.check._common import Stop, differ_by_the_clock, quote_some, stop_once_started
+from kubeletkit.check._program import Program
 from kubeletkit.check.dra._claims import cdi_files, check_same, edits
 from kubeletkit.check.dra._fixture import Fixture
-from kubeletkit.check.dra._slices import await_slices
-from kubeletkit.check.runner import Advice, Failure, Skip, advice, requirement
+from kubeletkit.check.dra._recovery import await_slices, roll_out
+from kubeletkit.check.runner import Advice, Blocked, Failure, Skip, advice, requirement
+from kubeletkit.internal.model import Json
 from kubeletkit.internal.rpc import socket_id
-
-
-@requirement(
-    "kubelet-restart",
-    "registers and publishes again after a kubelet restart",
-    then="deletes the node's slices when it starts, and asks every socket in plugins_registry anew",
-    fix="keep serving the Registration service, and create the slices that go missing",
-)
-async def kubelet_restart(fixture: Fixture) -> str:
-    await fixture.published()
-    await fixture.connected()
-    before = fixture.devices()
-    began = time.monotonic()
-    await fixture.restart_kubelet()
-    await fixture.await_registered("it to register with the restarted kubelet")
-    await await_slices(fixture, before)
-    return f"after {time.monotonic() - began:.2f} s"
 
 
 @requirement(
@@ -90,16 +75,54 @@ async def reboot(fixture: Fixture) -> None:
     fix="derive pool and device names from the node and the hardware",
 )
 async def stable_devices(fixture: Fixture) -> None:
+    await fixture.idle()
+    await fixture.start_afresh()
+
+    def lost() -> set[str]:
+        return fixture.first_devices - fixture.devices().keys()
+
+    # Its first slices may not have all the devices.
+    if not await fixture.host.until(lambda: not lost(), "its devices", seconds=2):
+        now = quote_some(fixture.devices().keys() - fixture.first_devices) or "fewer"
+        raise Failure(f"it had {quote_some(lost())}, and now has {now}")
+
+
+@requirement(
+    "taint-times",
+    "keeps the time of each taint over a rollout",
+    then="counts tolerationSeconds from timeAdded, so each rewrite puts an eviction off",
+    fix="when you update a slice, copy timeAdded from the stored taint that is the same",
+)
+async def taint_times(fixture: Fixture) -> None:
     await fixture.published()
-    if not (before := fixture.first_devices):
-        raise Skip("it publishes no devices")
-    await fixture.host.kill_all()
-    await fixture.delete_slices()
-    await fixture.connected()
-    await fixture.host.until(fixture.devices, "the new instance's slices")
-    # The first pool to be complete may not be the only one.
-    if not await fixture.host.until(lambda: fixture.devices() == before, "its devices", seconds=2):
-        raise Failure(f"it had {quote_some(before)}, and now has {quote_some(fixture.devices())}")
+    if not _taints(fixture.devices()):
+        raise Skip("it has no taints")
+    before = _taints(await roll_out(fixture, gap=1))  # The times are in whole seconds.
+    now = _taints(fixture.devices())
+    for taint in sorted(before.keys() & now.keys()):  # NoExecute comes first.
+        effect, device, key, _ = taint
+        if before[taint] != now[taint]:
+            raise (Failure if effect == "NoExecute" else Advice)(
+                f"the {effect} taint {key} of {device} moved from {before[taint]} to {now[taint]}"
+            )
+
+
+@requirement(
+    "rollout-restart",
+    "publishes again when a kubelet restart follows a rollout",
+    then="deletes slices that the new instance did not create, and the node has no devices",
+    fix="create missing slices whoever made them; with Kubernetes' Go helper, list devices in a "
+    "fixed order, and call PublishResources again every minute",
+)
+async def rollout_restart(fixture: Fixture) -> str:
+    if isinstance(fixture.late_return, Failure):
+        raise Blocked("its slices do not come back even without a rollout")
+    await roll_out(fixture)
+    before, began = set(fixture.devices()), time.monotonic()
+    await fixture.restart_kubelet()
+    await fixture.await_registered("it to register with the restarted kubelet")
+    await await_slices(fixture, before)
+    return f"after {time.monotonic() - began:.2f} s"
 
 
 @requirement(
@@ -109,8 +132,9 @@ async def stable_devices(fixture: Fixture) -> None:
     fix="share state on disk under a file lock; on exit remove only your own sockets, no slices",
 )
 async def overlap(fixture: Fixture) -> None:
-    old, claim = await fixture.working(), await fixture.claim()
-    first, before, first_program = await old.prepare(claim), fixture.devices(), fixture.program
+    await fixture.working()
+    old, claim = await fixture.started(), await fixture.claim()
+    first, before, first_program = await old.prepare(claim), set(fixture.devices()), fixture.program
     earlier = _registry(fixture)
     new = await fixture.start("a second instance to register beside the first")
     announced = [path for path, id_ in _registry(fixture).items() if id_ != earlier.get(path)]
@@ -127,6 +151,12 @@ async def overlap(fixture: Fixture) -> None:
         raise Failure("the second instance lost its registration socket when the first stopped")
     await await_slices(fixture, before)
     await new.unprepare(claim, when="after the first instance stopped")
+    if differ_by_the_clock(old.path.name, new.path.name, fixture.host.began):
+        raise Advice(
+            f"{old.path.name} and {new.path.name} differ only by the clock, so within one second "
+            "a name repeats",
+            fix="put the pod's UID into the names of your sockets",
+        )
 
 
 @requirement(
@@ -136,7 +166,8 @@ async def overlap(fixture: Fixture) -> None:
     fix="on exit leave CDI files and devices alone: pods outlive the driver",
 )
 async def keeps_claims(fixture: Fixture) -> None:
-    plugin, claim = await fixture.working(), await fixture.claim()
+    await fixture.working()
+    plugin, claim = await fixture.started(), await fixture.claim()
     answer = await plugin.prepare(claim)
     if not edits(fixture, answer):
         raise Skip("it returns no CDI names")
@@ -148,14 +179,12 @@ async def keeps_claims(fixture: Fixture) -> None:
     "stops",
     "stops cleanly on SIGTERM",
     then="waits out the grace period, 30 s by default, in every rollout, or reports an error",
-    fix="on SIGTERM, end the streams, stop the servers and any children, and exit with 0",
+    fix="handle SIGTERM: end the streams, stop the servers and any children, and exit with 0",
 )
 async def stops(fixture: Fixture) -> str:
-    await fixture.connected()
-    began = time.monotonic()
-    await fixture.program.stop()
-    fixture.program.check_clean_exit()
-    return f"after {time.monotonic() - began:.2f} s"
+    stop = await _stop(fixture)
+    stop.program.check_clean_exit()
+    return f"after {stop.seconds:.2f} s"
 
 
 @advice(
@@ -165,12 +194,30 @@ async def stops(fixture: Fixture) -> str:
     fix="remove your socket from plugins_registry on SIGTERM",
 )
 async def removes_socket(fixture: Fixture) -> None:
-    await fixture.registration()
-    await fixture.host.kill_all()
-    await fixture.connected()
-    await fixture.program.stop()
+    await _stop(fixture)
     if left := [path.name for path in _registry(fixture)]:
         raise Failure(f"it left {quote_some(left)}")
+
+
+async def _stop(fixture: Fixture) -> Stop:
+    """Stop the program with SIGTERM, once for all the checks that look at its end."""
+
+    async def start() -> Program:
+        await fixture.started()
+        return fixture.program
+
+    await fixture.registration()
+    with fixture.stage("stop", "the program did not stop"):
+        fixture.stop = fixture.stop or await stop_once_started(fixture.host, start)
+    return fixture.stop
+
+
+def _taints(devices: dict[str, Json]) -> dict[tuple[str, ...], str]:
+    return {
+        (taint["effect"], key, taint["key"], taint.get("value", "")): taint["timeAdded"]
+        for key, device in devices.items()
+        for taint in device.get("taints", ())
+    }
 
 
 def _registry(fixture: Fixture) -> dict[Path, object]:

@@ -1,5 +1,6 @@
 """How the driver introduces itself to the kubelet."""
 
+from kubeletkit.check._common import quote_some
 from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.runner import CallFailure, Failure, requirement
 from kubeletkit.core import KubeletKitError
@@ -25,7 +26,8 @@ async def registers(fixture: Fixture) -> str:
         seconds=_NOTICE_SECONDS,
     ):
         raise Failure(f"the plugin watcher undid the registration of {kubelet.failure}")
-    return f"as {plugin.name}"
+    others = f"; check {quote_some(kubelet.others)} with --driver" if kubelet.others else ""
+    return f"as {plugin.name}{others}"
 
 
 @requirement(

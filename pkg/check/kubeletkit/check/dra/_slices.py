@@ -1,13 +1,14 @@
 """The ResourceSlices in which the driver offers its devices."""
 
-import time
 from collections import Counter
 
-from kubeletkit.check._common import quote_some
+from kubeletkit.check._common import check_numa_nodes, quote_some
 from kubeletkit.check.dra._fixture import Fixture
 from kubeletkit.check.host import NODE_NAME
 from kubeletkit.check.runner import Failure, Skip, advice, requirement
 from kubeletkit.internal.model import name
+
+_NUMA = "resource.kubernetes.io/numaNode"
 
 
 @requirement(
@@ -30,7 +31,8 @@ async def slices(fixture: Fixture) -> str:
 )
 async def unique_devices(fixture: Fixture) -> None:
     for pool in await fixture.published():
-        if twice := [device for device, count in Counter(pool.devices).items() if count > 1]:
+        counts = Counter(device["name"] for device in pool.devices)
+        if twice := [device for device, count in counts.items() if count > 1]:
             raise Failure(f"the pool {pool.name} has {quote_some(twice)} more than once")
 
 
@@ -59,23 +61,19 @@ async def slices_owner(fixture: Fixture) -> None:
             raise Failure(f"{name(found)} is not owned by the Node")
 
 
-@requirement(
-    "slices-return",
-    "publishes its slices again when they are deleted",
-    then="deletes them after 30 s without a connection, and the devices are then gone for good",
-    fix="watch your slices, and create those that are missing",
+@advice(
+    "numa-nodes",
+    "names real NUMA nodes, or none",
+    then="gets no pods that match it with another driver's device, or badly placed ones",
+    fix=f"take {_NUMA} from sysfs, and leave it out where that says -1",
 )
-async def slices_return(fixture: Fixture) -> str:
+async def numa_nodes(fixture: Fixture) -> None:
     await fixture.published()
-    before = fixture.devices()
-    if not await fixture.delete_slices():
-        raise Skip("it has no slices for this node alone")
-    began = time.monotonic()
-    await await_slices(fixture, before)
-    return f"after {time.monotonic() - began:.2f} s"
-
-
-async def await_slices(fixture: Fixture, before: set[str]) -> None:
-    await fixture.host.until(
-        lambda: fixture.pools() and fixture.devices() >= before, "its slices to come back"
-    )
+    local = fixture.devices(local=True).items()
+    found = {key: d["attributes"][_NUMA] for key, d in local if _NUMA in d.get("attributes", ())}
+    if not found:
+        raise Skip(f"no device has the attribute {_NUMA}")
+    for key, value in found.items():
+        if "int" not in value and "ints" not in value:
+            raise Failure(f"the {_NUMA} of {key} is not an integer")
+        check_numa_nodes(key, value.get("ints") or [value["int"]])
