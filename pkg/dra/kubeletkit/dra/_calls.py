@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import copy
+import json
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -60,7 +60,7 @@ def claim_of(
         uid=uid(raw),
         devices=tuple(devices),
         state=state,
-        raw=copy.deepcopy(raw),
+        raw=json.loads(json.dumps(raw)),  # Several times as fast as `deepcopy`.
         node=node,
     )
 

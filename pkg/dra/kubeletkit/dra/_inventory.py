@@ -30,6 +30,8 @@ class Inventory(DeviceFeed[Mapping[str, Device]]):
 
     async def current(self) -> Mapping[str, Device]:
         """The devices by name. Just after the start, this waits for the hook's first list."""
+        if self.started.is_set():
+            return self.devices
         try:
             async with asyncio.timeout(_FIRST_LIST_SECONDS):
                 await self.started.wait()

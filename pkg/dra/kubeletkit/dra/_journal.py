@@ -159,7 +159,11 @@ class Journal:
         discard(self._checkpoint(uid).path)
 
     def uids(self) -> list[str]:
-        return [path.stem for path in self.directory.glob("*.json") if _UID.fullmatch(path.stem)]
+        try:
+            files = map(os.path.splitext, os.listdir(self.directory))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return []
+        return [stem for stem, suffix in files if suffix == ".json" and _UID.fullmatch(stem)]
 
     def entries(self) -> dict[str, Entry]:
         """The entries on disk now, by UID. A damaged one counts as it was last seen, if ever."""
@@ -203,5 +207,10 @@ class Journal:
         return _Seen(revision, entry, tuple(entry.holds(self._driver)) if entry else ())
 
     def _checkpoint(self, uid: str) -> Checkpoint:
-        check_uid(uid)
-        return Checkpoint(self.directory / f"{uid}.json", kind="PreparedClaim", version=1)
+        return _checkpoint(self.directory, uid)
+
+
+@functools.lru_cache(maxsize=64)  # One prepare asks four times, and paths are slow to build.
+def _checkpoint(directory: Path, uid: str) -> Checkpoint:
+    check_uid(uid)
+    return Checkpoint(directory / f"{uid}.json", kind="PreparedClaim", version=1)

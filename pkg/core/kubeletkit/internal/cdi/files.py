@@ -37,7 +37,8 @@ def write_spec(directory: Path, spec: Spec, identifier: str | None = None) -> Pa
     """Write `spec` at `spec_path` so that no runtime sees half of it, and return the path."""
     path = spec_path(directory, spec.kind, identifier)
     directory.mkdir(parents=True, exist_ok=True)
-    write_atomic(path, json.dumps(spec.to_json(), indent=2, ensure_ascii=False).encode())
+    # With `indent`, json would use its encoder in Python, in the way of every pod's start.
+    write_atomic(path, json.dumps(spec.to_json(), ensure_ascii=False).encode())
     return path
 
 
