@@ -13,7 +13,7 @@ from pathlib import Path
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
 from kubeletkit.internal.tasks.program import run_until_terminated
-from tools.qa.benchmarks import comeback, library, nodes, scale, startup
+from tools.qa.benchmarks import comeback, drivers, library, nodes, scale, startup
 from tools.qa.benchmarks.figure import Figure, table
 
 _GROUPS = {
@@ -25,6 +25,7 @@ _GROUPS = {
     "cluster_up": startup.cluster_up,
     "three_nodes": startup.three_nodes,
     "library": library.library,
+    "drivers": drivers.drivers,
     "commands": startup.commands,
     "scale": scale.scale,
 }
