@@ -33,6 +33,7 @@ FACTS: Mapping[str, Release] = {
     "CountersInOwnSlices": (1, 35),
     "DRAHealthStream": (1, 34),
     "DRAShareID": (1, 35),
+    "DRATolerationsInAllocation": (1, 35),  # Before, a tolerated NoExecute taint evicts too.
     "DRAv1": (1, 34),
     "GateDependencies": (1, 35),
     "GetHidesFinishedPods": (1, 36),  # In the pod resources API.
