@@ -384,8 +384,10 @@ async def test_capacity(case):
 
     await ask("too-much", memory="61Gi")
     await drivers.is_refused("too-much")
-    await together(ask("default"), ask("rounded", memory="41Gi", percent="26"))
-    await together(gets("default", "10Gi", 25), gets("rounded", "50Gi", 50))
+    await ask("default")
+    await gets("default", "10Gi", 25)
+    await ask("rounded", memory="41Gi", percent="26")
+    await gets("rounded", "50Gi", 50)
 
     await ask("late", memory="30Gi", percent="10")
     await drivers.is_refused("late")
@@ -399,10 +401,11 @@ async def test_partitions(case):
     await together(*(drivers.user(name, drivers.request("half")) for name in ("left", "right")))
     await together(case.ready("left"), case.ready("right"))
 
-    await together(*(drivers.user(name, drivers.request("whole")) for name in "ab"))
+    await drivers.user("a", drivers.request("whole"))
     await drivers.is_refused("a")
     await case.delete("left", "right")
-    await together(case.ready("a"), case.ready("b"))
+    await case.ready("a")
+    await case.ready(await drivers.user("b", drivers.request("whole")))
 
     with case.step("one share is enough to keep the halves away"):
         await case.delete("b")
