@@ -71,7 +71,8 @@ class Edits:
                     )
         devices = {device: edits[device] for device in claim.devices if edits.get(device)}
         common = edits.get(claim, _NONE)
-        return cls(claim, devices, common, read_statuses(claim, statuses), names)
+        elsewhere = {device: names[device] for device in claim.devices if device in names}
+        return cls(claim, devices, common, read_statuses(claim, statuses), elsewhere)
 
     def plus(self, more: Mapping[AllocatedDevice, ContainerEdits]) -> Self:
         added = {device: self.devices.get(device, _NONE) + edits for device, edits in more.items()}
