@@ -142,5 +142,5 @@ async def test_a_host_port_that_stays_closed_is_reported(events, monkeypatch):
     monkeypatch.setattr("kubeletkit.cluster._supervisor.host_ports.find_nft", lambda: None)
     await HostPorts(networked(), {}).observe(pod("a") | pod("b", hostIP="::1"))
     first, second = (event["message"] for event in events)
-    assert "install nftables" in first
+    assert "install nftables), and change or recreate the pod" in first
     assert "no hostIP, or with 192.0.2.1" in second

@@ -71,7 +71,7 @@ class HostPorts:
     async def _apply(self, node: Node, pods: list[Pod]) -> str | None:
         """Returns what went wrong."""
         if not (nft := find_nft()):
-            return f"it needs nft; {INSTALL_NFT}"
+            return f"it needs nft; {INSTALL_NFT}, and change or recreate the pod"
         script = rules(node.address, pods)
         run = functools.partial(
             subprocess.run, [nft, "-f", "-"], input=script, capture_output=True, text=True
