@@ -22,7 +22,7 @@ from .registry import PASSWORD, REFUSAL, USERNAME, docker_config, local_registry
 
 
 def saying(word, **options):
-    return tiny_image({"/word": word}, Cmd=["sh", "-c", "cat /word; exec sleep 3600"], **options)
+    return tiny_image({"/word": word}, Cmd=["sh", "-c", "cat /word; echo; exec sleep 3600"], **options)
 
 
 class Pods:
@@ -49,7 +49,7 @@ class Pods:
     async def word(self, name):
         wait = "--for=condition=Ready", f"--timeout={PATIENCE}s"
         kubectl(self.cluster, "wait", f"pod/{name}", *wait)
-        return await until(lambda: kubectl(self.cluster, "logs", name))
+        return await until(lambda: kubectl(self.cluster, "logs", name).strip())
 
     async def waiting(self, name, *reasons):
         def message():

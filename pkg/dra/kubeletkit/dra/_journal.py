@@ -77,7 +77,7 @@ class Entry:
                     model.namespace(self.claim),
                     model.name(self.claim),
                     model.uid(self.claim),
-                    shared=bool(result.get("shareID") or known.get("shared")),
+                    shared=bool(result.get("shareID")),  # A server may not keep `Device.shared`.
                     consumes=counts(known.get("consumes", {})),
                 )
 
