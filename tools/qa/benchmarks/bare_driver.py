@@ -1,10 +1,12 @@
 """The same prepare with nothing around it: one GET of the claim, and three durable writes.
 
-The arguments are the socket, a folder for the files, and the API server's URL.
+The arguments are the socket, a folder for the files, and a kubeconfig in JSON.
 """
 
 import asyncio
+import base64
 import json
+import ssl
 import sys
 from pathlib import Path
 
@@ -58,8 +60,19 @@ class Bare(api_pb2_grpc.DRAPluginServicer):
         return api_pb2.NodeUnprepareResourcesResponse()
 
 
-async def serve(socket: str, folder: str, api: str) -> None:
-    async with aiohttp.ClientSession(api) as session:
+def _session(kubeconfig: Path, folder: Path) -> aiohttp.ClientSession:
+    config = json.loads(kubeconfig.read_bytes())
+    cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
+    if not user:
+        return aiohttp.ClientSession(cluster["server"])
+    authority = base64.b64decode(cluster["certificate-authority-data"]).decode()
+    (pem := folder / "client.pem").write_bytes(b"".join(map(base64.b64decode, user.values())))
+    (tls := ssl.create_default_context(cadata=authority)).load_cert_chain(pem)
+    return aiohttp.ClientSession(cluster["server"], connector=aiohttp.TCPConnector(ssl=tls))
+
+
+async def serve(socket: str, folder: str, kubeconfig: str) -> None:
+    async with _session(Path(kubeconfig), Path(folder)) as session:
         server = grpc.aio.server()
         api_pb2_grpc.add_DRAPluginServicer_to_server(Bare(session, Path(folder)), server)
         server.add_insecure_port(f"unix:{socket}")
