@@ -116,6 +116,7 @@ async def test_a_version_in_conda_forge_is_not_downloaded(serve):
         ("kubectl", replying(body=b"other"), "its checksum is d9298a.* and the published one"),
         ("kubectl.sha256", replying(text="<html>"), "holds no checksum"),
         ("kubectl", cut_short, "was interrupted"),
+        ("kubectl.sha256", replying(status=404), "404 Not Found"),
         ("kubectl", replying(status=503), "503 Service Unavailable"),
     ],
 )
@@ -154,6 +155,13 @@ async def test_an_unpublished_patch_lists_known_versions_and_not_the_password(se
         with pytest.raises(UsageError, match="'1.37.99' .*not found.*1.37.3") as raised:
             await find("1.37.99")
     assert "secret" not in str(raised.value)
+
+
+async def test_a_password_that_spoils_the_address_is_not_shown(serve, monkeypatch, capsys):
+    monkeypatch.setenv("KUBELETKIT_KUBERNETES_MIRROR", "http://localhost:sec/ret@127.0.0.1/k8s")
+    with pytest.raises(ClusterError, match="not a valid address") as raised:
+        await find()
+    assert "sec/ret" not in f"{raised.value} {capsys.readouterr()}"
 
 
 async def test_a_proxy_is_honoured(serve, monkeypatch, tmp_path):

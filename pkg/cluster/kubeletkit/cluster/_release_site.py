@@ -14,7 +14,7 @@ from rich.progress import DownloadColumn, Progress
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.core import UsageError
 from kubeletkit.internal.linux.trees import remove_tree
-from kubeletkit.internal.releases import unknown_version
+from kubeletkit.internal.releases import VERSIONS, unknown_version
 
 MIRROR = "KUBELETKIT_KUBERNETES_MIRROR"
 
@@ -54,7 +54,7 @@ def _site() -> tuple[str, str]:
     site = (os.environ.get(MIRROR) or _SITE).rstrip("/")
     if not re.match(r"https?://[^/]", site):
         raise UsageError(f"{MIRROR} must be an http or https address, such as {_SITE}")
-    return site, re.sub(r"//[^/]*@", "//", site)
+    return site, re.sub(r"//.*@", "//", site)
 
 
 def _progress() -> Progress:
@@ -88,7 +88,7 @@ async def _fetch(session: aiohttp.ClientSession, url: str, path: Path, progress:
 
 def _explained(error: Exception, version: str, url: str) -> Exception:
     if isinstance(error, aiohttp.ClientResponseError):
-        if error.status == 404:
+        if error.status == 404 and version not in VERSIONS:
             return unknown_version(version, f"{url} was not found")
         cause = f"the answer was {error.status} {error.message}"
     elif isinstance(error, aiohttp.ClientPayloadError):
