@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kubeletkit.cluster import Cluster, ClusterOptions
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._gates import check, complete, for_kubernetes
 from kubeletkit.core import UsageError
@@ -85,6 +86,21 @@ def test_a_gate_that_cannot_be_honoured_is_refused(chosen, minor, node, cause):
         check(chosen, (1, minor), node)
 
 
+async def test_a_locked_gate_is_not_blamed_on_the_builtin_node(short_tmp):
+    gates = {"InPlacePodVerticalScaling": False}
+    with pytest.raises(UsageError, match="locked to true"):
+        await Cluster.up(short_tmp, ClusterOptions(kubernetes="1.36", feature_gates=gates))
+    with pytest.raises(UsageError, match="locked to true"):
+        await Cluster(make_setup(short_tmp, version="1.36.2")).set_feature_gates(gates)
+
+
+def test_a_deprecated_gate_can_be_switched_off_until_it_is_locked():
+    gates = {"DisableCPUQuotaWithExclusiveCPUs": False}
+    check(gates, (1, 36), "kubelet")
+    with pytest.raises(UsageError, match="locked to true"):
+        check(gates, (1, 37), "kubelet")
+
+
 @given(
     st.dictionaries(st.sampled_from(sorted(GATES)), st.booleans(), max_size=3),
     st.sampled_from([(1, 35), (1, 36), (1, 37)]),
@@ -107,6 +123,11 @@ def test_the_real_kubelets_own_gates_are_completed_too():
     files = planned("1.36.2", node="kubelet", config=config)["node"].files
     (text,) = files.values()
     assert json.loads(text)["featureGates"]["ResourceHealthStatusMessage"] is False
+
+
+@pytest.mark.parametrize(("on", "apis"), [(True, ["api/alpha", "api/beta"]), (False, [])])
+def test_a_whole_stage_of_gates_brings_that_stages_apis(on, apis):
+    assert served(planned("1.36.2", {"AllAlpha": on, "AllBeta": on}, node="kubelet")) == apis
 
 
 def test_dra_is_switched_on_where_it_is_beta():

@@ -172,7 +172,9 @@ GATES: Mapping[str, Gate] = {
     "TranslateStreamCloseWebsocketRequests": Gate({29: ALPHA, 30: BETA}),
     # The rest of the node
     "ContainerRestartRules": Gate({34: ALPHA, 35: BETA}),
-    "DisableCPUQuotaWithExclusiveCPUs": Gate({33: BETA, 36: LOCKED}, _NODE, backported=True),
+    "DisableCPUQuotaWithExclusiveCPUs": Gate(
+        {33: BETA, 36: DEPRECATED, 37: LOCKED}, _NODE, backported=True
+    ),
     "KubeletInUserNamespace": Gate({22: ALPHA, 37: BETA}),
     "MemoryQoS": Gate({22: ALPHA, 37: BETA}, _NODE, fixed=False),
     "NodeDeclaredFeatures": Gate({35: ALPHA, 36: BETA, 37: LOCKED}, _NODE),
@@ -204,6 +206,9 @@ _APIS: Mapping[str, tuple[str, Mapping[int, str]]] = {
     "DRAResourcePoolStatus": (_RESOURCE, {36: "v1alpha3"}),
     "GenericWorkload": _KINDS["Workload"],
 }
+
+# These switch on gates that no row here lists, so they need every API of their stage.
+_WHOLE_STAGES = {"AllAlpha": "api/alpha", "AllBeta": "api/beta"}
 
 _CONTROLLERS = {
     "DRADeviceTaints": {33: "device-taint-eviction-controller"},
@@ -334,6 +339,7 @@ def apis(gates: Gates, release: Release) -> list[str]:
             for group, versions in (_APIS[name] for name in _on(_APIS, release, gates))
             for version in (_in_force(versions, release) or "").split()
         }
+        | {api for name, api in _WHOLE_STAGES.items() if gates.get(name)}
     )
 
 

@@ -181,8 +181,8 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
-        prepare.check_nodes(options, setup.cgroups)
         await prepare.check_gates(dataclasses.replace(setup, options=options))
+        prepare.check_nodes(options, setup.cgroups)
         await self._ask(do="start", options=to_json(options))
 
     async def load(self, archive: Path | str, name: str | None = None) -> list[str]:

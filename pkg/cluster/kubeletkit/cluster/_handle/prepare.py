@@ -25,11 +25,11 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     folder.check_path(options.nodes)
     _user_environment.check()
     cgroups = _cgroups.choose() if options.node else {}
-    check_nodes(options, cgroups)
-    ports = [*PORTS, *(numbered("node", number) for number in range(2, options.nodes + 1))]
     version = options.kubernetes or programs.KUBERNETES
     if not options.kubernetes_bin:  # Sooner than after a download.
         _gates.check(options.feature_gates, releases.parse_release(version), options.node)
+    check_nodes(options, cgroups)
+    ports = [*PORTS, *(numbered("node", number) for number in range(2, options.nodes + 1))]
     found = await programs.find_programs(options)
     if options.kubernetes_bin:
         version = await programs.kubernetes_version(found["kube-apiserver"])
