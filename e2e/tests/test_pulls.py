@@ -22,7 +22,9 @@ from .registry import PASSWORD, REFUSAL, USERNAME, docker_config, local_registry
 
 
 def saying(word, **options):
-    return tiny_image({"/word": word}, Cmd=["sh", "-c", "cat /word; echo; exec sleep 3600"], **options)
+    return tiny_image(
+        {"/word": word}, Cmd=["sh", "-c", "cat /word; echo; exec sleep 3600"], **options
+    )
 
 
 class Pods:
