@@ -1,5 +1,7 @@
 """Groups of files as one device, and the files that a USB device brings."""
 
+from pathlib import Path
+
 import pytest
 
 from kubeletkit.core import KubeletKitError, UsageError
@@ -109,3 +111,28 @@ def test_a_file_describes_groups(tmp_path):
 def test_a_wrong_group_or_kind_of_file_is_named(tmp_path, entry, words):
     with pytest.raises(UsageError, match=words):
         load(tmp_path, entry)
+
+
+def test_a_file_of_a_group_is_not_also_offered_outside_it(machine):
+    machine.plug("stick", "1-2", 5)
+    bring(machine, "1-2", "1-2:1.0/video4linux/video1", "video1")
+    write(dev := machine.root / "dev", video0="", video2="")
+    usb = (UsbMatch("1a6e", files=("video",)),)
+    resource = HostResource(WIDGET, (f"{dev}/video*",), usb, groups=cameras(dev).groups)
+
+    def offered():
+        return [Path(unit.name).name for unit in scan(resource, machine.root)]
+
+    assert offered() == ["video2"]  # The groups may be complete later, when a pod has the file.
+    write(dev, control="")
+    assert offered() == ["video2", "group:cam0", "group:cam1"]
+
+
+@BOTH_WAYS
+async def test_a_file_that_two_members_match_is_at_both_places(machine, serving, files, cdi):
+    write(dev := machine.root / "dev", control1="c", pcm1="p")
+    members = (Member(f"{dev}/*1", "/dev/snd/"), Member(f"{dev}/control1", "/dev/snd/control0"))
+    async with serving(HostResource(WIDGET, groups=(Group("card", members),)), 1, cdi):
+        expected = {"snd/control0": "c", "snd/control1": "c", "snd/pcm1": "p"}
+        assert labels(await files(first := pod())) == expected
+        assert labels(await files(first)) == expected

@@ -85,10 +85,13 @@ def scan(resource: HostResource, root: Path = Path("/")) -> list[Unit]:
             parts = [by_file.pop(os.path.realpath(path), None) for path in paths]
             if all(parts):
                 by_file[paths[0]] = _joined(f"usb:{folder.name}", list(filter(None, parts)))
-    units = [*by_file.values(), *filter(None, (_group(each, root) for each in resource.groups))]
-    if resource.together and units:
+    groups = list(filter(None, (_group(each, root) for each in resource.groups)))
+    if resource.together and (units := [*by_file.values(), *groups]):
         return [replace(_joined(TOGETHER, units), sysfs=None)]
-    return units
+    # Even a group that is not on offer keeps its files, since it may be complete at the next scan.
+    patterns = (member.path for group in resource.groups for member in group.members)
+    kept = {os.path.realpath(path) for pattern in patterns for path in _matches(pattern)}
+    return [u for u in by_file.values() if kept.isdisjoint(f.real_path for f in u.files)] + groups
 
 
 def places(units: Iterable[Unit]) -> dict[str, tuple[str, File]]:
@@ -150,21 +153,23 @@ def _joined(name: str, parts: Sequence[Unit]) -> Unit:
 
 
 def _group(group: Group, root: Path) -> Unit | None:
-    names: defaultdict[str, dict[str, str]] = defaultdict(dict)  # Paths inside, by those outside.
+    # By real path, each path on the host with its place in a container.
+    pairs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
     for member in sorted(group.members, key=lambda member: member.optional):
         paths = [p for p in _matches(member.path) if os.path.exists(p) and not os.path.isdir(p)]
         if not (paths or member.optional):
             return None
         for path in paths:
-            names[os.path.realpath(path)].setdefault(path, member.inside(path))
+            pairs[os.path.realpath(path)].append((path, member.inside(path)))
     parts = []
-    for real, inside in names.items():
-        if not (part := _unit(real, inside, {}, root)):
+    for real, found in pairs.items():
+        if not (part := _unit(real, dict(found), {}, root)):
             return None
         # Groups may share a control file, so each has that file under a mark of its own.
         (file,) = part.files
         marks = (f"{file.marks[0]} of the group {group.name}", *file.marks[1:])
-        file = replace(file, marks=marks, container_paths=tuple(inside.values()))
+        outside, inside = zip(*dict.fromkeys(found), strict=True)
+        file = replace(file, marks=marks, paths=outside, container_paths=inside)
         parts.append(replace(part, files=(file,)))
     return _joined(f"group:{group.name}", _with_keys(parts))
 
