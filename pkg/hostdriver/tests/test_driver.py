@@ -43,10 +43,13 @@ def scan(root, resource=STICKS):
 
 
 @contextlib.asynccontextmanager
-async def prepared(root, resource, names):
+async def prepared(root, resource, names, *, requests="rr", boot=None):
     """Yields a function that tells what a container would get if it started now."""
     driver, api = HostDriver(resource, root / "cdi", root), MemoryApi()
-    results = [{"driver": driver.name, "pool": "n", "device": n, "request": "r"} for n in names]
+    results = [
+        {"driver": driver.name, "pool": "n", "device": name, "request": request}
+        for name, request in zip(names, requests, strict=False)
+    ]
     api.put(
         {
             "metadata": {"namespace": "default", "name": "c", "uid": "u"},
@@ -54,7 +57,7 @@ async def prepared(root, resource, names):
         }
     )
     paths = KubeletPaths(root / "kubelet", cdi=root / "cdi")
-    async with Embedded(driver, paths, api, "n").alone() as running:
+    async with Embedded(driver, paths, api, "n", boot=boot).alone() as running:
         cdi = [n for _, each in await running.preparer.prepare("default", "c", "u") for n in each]
 
         def files():
@@ -128,6 +131,29 @@ async def test_groups_are_devices_but_one_request_cannot_have_two_at_one_path(sh
     shutil.rmtree(short_tmp / "kubelet")
     async with prepared(short_tmp, resource, [b.name]) as files:
         assert files() == {"camera": "B"}
+
+
+async def test_two_requests_with_files_at_one_path_are_warned_of(short_tmp, caplog):
+    write(short_tmp / "dev", a="A", b="B")
+    groups = tuple(Group(n, (Member(f"{short_tmp}/dev/{n}", "/dev/camera"),)) for n in "ab")
+    resource = HostResource("example.com/camera", groups=groups)
+    names = [device.name for device in scan(short_tmp, resource)]
+    async with prepared(short_tmp, resource, names, requests="xy"):
+        assert "would both be /dev/camera" in caplog.text
+
+
+async def test_a_held_group_is_not_offered_anew_when_its_first_file_changes(short_tmp):
+    write(dev := short_tmp / "dev", video1="ours", mic="mic")
+    group = Group("front", (Member(f"{dev}/video*"), Member(f"{dev}/mic")))
+    resource = HostResource("example.com/camera", groups=(group,))
+    (held,) = scan(short_tmp, resource)
+    async with prepared(short_tmp, resource, [held.name]) as files:
+        assert files() == {"video1": "ours", "mic": "mic"}
+    (dev / "video1").unlink()
+    write(dev, video2="other")
+    assert [device.name for device in scan(short_tmp, resource)] == [held.name]
+    async with prepared(short_tmp, resource, [held.name], boot="next") as files:
+        assert files() is None
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,10 @@
 An allocation holds only a device's name, so the name is made of what the hardware is and where it
 is attached, never of a path that the kernel hands on. A prepared claim gets a CDI name, and the
 driver keeps that name's definition true to each scan. A container that restarts therefore gets its
-own hardware at its present paths, or does not start, and nothing needs to be remembered.
+own hardware at its present paths, or does not start.
+
+A group keeps its name whatever its files are, or a second claim could get those that a running
+container still has. Only its CDI name stands for the hardware.
 """
 
 import asyncio
@@ -14,7 +17,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from kubeletkit.core import UsageError
+from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.deviceplugin.host import HostResource
 from kubeletkit.deviceplugin.host.cdi import KIND, CdiFile
 from kubeletkit.deviceplugin.host.scan import TOGETHER, Unit, places, scan
@@ -65,7 +68,14 @@ class HostDriver(Driver[None]):
             requests[device.request].append(device.data)
         for units in requests.values():
             places(units)
-        return {device: f"{KIND}={self._name(device.data)}" for device in claim.devices}
+        try:
+            places(device.data for device in claim.devices)
+        except KubeletKitError as error:
+            text = "%s/%s: a container that names the whole claim lacks a file, since %s"
+            _log.warning(text, claim.namespace, claim.name, error)
+        # After a reboot, a group may have other hardware than the claim was given.
+        names = claim.state.setdefault("cdi", [self._cdi_name(d.data) for d in claim.devices])
+        return {d: f"{KIND}={name}" for d, name in zip(claim.devices, names, strict=True)}
 
     def scan(self) -> list[Device]:
         """What it would offer now."""
@@ -73,7 +83,7 @@ class HostDriver(Driver[None]):
 
     def _rescan(self) -> list[Unit]:
         units = scan(self._resource, self._root)
-        self._cdi.define({self._name(unit): unit.files for unit in units})
+        self._cdi.define({self._cdi_name(unit): unit.files for unit in units})
         return units
 
     def _devices(self, units: Sequence[Unit]) -> list[Device]:
@@ -87,11 +97,18 @@ class HostDriver(Driver[None]):
         return found
 
     def _name(self, unit: Unit) -> str:
+        if unit.name.startswith("group:"):
+            return self._named(unit.name.removeprefix("group:"), (unit.name,))
+        return self._cdi_name(unit)
+
+    def _cdi_name(self, unit: Unit) -> str:
         # With the place always in it, a name does not change when an identical twin is plugged in.
         file = unit.files[0]
         marks = (TOGETHER,) if unit.name == TOGETHER else file.marks[: max(2, len(file.key))]
+        return self._named(marks[0].removeprefix("/dev/"), marks)
+
+    def _named(self, label: str, marks: Sequence[str]) -> str:
         digest = hashlib.sha256("\0".join((self.name, *marks)).encode()).hexdigest()[:10]
-        label = unit.name[6:] if unit.name.startswith("group:") else marks[0].removeprefix("/dev/")
         return f"{_label(label[:40]) or 'device'}-{digest}"
 
 
