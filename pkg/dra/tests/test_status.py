@@ -15,6 +15,7 @@ from kubeletkit.dra import (
     DeviceStatus,
     Driver,
     NetworkData,
+    _status,
     serve,
 )
 from kubeletkit.dra.embedded import Embedded, MemoryApi, published
@@ -54,6 +55,27 @@ async def test_a_status_is_shown_updated_and_removed_beside_another_drivers(node
         await call.unprepare()
         assert driver.claims[-1].devices[0].status.conditions == DOWN.conditions
         await until(lambda: node.api.statuses() == {"x": theirs})
+
+
+async def test_conditions_past_the_limit_do_not_hold_up_the_others(node, caplog):
+    node.api.claim()
+    async with node.calling(driver := Nics()) as call:
+        await call.prepare()
+        driver.set_status("w0", DeviceStatus(conditions=[Condition(f"C{n}") for n in range(8)]))
+        driver.set_status("w0", DOWN)
+        await until(lambda: ready(node) == "False")
+        shown = [each["type"] for each in node.api.statuses()["w0"]["conditions"]]
+        assert shown == ["Ready", *(f"C{n}" for n in range(7))]
+    assert "leaves out C7" in caplog.text
+
+
+def test_the_binding_conditions_always_have_room():
+    result = {"driver": DRIVER, **REMOTE}
+    claim = {"status": {"allocation": {"devices": {"results": [result]}}}}
+    types = [*"abcdefgh", _status.ATTACHED, _status.ATTACH_FAILED]
+    update = {"conditions": [{"type": each, "status": "True"} for each in types]}
+    (entry,) = _status.entries(claim, {_status.key_of(result): update}, (), "now")
+    assert [each["type"] for each in entry["conditions"]] == types[:6] + types[8:]
 
 
 async def test_a_condition_keeps_its_time_and_a_repeat_costs_no_request(node):

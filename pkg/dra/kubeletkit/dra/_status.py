@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -11,6 +12,8 @@ from kubeletkit.core import UsageError
 from kubeletkit.dra import rules
 from kubeletkit.dra.names import check_label_key
 from kubeletkit.internal.model import Json
+
+_log = logging.getLogger(__name__)
 
 ATTACHED = "kubeletkit.dev/attached"
 ATTACH_FAILED = "kubeletkit.dev/attach-failed"
@@ -169,9 +172,19 @@ def entries(
             names = zip(("driver", "pool", "device", "shareID"), key, strict=True)
             entry = merged(found.get(key) or {k: v for k, v in names if v}, updates[key])
             if conditions := entry.get("conditions"):
-                entry["conditions"] = [{"lastTransitionTime": now} | each for each in conditions]
+                fitting = _fitting(entry["device"], conditions)
+                entry["conditions"] = [{"lastTransitionTime": now} | each for each in fitting]
             found[key] = entry
     return list(found.values())
+
+
+def _fitting(device: str, conditions: list[Json]) -> list[Json]:
+    """With one too many the server refuses the whole status, and a pod would wait for `attach`."""
+    ranked = sorted(conditions, key=lambda each: each["type"] not in (ATTACHED, ATTACH_FAILED))
+    if surplus := [each["type"] for each in ranked[_MAX_CONDITIONS:]]:
+        text = "the status of %s has room for %d conditions, so it leaves out %s"
+        _log.warning(text, device, _MAX_CONDITIONS, ", ".join(surplus))
+    return [each for each in conditions if each["type"] not in surplus]
 
 
 def _check_text(what: str, text: object, limit: int) -> None:
