@@ -26,6 +26,10 @@ def test_a_dry_run_shows_what_would_be_offered(tmp_path, capsys):
         ["a.com/null", "null", "5", "rw", "/dev/null"],
         ["a.com/none", "<none>", "1", "rw", "<none>"],
     ]
+    assert run("--config", str(config), "--dry-run", "--dra") == 0
+    null, none = (line.split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert (null[0], "path=/dev/null" in null) == ("null.a.com", True)
+    assert none == ["none.a.com", "<none>", "<none>"]
 
 
 @pytest.mark.parametrize(

@@ -78,11 +78,13 @@ def _run_drivers(args: argparse.Namespace, resources: "list[HostResource]") -> N
     paths = KubeletPaths(args.kubelet_root)
     drivers = host_drivers(resources, paths.cdi)
     if args.dry_run:
-        rows = [
-            (driver.name, device.name, " ".join(f"{k}={v}" for k, v in device.attributes.items()))
-            for driver in drivers
-            for device in driver.scan()
-        ]
+        rows = []
+        for driver in drivers:
+            found = [
+                (device.name, " ".join(f"{k}={v}" for k, v in device.attributes.items()))
+                for device in driver.scan()
+            ]
+            rows += [(driver.name, *each) for each in found or [("<none>", "<none>")]]
         table(("driver", "device", "attributes"), rows)
     else:
         dra.run(
