@@ -261,3 +261,16 @@ async def test_a_driver_runs_with_no_api_server_and_can_be_rebooted(node):
     assert driver.calls == [("prepare", "c")] * 2
     assert claim["status"]["devices"][0]["networkData"]["interfaceName"] == "eth1"
     assert node.api.requests == []
+
+
+async def test_after_a_reboot_prepare_sees_what_a_pool_has_said_meanwhile(node):
+    api = MemoryApi()
+    api.put(claim := Api().claim(devices=[REMOTE]))
+    names = [claim["metadata"][key] for key in ("namespace", "name", "uid")]
+    for port in (1, 2):
+        claim["status"]["devices"] = [REMOTE | {"driver": DRIVER, "data": {"port": port}}]
+        driver = Widgets()
+        driver.network_pools = ["rack-1"]
+        async with Embedded(driver, node.paths, api, NODE, boot=str(port)).alone() as running:
+            await running.preparer.prepare(*names)
+        assert driver.claims[-1].devices[0].status.data == {"port": port}

@@ -152,7 +152,8 @@ class Preparer:
                         await self._undo(entry, await self._devices())
                         entry = None
                     if entry is None or not self._in_effect(entry):
-                        entry = await self._do(entry or Entry(claim), remote, await self._devices())
+                        entry = _with_status_of(claim, entry) if entry else Entry(claim)
+                        entry = await self._do(entry, remote, await self._devices())
         return list(zip(self._results(entry.claim), entry.cdi_names, strict=False))
 
     async def unprepare(self, claim_uid: str, *, if_orphaned: bool = False) -> None:
@@ -394,6 +395,12 @@ class Preparer:
 
     def _spec_file(self, entry: Entry) -> Path:
         return spec_path(self._cdi, self._kind, uid(entry.claim))
+
+
+def _with_status_of(claim: Json, entry: Entry) -> Entry:
+    """A pool may have changed its devices' status since the claim was first prepared."""
+    status = entry.claim["status"] | {"devices": list(_status.stored(claim).values())}
+    return replace(entry, claim=entry.claim | {"status": status})
 
 
 def _check_bound(claim: Json, result: Json) -> None:
