@@ -5,7 +5,7 @@ import pytest
 from kubeletkit.dra import Capacity, Device, Taint, _features, _publisher
 
 from .fakes import DRIVER, until
-from .test_publisher import ALL, LEFT, RIGHT, WHOLE, Bench, failed
+from .publishing import ALL, LEFT, RIGHT, WHOLE, Bench, failed
 
 HOT = Taint("example.com/hot", "90", effect="NoExecute")
 

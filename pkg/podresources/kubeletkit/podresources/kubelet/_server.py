@@ -81,7 +81,7 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         self, source: Source, limit: _RateLimit, gates: Mapping[str, bool], get_hides_finished: bool
     ) -> None:
         self._source = source
-        self._gettable = source.active_pods if get_hides_finished else source.pods
+        self._get_hides_finished = get_hides_finished
         self._limit = limit
         self._gates = gates
 
@@ -99,7 +99,7 @@ class _V1(v1_grpc.PodResourcesListerServicer):
         await self._limit.check(context)
         if not is_on("KubeletPodResourcesGet", self._gates):
             await context.abort(grpc.StatusCode.UNKNOWN, "PodResources API Get method disabled")
-        for pod in self._gettable():
+        for pod in self._source.active_pods() if self._get_hides_finished else self._source.pods():
             if (name(pod), namespace(pod)) == (request.pod_name, request.pod_namespace):
                 return v1.GetPodResourcesResponse(pod_resources=self._describe(pod))
         missing = f"pod {request.pod_name} in namespace {request.pod_namespace} not found"
