@@ -27,7 +27,8 @@ async def serving(tls=None):
             return web.Response(status=302, headers={"Location": "/loop"})
         return web.Response(status=int(request.path[1:]), headers=request.query, text="the body")
 
-    runner = web.ServerRunner(web.Server(answer, handler_cancellation=True))
+    # The pod is still being probed at the end, and the server would wait a minute for that.
+    runner = web.ServerRunner(web.Server(answer, handler_cancellation=True), shutdown_timeout=0.01)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
     try:

@@ -20,6 +20,7 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import rpc
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.releases import OURS, release_text
+from kubeletkit.internal.tasks import being_cancelled
 from kubeletkit.internal.text import format_duration
 from kubeletkit.runtime import Container, Runtime, connections
 
@@ -129,7 +130,12 @@ class Handlers:
                     StringValue.SerializeToString,
                     Int32Value.FromString,
                 )
-                reply = await check(StringValue(value=action.get("service")))
+                try:
+                    reply = await check(StringValue(value=action.get("service")))
+                finally:
+                    # grpc.aio swallows a cancellation that comes just as the call ends.
+                    if being_cancelled():
+                        raise asyncio.CancelledError
         except OSError:
             raise Failure(
                 f"timeout: health rpc did not complete within {within}"
