@@ -156,7 +156,8 @@ async def health_server(replies):
         await server.stop(None)
 
 
-async def test_a_grpc_service_that_is_serving_passes(node):
+@pytest.mark.parametrize("attempt", range(10))  # Only now and then does it leave in mid-probe.
+async def test_a_grpc_service_that_is_serving_passes_and_may_go_away(node, attempt):
     async with health_server({b"\x0a\x02db": b"\x08\x01"}) as port:
         await ready(node, {"grpc": {"port": port, "service": "db"}})
 

@@ -114,6 +114,8 @@ class Handlers:
         options = [
             ("grpc.primary_user_agent", _user_agent("probe")),
             ("grpc.default_authority", _address(host, port)),
+            # Retrying on a connection that has just ended can spin, and that stops the event loop.
+            ("grpc.enable_retries", 0),
         ]
         connected = False
         try:
