@@ -192,6 +192,8 @@ class Driver:
                 (CDI / f"{self.key(claim)}.json").unlink(missing_ok=True)
             if not FAULTS & {"keeps_record", "answers_once"}:
                 record.unlink(missing_ok=True)
+            elif record.exists():
+                record.write_text("")  # It holds no device, so that this stays its only fault.
         return reply
 
     async def NodeWatchResources(self, request, context):

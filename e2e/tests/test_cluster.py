@@ -136,7 +136,7 @@ async def test_a_feature_gate_restarts_what_knows_it_and_nothing_else():
 
         switch = command("feature-gates", "DRAConsumableCapacity=true", "--dir", cluster.directory)
         subprocess.run(switch, check=True)
-        assert changed(before) == {"apiserver", "node"}
+        assert changed(before) == {"apiserver"}  # The node has no part in this gate.
         assert len(cluster.options.feature_gates) == 2
         metrics = kubectl(cluster, "get", "--raw", "/metrics")
         assert 'name="DRAConsumableCapacity",stage="ALPHA"} 1' in metrics
