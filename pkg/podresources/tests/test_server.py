@@ -6,7 +6,7 @@ import pytest
 
 from kubeletkit.core import KubeletPaths
 from kubeletkit.internal.rpc import channel
-from kubeletkit.podresources import Claim, ClaimDevice, Device
+from kubeletkit.podresources import AsyncClient, Claim, ClaimDevice, Device, Memory
 from kubeletkit.podresources.kubelet import PodResourcesServer
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1 import api_pb2_grpc as v1_grpc
@@ -157,3 +157,18 @@ async def test_the_socket_is_closed_to_others_and_gone_afterwards(serving, short
     async with serving():
         assert (short_tmp / "pod-resources").stat().st_mode & 0o007 == 0
     assert not list((short_tmp / "pod-resources").iterdir())
+
+
+async def test_memory_is_served_if_the_source_has_any_and_empty_pools_are_left_out(short_tmp):
+    held = Memory("hugepages-1Gi", 2**30, (0,)), Memory("memory", 5, (0, 1))
+    pools = Memory("memory", 7, (0,)), Memory("hugepages-1Gi", 0, (1,))
+    pinning = SimpleNamespace(
+        **vars(SOURCE), memory=lambda pod, container: held, allocatable_memory=lambda: pools
+    )
+    for source, expected in [(pinning, (held, pools[:1])), (SOURCE, ((), ()))]:
+        async with (
+            PodResourcesServer(KubeletPaths(short_tmp), source, gates={}),
+            AsyncClient(short_tmp) as client,
+        ):
+            container = (await client.get("running", "x")).containers[0]
+            assert (container.memory, (await client.allocatable()).memory) == expected

@@ -5,7 +5,17 @@ from kubeletkit.podresources.kubelet._source import (
     ClaimDeviceRecord,
     ClaimRecord,
     DeviceRecord,
+    MemoryRecord,
+    MemorySource,
     Source,
 )
 
-__all__ = ["ClaimDeviceRecord", "ClaimRecord", "DeviceRecord", "PodResourcesServer", "Source"]
+__all__ = [
+    "ClaimDeviceRecord",
+    "ClaimRecord",
+    "DeviceRecord",
+    "MemoryRecord",
+    "MemorySource",
+    "PodResourcesServer",
+    "Source",
+]

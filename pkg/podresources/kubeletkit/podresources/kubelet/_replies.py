@@ -4,7 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from kubeletkit.internal import model
 from kubeletkit.internal.model import Json, name, namespace
-from kubeletkit.podresources.kubelet._source import ClaimRecord, DeviceRecord, Source
+from kubeletkit.podresources.kubelet._source import (
+    ClaimRecord,
+    DeviceRecord,
+    MemoryRecord,
+    MemorySource,
+    Source,
+)
 from kubeletkit.proto.podresources.v1 import api_pb2 as v1
 from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
 
@@ -12,11 +18,13 @@ from kubeletkit.proto.podresources.v1alpha1 import api_pb2 as v1alpha1
 def pod_resources(source: Source, pod: Json, *, with_claims: bool) -> v1.PodResources:
     reply = v1.PodResources(name=name(pod), namespace=namespace(pod))
     sidecars = filter(model.is_sidecar, model.init_containers(pod))
+    memory = source.memory if isinstance(source, MemorySource) else lambda *_: ()
     for container in (*sidecars, *model.app_containers(pod)):
         reply.containers.add(
             name=container["name"],
             devices=_entries(source.devices(pod, container)),
             cpu_ids=sorted(source.cpus(pod, container)),
+            memory=map(_block, memory(pod, container)),
             dynamic_resources=map(_claim, source.claims(pod, container) if with_claims else ()),
         )
     return reply
@@ -34,9 +42,17 @@ def pod_resources_v1alpha1(source: Source, pod: Json) -> v1alpha1.PodResources:
 def allocatable(source: Source) -> v1.AllocatableResourcesResponse:
     # The kubelet omits a device whose topology is set but empty. Monitors must cope with that.
     devices = (d for d in source.allocatable_devices() if d.numa_nodes is None or d.numa_nodes)
+    memory = source.allocatable_memory() if isinstance(source, MemorySource) else ()
     return v1.AllocatableResourcesResponse(
-        devices=_entries(devices), cpu_ids=sorted(source.allocatable_cpus())
+        devices=_entries(devices),
+        cpu_ids=sorted(source.allocatable_cpus()),
+        memory=(_block(block) for block in memory if block.size),
     )
+
+
+def _block(block: MemoryRecord) -> v1.ContainerMemory:
+    nodes = v1.TopologyInfo(nodes=[v1.NUMANode(ID=node) for node in sorted(block.numa_nodes)])
+    return v1.ContainerMemory(memory_type=block.type, size=block.size, topology=nodes)
 
 
 def _entries(devices: Iterable[DeviceRecord]) -> Iterator[v1.ContainerDevices]:

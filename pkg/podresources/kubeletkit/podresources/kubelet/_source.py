@@ -1,7 +1,7 @@
 """What the server needs to know, and the node supplies."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kubeletkit.internal.model import Json
 
@@ -16,6 +16,17 @@ class DeviceRecord(Protocol):
     @property
     def numa_nodes(self) -> Sequence[int] | None:
         """None if the plugin set no topology; empty if it set one without nodes."""
+
+
+class MemoryRecord(Protocol):
+    """A block of `size` bytes of `memory` or `hugepages-<size>`. `podresources.Memory` is one."""
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def numa_nodes(self) -> Collection[int]: ...
 
 
 class ClaimDeviceRecord(Protocol):
@@ -67,3 +78,14 @@ class Source(Protocol):
 
     def allocatable_cpus(self) -> Collection[int]:
         """The CPUs that can be handed out exclusively, in use or not."""
+
+
+@runtime_checkable
+class MemorySource(Protocol):
+    """What a `Source` also has if its node pins memory. Without these, replies list no memory."""
+
+    def memory(self, pod: Json, container: Json) -> Iterable[MemoryRecord]:
+        """The container's pinned blocks, one for each type."""
+
+    def allocatable_memory(self) -> Iterable[MemoryRecord]:
+        """One block for each NUMA node and type, in use or not. Empty ones are not served."""
