@@ -262,7 +262,7 @@ def sysfs(tmp_path):
 
 def test_the_machine_is_the_online_cpus_that_the_node_may_use(sysfs):
     machine = discover(sysfs, usable={1, 2, 3, 4})
-    assert machine.places == {1: Place(1, 1, 1), 2: Place(0, 0, 0), 3: Place(1, 1, 1)}
+    assert machine.places == {1: Place(1, 1, 1, 1), 2: Place(0, 0, 0, 0), 3: Place(1, 1, 1, 1)}
     assert (machine.numa_nodes, machine.simulated) == ((0, 1, 2), False)
 
 
