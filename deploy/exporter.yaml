@@ -60,9 +60,17 @@ spec:
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
+            - name: topology
+              mountPath: /sys/devices/system
+              readOnly: true
       volumes:
         # The directory, not the socket: a kubelet that restarts makes a new one.
         - name: pod-resources
           hostPath:
             path: /var/lib/kubelet/pod-resources
+            type: Directory
+        # For the NUMA node and the core of each CPU.
+        - name: topology
+          hostPath:
+            path: /sys/devices/system
             type: Directory
