@@ -33,12 +33,30 @@ def command(*arguments):
     return [sys.executable, "-c", "from kubeletkit.cli import main; main()", "cluster", *arguments]
 
 
-def kubectl(cluster, *arguments, stdin=None):
+def kubectl_command(cluster, *arguments):
     flags = [f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={cluster.directory}/run/kubectl"]
-    done = subprocess.run(
-        [cluster.kubectl, *flags, *arguments], input=stdin, capture_output=True, text=True
-    )
+    return [cluster.kubectl, *flags, *arguments]
+
+
+def kubectl(cluster, *arguments, stdin=None):
+    words = kubectl_command(cluster, *arguments)
+    done = subprocess.run(words, input=stdin, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def helm_env(home, kubeconfig):
+    """Keeps helm away from the user's own files and clusters."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")}
+    folders = ("HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME", "KUBECACHEDIR")
+    return env | dict.fromkeys(folders, str(home)) | {"KUBECONFIG": str(kubeconfig)}
+
+
+def helm(cluster, *arguments, stdin=None):
+    env = helm_env(cluster.directory / "run/helm", cluster.kubeconfig)
+    words = ["helm", *arguments]
+    done = subprocess.run(words, env=env, input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + kubectl(cluster, "get", "events", "-A")
     return done.stdout
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 
-from .clusters import command, kubectl
+from .clusters import command, kubectl, kubectl_command
 from .images import write_image
 
 EXAMPLE = Path(__file__).parents[2] / "examples/dra-accelerator"
@@ -67,8 +67,7 @@ def get(cluster, *what):
 
 def first_lines(cluster, pod, count):
     """A pod can be Ready before it has printed anything."""
-    flags = [f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={cluster.directory}/run/kubectl"]
-    follow = [cluster.kubectl, *flags, "logs", "--follow", pod]
+    follow = kubectl_command(cluster, "logs", "--follow", pod)
     with subprocess.Popen(follow, stdout=subprocess.PIPE, text=True) as logs:
         try:
             return [logs.stdout.readline().strip() for _ in range(count)]

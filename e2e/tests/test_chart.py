@@ -4,7 +4,6 @@ It needs `helm` and `nft` on PATH.
 """
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import pytest
 
 from kubeletkit.cluster import Cluster
 
-from .clusters import PATIENCE, ROOT_ONLY, command, kubectl
+from .clusters import PATIENCE, ROOT_ONLY, command, helm, kubectl, kubectl_command
 from .registry import local_registry, tiny_image
 
 CHART = Path(__file__).with_name("chart")
+WAIT = ("--wait", f"--timeout={PATIENCE}s")
 
 # To the cluster this is a user with no privilege, who can still read the checkout and its Python.
 AS_A_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
@@ -42,20 +42,6 @@ def cluster(request, short_tmp, registry):
     subprocess.run([*user, *command("down", "--dir", folder)], check=True)
 
 
-@pytest.fixture
-def helm(cluster, short_tmp):
-    homes = {f"HELM_{home}_HOME": str(short_tmp / "helm") for home in ("CACHE", "CONFIG", "DATA")}
-    env = os.environ | homes | {"KUBECONFIG": str(cluster.kubeconfig)}
-    env["KUBECACHEDIR"] = str(short_tmp / "kube")
-
-    def run(*arguments):
-        flags = ["--wait", f"--timeout={PATIENCE}s"]
-        done = subprocess.run(["helm", *arguments, *flags], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr + kubectl(cluster, "get", "events")
-
-    return run
-
-
 def ready_pods(cluster, app):
     pods = json.loads(kubectl(cluster, "get", "pods", f"-lapp={app}", "-ojson"))["items"]
     return {
@@ -80,15 +66,15 @@ def drain(node):
     return ("drain", node, "--ignore-daemonsets", f"--timeout={PATIENCE}s")
 
 
-def test_a_chart_installs_rolls_out_and_survives_a_drain(cluster, registry, helm):
+def test_a_chart_installs_rolls_out_and_survives_a_drain(cluster, registry):
     old, new = (registry.push(f"agent:{n}", tiny_image({"/version": n})) for n in "12")
 
-    helm("install", "widgets", CHART, f"--set=image={old}")
+    helm(cluster, "install", "widgets", CHART, f"--set=image={old}", *WAIT)
     assert answering_webhook(cluster) in ready_pods(cluster, "webhook")
     kubectl(cluster, "rollout", "status", "daemonset/agent", f"--timeout={PATIENCE}s")
     assert agents_versions(cluster) == dict.fromkeys(cluster.nodes, "1")
 
-    helm("upgrade", "widgets", CHART, f"--set=image={new}")
+    helm(cluster, "upgrade", "widgets", CHART, f"--set=image={new}", *WAIT)
     kubectl(cluster, "rollout", "status", "daemonset/agent", f"--timeout={PATIENCE}s")
     assert agents_versions(cluster) == dict.fromkeys(cluster.nodes, "2")
     for node in cluster.nodes.values():
@@ -102,13 +88,12 @@ def test_a_chart_installs_rolls_out_and_survives_a_drain(cluster, registry, helm
     assert list(ready_pods(cluster, "webhook").values()) == [spare, spare]
 
     # The last replica has nowhere to go, so the budget keeps it.
-    flags = [f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={cluster.directory}/run/kubectl"]
-    last = [cluster.kubectl, *flags, *drain(spare)]
+    last = kubectl_command(cluster, *drain(spare))
     with subprocess.Popen(last, stderr=subprocess.PIPE, text=True) as draining:
         refused = any("disruption budget" in line for line in draining.stderr)
         draining.kill()
     assert refused
     assert spare in ready_pods(cluster, "webhook").values()
 
-    helm("uninstall", "widgets")
+    helm(cluster, "uninstall", "widgets", *WAIT)
     assert kubectl(cluster, "get", "daemonsets,deployments,secrets", "-oname") == ""

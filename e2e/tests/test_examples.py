@@ -15,7 +15,7 @@ import yaml
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
 
-from .clusters import command, kubectl
+from .clusters import command, kubectl, kubectl_command
 from .images import write_image
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -79,10 +79,8 @@ def widget_counts(cluster):
     """Gives a list that ends up with every (capacity, allocatable) that the node has shown."""
     counts = [f"{{.status.{key}.example\\.com/widget}}" for key in ("capacity", "allocatable")]
     arguments = ["get", "nodes", "--watch", f'-ojsonpath={" ".join(counts)}{{"\\n"}}']
-    flags = [f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={cluster.directory}/run/kubectl"]
-    with subprocess.Popen(
-        [cluster.kubectl, *flags, *arguments], stdout=subprocess.PIPE, text=True
-    ) as watch:
+    words = kubectl_command(cluster, *arguments)
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as watch:
         try:
             yield (seen := [tuple(watch.stdout.readline().split())])
             assert watch.poll() is None
