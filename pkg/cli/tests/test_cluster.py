@@ -57,3 +57,12 @@ def test_a_bad_configuration_is_refused_before_anything_is_made(cluster, short_t
     status, message = cluster("up", "--dir", short_tmp / "c", "--config", config)
     assert (status, cause in message) == (2, True), message
     assert not (short_tmp / "c").exists()
+
+
+def test_a_whole_configuration_is_found_among_kubeadms_documents(cluster, short_tmp):
+    documents = "kind: InitConfiguration\n---\nkind: KubeletConfiguration\nport: 1\nmaxPods: lots"
+    (config := short_tmp / "config.yaml").write_text(documents)
+    up = "up", "--dir", short_tmp / "c"
+    assert "--adapt-config" in cluster(*up, "--config", config)[1]
+    assert "maxPods" in cluster(*up, "--config", config, "--adapt-config")[1]
+    assert "goes with --config" in cluster(*up, "--adapt-config")[1]

@@ -87,6 +87,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a KubeletConfiguration")
+    parser.add_argument(
+        "--adapt-config",
+        action="store_true",
+        help="FILE is a real node's: set aside the keys that the cluster must own, and name them",
+    )
 
 
 async def _up(args: argparse.Namespace) -> None:
@@ -96,7 +101,8 @@ async def _up(args: argparse.Namespace) -> None:
     options = ClusterOptions(
         node=args.node,
         nodes=args.nodes,
-        config=_read_config(args.config) if args.config else {},
+        config=_read_config(args) or {},
+        adapt_config=args.adapt_config,
         machine=machines.pop("", None),
         machines={name: machine or None for name, machine in machines.items()},
         feature_gates=parse_gates(",".join(args.feature_gates)),
@@ -179,9 +185,14 @@ def _holds_nothing(folder: Path) -> bool:
 
 
 async def _restart_node(args: argparse.Namespace) -> None:
-    config = _read_config(args.config) if args.config else None
-    cluster = _open(args)
-    await cluster.restart_node(args.name, reboot=args.reboot, config=config, machine=args.machine)
+    config, cluster = _read_config(args), _open(args)
+    await cluster.restart_node(
+        args.name,
+        reboot=args.reboot,
+        config=config,
+        adapt_config=args.adapt_config,
+        machine=args.machine,
+    )
     node = args.name if len(cluster.nodes) > 1 else "The node"
     _say(f"{node} has {'rebooted' if args.reboot else 'restarted'}.")
 
@@ -205,12 +216,20 @@ def _open(args: argparse.Namespace) -> "Cluster":
     return Cluster.open(args.dir)
 
 
-def _read_config(path: Path) -> Mapping[str, Any]:
-    from kubeletkit.internal.documents import load_document
+def _read_config(args: argparse.Namespace) -> Mapping[str, Any] | None:
+    if not args.config:
+        if args.adapt_config:
+            raise UsageError("--adapt-config goes with --config FILE")
+        return None
+    from kubeletkit.internal.documents import load_documents
 
-    config = load_document(path)
-    if not isinstance(config, Mapping):
-        raise UsageError(f"{path} must hold a mapping, as a KubeletConfiguration does")
+    found = load_documents(args.config)
+    if len(found) > 1:  # As in the file that `kubeadm init` reads.
+        found = [
+            d for d in found if isinstance(d, dict) and d.get("kind") == "KubeletConfiguration"
+        ]
+    if len(found) != 1 or not isinstance(config := found[0], Mapping):
+        raise UsageError(f"{args.config} must hold one KubeletConfiguration, which is a mapping")
     return config
 
 

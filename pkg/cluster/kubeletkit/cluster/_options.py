@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kubeletkit.cluster._kubelet_config import check_config
 from kubeletkit.core import UsageError
 from kubeletkit.internal.releases import check_gates, resolve_version
 
@@ -16,23 +16,6 @@ MAX_NODES = 16
 
 _MAX_SETTINGS = 32 << 10
 _RELEASED = ("node", "config", "machine", "feature_gates", "kubernetes_bin", "timeout")
-
-# These keep the node on loopback, authenticated, and inside its own cgroups and folders: the
-# kubelet deletes whatever it does not know in podLogsDir.
-_RESERVED_KEYS = (
-    "address",
-    "authentication",
-    "authorization",
-    "cgroupDriver",
-    "cgroupRoot",
-    "containerRuntimeEndpoint",
-    "healthzPort",
-    "podLogsDir",
-    "port",
-    "readOnlyPort",
-    "tlsCertFile",
-    "tlsPrivateKeyFile",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +26,8 @@ class ClusterOptions:
         node: What runs the pods. None gives the control plane alone.
         nodes: How many, up to 16. They are named kubeletkit, kubeletkit-2 and so on.
         config: Fields of a KubeletConfiguration, laid over the cluster's defaults.
+        adapt_config: `config` and `configs` are a real node's, whole. What a local node cannot
+            take from them is set aside, and named in a warning of the logger `kubeletkit.cluster`.
         machine: Hardware for the built-in node to simulate, as SOCKETSxCORESxTHREADS.
         configs: By node name, what takes the place of `config` on that node.
         machines: By node name, what takes the place of `machine`. None is the real machine.
@@ -62,6 +47,7 @@ class ClusterOptions:
     kubernetes: str | None = None
     kubernetes_bin: Path | None = None
     timeout: float = 180.0
+    adapt_config: bool = False
 
     def __post_init__(self) -> None:
         if self.node not in ("builtin", "kubelet", None):
@@ -81,7 +67,7 @@ class ClusterOptions:
         check_gates(self.feature_gates)
         configs = self.config, *self.configs.values()
         for config in configs:
-            _check_config(config)
+            check_config(config, whole=self.adapt_config)
         if len(json.dumps([*map(dict, configs), dict(self.feature_gates)])) > _MAX_SETTINGS:
             raise UsageError(f"the configuration and gates exceed {_MAX_SETTINGS >> 10} KiB")
         if self.kubernetes is not None:
@@ -138,22 +124,3 @@ def to_json(options: ClusterOptions) -> dict[str, Any]:
     return {
         key: value for key, value in plain.items() if key in _RELEASED or value != defaults[key]
     }
-
-
-def _check_config(config: Mapping[str, Any]) -> None:
-    if not isinstance(config, Mapping):
-        raise UsageError("the kubelet configuration must be a mapping")
-    if (kind := config.get("kind", "KubeletConfiguration")) != "KubeletConfiguration":
-        raise UsageError(f"the configuration is a {kind!r}, not a KubeletConfiguration")
-    if reserved := [key for key in _RESERVED_KEYS if key in config]:
-        raise UsageError(
-            f"the cluster sets {', '.join(reserved)} itself, to keep the node private; "
-            "leave that out of the kubelet configuration"
-        )
-    if not re.fullmatch(r"[A-Za-z0-9.-]*", str(domain := config.get("clusterDomain") or "")):
-        raise UsageError(f"the clusterDomain {domain!r} is not a DNS name")
-    check_gates(config.get("featureGates", {}))
-    try:
-        json.dumps(dict(config), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"the kubelet configuration is not plain data: {error}") from None

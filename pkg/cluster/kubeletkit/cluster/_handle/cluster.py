@@ -14,6 +14,7 @@ from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle import control, prepare
+from kubeletkit.cluster._handle.adapt import adapt
 from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions, to_json, with_setting
 from kubeletkit.cluster._process import LET_GO
 from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
@@ -144,6 +145,7 @@ class Cluster:
         reboot: bool = False,
         kill: bool = False,
         config: Mapping[str, Any] | None = None,
+        adapt_config: bool = False,
         machine: str | None = None,
         while_stopped: Callable[[], object] | None = None,
     ) -> None:
@@ -154,11 +156,14 @@ class Cluster:
             reboot: Also end every container and empty /run and the CDI folder, as a power cut does.
             kill: Stop it with SIGKILL.
             config: Replaces its configuration. If the node refuses it, the old one comes back.
+            adapt_config: `config` is a real node's, whole: see `ClusterOptions`.
             machine: Replaces its simulated hardware. "" goes back to the real machine.
             while_stopped: Called, or awaited, in between. The node starts even if it raises.
         """
         node, options = node_named(self._current(), name), self.options
         if config is not None:
+            if adapt_config:
+                config = await adapt(config, options, self._setup.programs)
             options = with_setting(options, name, "config", config)
         if machine is not None:
             options = with_setting(options, name, "machine", machine or None)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from kubeletkit.cluster import _cgroups, _gates, _user_environment, programs
 from kubeletkit.cluster._components.nodes import back_ends, nodes
 from kubeletkit.cluster._errors import ClusterError
+from kubeletkit.cluster._handle.adapt import adapt_options
 from kubeletkit.cluster._options import ClusterOptions, node_names, numbered, of_node
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import PORTS, Setup
@@ -28,6 +29,9 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     version = options.kubernetes or programs.KUBERNETES
     if not options.kubernetes_bin:  # Sooner than after a download.
         _gates.check(options.feature_gates, releases.parse_release(version), options.node)
+    if options.adapt_config:
+        needed = await programs.find_programs(options) if options.node == "kubelet" else {}
+        options = await adapt_options(options, needed)
     check_nodes(options, cgroups)
     ports = [*PORTS, *(numbered("node", number) for number in range(2, options.nodes + 1))]
     found = await programs.find_programs(options)

@@ -5,5 +5,6 @@ A field is used, or refused because ignoring it would change what pods get, or c
 
 from kubeletkit.node.config._read import load_config, parse_config
 from kubeletkit.node.config._settings import KubeletConfig
+from kubeletkit.node.config._values import Unimplemented
 
-__all__ = ["KubeletConfig", "load_config", "parse_config"]
+__all__ = ["KubeletConfig", "Unimplemented", "load_config", "parse_config"]

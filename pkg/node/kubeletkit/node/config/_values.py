@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-from kubeletkit.core import Quantity, UsageError
+from kubeletkit.core import Quantity
+from kubeletkit.internal.convert import InvalidValue
 from kubeletkit.internal.documents import Fields
 
 
@@ -24,7 +25,11 @@ def threshold(text: str) -> Quantity | Fraction:
     return Fraction(text[:-1]) % 100 / 100
 
 
-def not_implemented(fields: Fields, key: str, what: str) -> UsageError:
-    return fields.error(
-        key, f"the built-in node does not implement {what}; remove it, or use --node kubelet"
-    )
+class Unimplemented(InvalidValue):
+    """A value that is right for a kubelet, and that this node cannot honour."""
+
+
+def not_implemented(fields: Fields, key: str, what: str) -> Unimplemented:
+    problem = f"the built-in node does not implement {what}; remove it, or use --node kubelet"
+    place = fields.error(key, problem)
+    return Unimplemented(problem, *place.path, source=place.source)
