@@ -117,9 +117,9 @@ def _compile(kind: Any, style: Style, within: tuple[type, ...]) -> _Reader:
     if origin in (typing.Union, types.UnionType) and arguments[1:] == (type(None),):
         present = inner(arguments[0])
         return lambda value: None if value is None else present(value)
-    if origin in (list, Sequence) or (origin is tuple and arguments[1:] == (...,)):
+    if origin in (list, frozenset, Sequence) or (origin is tuple and arguments[1:] == (...,)):
         item = inner(arguments[0] if arguments else Any)
-        return lambda value: (tuple if origin is tuple else list)(
+        return lambda value: (list if origin is Sequence else origin)(
             _at((position,), item, entry) for position, entry in enumerate(_list(value, style))
         )
     if origin in (dict, Mapping) and arguments[:1] in ((), (str,)):

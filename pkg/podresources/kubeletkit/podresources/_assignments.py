@@ -8,15 +8,17 @@ empty or short. Whatever was held before a restart is therefore *in doubt*, not 
 - the kubelet has been listing pods for SETTLE seconds, and still leaves it out.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kubeletkit.podresources._values import Pod
+from kubeletkit.core import Quantity
+from kubeletkit.podresources._values import Memory, Pod
 
 SETTLE = 30.0
 
-Kind = Literal["device", "cpu", "claim"]
+Kind = Literal["device", "cpu", "memory", "claim"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +29,10 @@ class Assignment:
     |--------|----------------------------|----------------------|
     | device | the plugin's resource name | the device's ID      |
     | cpu    | `cpu`                      | the CPU's number     |
+    | memory | such as `hugepages-1Gi`    | `SIZE@NUMA`: `2Gi@0` |
     | claim  | the ResourceClaim's name   | `driver/pool/device` |
 
-    `container` is empty for CPUs that a pod holds and its containers share.
+    `container` is empty for CPUs and memory that a pod holds and its containers share.
     """
 
     namespace: str
@@ -77,8 +80,8 @@ class Holdings:
             since = now if self.listing_since is None else self.listing_since
         if not self.doubtful or (since is not None and now - since >= SETTLE):
             return Holdings(listed)
-        # Claims can be shared, so a second holder proves nothing about the first.
-        taken = {(h.resource, h.id) for h in listed if h.kind != "claim"}
+        # Claims and a NUMA node's memory can have many holders, so a second proves nothing.
+        taken = {(h.resource, h.id) for h in listed if h.kind in ("device", "cpu")}
         doubtful = frozenset(h for h in self.doubtful - listed if (h.resource, h.id) not in taken)
         return Holdings(listed | doubtful, doubtful, since)
 
@@ -91,11 +94,26 @@ def holdings(pods: Iterable[Pod]) -> Iterator[Holding]:
                 yield Holding(*holder, "device", device.resource, device.id)
             for cpu in container.cpus:
                 yield Holding(*holder, "cpu", "cpu", str(cpu))
+            yield from _blocks(holder, _sizes(container.memory))
             for claim in container.claims:
                 for claimed in claim.devices:
                     yield Holding(*holder, "claim", claim.name, claimed.id)
         for cpu in pod.cpus.difference(*(container.cpus for container in pod.containers)):
             yield Holding(pod.namespace, pod.name, "", "cpu", "cpu", str(cpu))
+        given = _sizes(block for container in pod.containers for block in container.memory)
+        yield from _blocks((pod.namespace, pod.name, ""), _sizes(pod.memory) - given)
+
+
+def _sizes(blocks: Iterable[Memory]) -> Counter[tuple[str, str]]:
+    sizes: Counter[tuple[str, str]] = Counter()
+    for block in blocks:
+        sizes[block.type, ",".join(map(str, block.numa_nodes))] += block.size
+    return sizes
+
+
+def _blocks(holder: tuple[str, str, str], sizes: Counter[tuple[str, str]]) -> Iterator[Holding]:
+    for (kind, numa), size in sizes.items():
+        yield Holding(*holder, "memory", kind, f"{Quantity.from_bytes(size)}@{numa}")
 
 
 def assignments(held: Iterable[Holding]) -> tuple[Assignment, ...]:

@@ -2,9 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import Future
 from http import HTTPStatus
 from typing import Literal, NamedTuple, TypeVar
@@ -47,8 +56,9 @@ async def serve_status(
     address: str | int,
     problem: Callable[[], str | None],
     metrics: Callable[[], Iterable[Metric]],
+    documents: Mapping[str, Callable[[], Coroutine[None, None, object]]] | None = None,
 ) -> AsyncIterator[int]:
-    """Serve /healthz and /metrics, and yield the port.
+    """Serve /healthz, /metrics and the JSON `documents` by their paths, and yield the port.
 
     /healthz answers 503 with the text of `problem()`, or 200 if that is None. /metrics has
     `metrics()` and whatever is in prometheus_client's default registry. The server has threads
@@ -74,6 +84,9 @@ async def serve_status(
             return status, f"{found or 'ok'}\n".encode(errors="backslashreplace")
         if path == "/metrics":
             return HTTPStatus.OK, _exposition(ask(lambda: [*metrics()], lambda: [*metrics()]))
+        if documents and path in documents:
+            document = asyncio.run_coroutine_threadsafe(documents[path](), loop).result()
+            return HTTPStatus.OK, json.dumps(document).encode()
         return HTTPStatus.NOT_FOUND, b"try /healthz or /metrics\n"
 
     with contextlib.ExitStack() as stack:
