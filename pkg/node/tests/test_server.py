@@ -97,7 +97,7 @@ async def test_the_port_does_not_open_without_a_client_ca():
         ("/containerLogs/ns/p/c?stream=Stderr", 400, "one stream of a log alone"),
         ("/portForward/ns/q", 404, 'pod "q" does not exist'),
         ("/stats/summary", 404, "has no /stats"),
-        ("/pods", 404, "has no /pods"),
+        ("/metrics/resource", 404, "has no /metrics/resource"),
     ],
 )
 async def test_a_bad_request_is_told_why(node, path, status, text):

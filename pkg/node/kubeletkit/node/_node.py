@@ -18,6 +18,7 @@ from kubeletkit.internal.tasks import Backoff, Tasks
 from kubeletkit.machine import hardware
 from kubeletkit.machine.config import allocatable, capacity
 from kubeletkit.node import _server
+from kubeletkit.node._admission_metrics import AdmissionMetrics
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
 from kubeletkit.node._images import NodeImages
@@ -25,6 +26,7 @@ from kubeletkit.node._lease import renew_lease
 from kubeletkit.node._node_status import NodeInfo, NodeStatusManager, declared_features
 from kubeletkit.node._pods.dependencies import Dependencies, Wakeups
 from kubeletkit.node._pods.workers import PodWorkers
+from kubeletkit.node._server.reports import report_routes
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.node.config import load_config
 from kubeletkit.resize.kubelet import allocated_pods_routes
@@ -137,6 +139,7 @@ async def running_node(
             events=events,
             runtime=runtime,
             container_manager=manager,
+            admissions=AdmissionMetrics(),
             boot=boot,
             wakeups=wakeups,
             node=node,
@@ -157,8 +160,11 @@ async def running_node(
         # Only now, with its pods admitted again, does the node answer questions about them.
         serves_allocated = gates["KubeletAllocatedPodsEndpoint"]
         routes = allocated_pods_routes(manager.allocated_pods) if serves_allocated else []
+        pod_resources = manager.serve_pod_resources(pods.all, release)
+        metrics = [*manager.metrics, *pod_resources.metrics, *deps.admissions.families]
+        routes += report_routes(pods.all, metrics)
         await enter(_server.serve(config, runtime, pods.find, routes))
-        await enter(manager.serve_pod_resources(pods.all, release))
+        await enter(pod_resources)
         tasks.spawn(node_status.run())
         tasks.spawn(renew_lease(client, lambda: node_status.node))
         log.info("node %s is up", options.name)

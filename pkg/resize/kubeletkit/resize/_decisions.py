@@ -1,7 +1,7 @@
 """What a node decides about a resize. `plan` and the built-in node both ask here."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kubeletkit.core import Quantity
 from kubeletkit.internal.model import Json, pod_requests, qos_class, shortage, total
@@ -22,6 +22,8 @@ class Objection:
 
     reason: str
     message: str
+    detail: str = field(default="", compare=False)
+    """For an infeasible one, the `reason_detail` that a kubelet counts it under."""
 
 
 def objection(
@@ -38,11 +40,16 @@ def objection(
     `others` are the node's other active pods, each with its allocated resources.
     """
     if not resizes_pod_level and changed(sizes_of(allocated)[POD], sizes_of(desired)[POD]):
-        return Objection(INFEASIBLE, "InPlacePodLevelResourcesVerticalScaling is disabled")
+        return Objection(
+            INFEASIBLE,
+            "InPlacePodLevelResourcesVerticalScaling is disabled",
+            "plr_feature_gate_off",
+        )
     if static_cpu_policy and _moves_pinned_cpus(allocated, desired):
         return Objection(
             INFEASIBLE,
             'Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"',
+            "guaranteed_pod_cpu_manager_static_policy",
         )
     requests = pod_requests(desired)
     for resource in ("memory", "cpu"):
@@ -51,6 +58,7 @@ def objection(
                 INFEASIBLE,
                 f"Node didn't have enough capacity: {resource}, requested: {lack.requested}, "
                 f"capacity: {lack.capacity}",
+                "insufficient_node_allocatable",
             )
     wanted = {resource: requests.get(resource, _ZERO) for resource in RESIZABLE}
     if lack := shortage(wanted, total(map(pod_requests, others)), allocatable):

@@ -65,9 +65,11 @@ def blocking_channel(path: Path | str, *, max_message: int = MAX_MESSAGE) -> grp
 
 def describe(error: grpc.aio.AioRpcError) -> str:
     """Word a failed call as Go's gRPC does, so that messages match the kubelet's."""
-    code = error.code()
-    name = "Canceled" if code is grpc.StatusCode.CANCELLED else code.name.title().replace("_", "")
-    return f"rpc error: code = {name} desc = {error.details() or ''}"
+    return f"rpc error: code = {code_name(error.code())} desc = {error.details() or ''}"
+
+
+def code_name(code: grpc.StatusCode) -> str:
+    return "Canceled" if code is grpc.StatusCode.CANCELLED else code.name.title().replace("_", "")
 
 
 @dataclass(frozen=True)

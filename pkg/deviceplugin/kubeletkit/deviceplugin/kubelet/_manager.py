@@ -16,6 +16,7 @@ from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
 from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
 from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
+from kubeletkit.internal.metrics import Histogram
 from kubeletkit.internal.model import Json, limits, pod_limits, uid
 from kubeletkit.internal.model.extended import unclaimed, unclaimed_pod
 from kubeletkit.internal.model.hints import Hint
@@ -57,6 +58,12 @@ class DeviceManager:
         self._turn = asyncio.Lock()
         self._allocating: str | None = None
         self._stack = contextlib.AsyncExitStack()
+        self._allocations = Histogram(
+            "kubelet_device_plugin_alloc_duration_seconds",
+            "How long plugins took to answer Allocate.",
+            "resource_name",
+        )
+        self.metrics = self._connections.registrations, self._allocations
 
     async def __aenter__(self) -> Self:
         self._paths.device_plugins.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -295,7 +302,9 @@ class DeviceManager:
             ids = choice.settle(await self._endpoint(resource).preference(choice))
             if len(ids) < count:
                 raise KubeletKitError(f"the devices of {resource} went away during allocation")
-            reply = await self._endpoint(resource).allocate(ids)
+            endpoint = self._endpoint(resource)
+            with self._allocations.timing(lambda error: (resource,)):
+                reply = await endpoint.allocate(ids)
             if self._allocating is None:
                 raise KubeletKitError("the pod ended during allocation")
             devices = {id_: inventory.place(id_) for id_ in ids}

@@ -13,6 +13,7 @@ import grpc
 from kubeletkit.core import KubeletKitError, KubeletPaths
 from kubeletkit.deviceplugin.kubelet._endpoints import Endpoint, Endpoints
 from kubeletkit.deviceplugin.protocol import VERSION, resource_name_problem
+from kubeletkit.internal.metrics import Counter
 from kubeletkit.internal.rpc import Context, channel, describe, serve, socket_id
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.proto.deviceplugin.v1beta1 import api_pb2, api_pb2_grpc
@@ -33,6 +34,11 @@ class Connections(api_pb2_grpc.RegistrationServicer):
         on_gone: Callable[[Endpoint], None],
     ) -> None:
         self.endpoints = Endpoints()
+        self.registrations = Counter(
+            "kubelet_device_plugin_registration_total",
+            "Calls of Register on kubelet.sock, refused ones included.",
+            "resource_name",
+        )
         self._paths = paths
         self._on_list = on_list
         self._on_gone = on_gone
@@ -60,6 +66,7 @@ class Connections(api_pb2_grpc.RegistrationServicer):
                 self._open = False
 
     async def Register(self, request: api_pb2.RegisterRequest, context: Context) -> api_pb2.Empty:
+        self.registrations.add(request.resource_name)
         try:
             if request.version != VERSION:
                 raise KubeletKitError(

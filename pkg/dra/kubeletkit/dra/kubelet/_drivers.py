@@ -11,6 +11,7 @@ import grpc
 from kubeletkit.core import KubeletKitError
 from kubeletkit.dra.kubelet._claim_info import ClaimRecord, PreparedDevice
 from kubeletkit.dra.kubelet._health import HealthInfoCache
+from kubeletkit.dra.kubelet._metrics import ClaimMetrics
 from kubeletkit.dra.protocol import DRA_SERVICES, HEALTH_SERVICES, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.rpc import channel, describe
@@ -29,6 +30,7 @@ class Instance:
     driver: str
     connection: grpc.aio.Channel
     version: str
+    metrics: ClaimMetrics
     connected: bool = False
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
@@ -46,7 +48,8 @@ class Instance:
         call = self.connection.unary_unary(path, request.SerializeToString, response.FromString)
         listed = [api_pb2.Claim(namespace=c.namespace, name=c.name, uid=c.uid) for c in claims]
         try:
-            reply = await call(request(claims=listed), timeout=_CALL_TIMEOUT)
+            with self.metrics.call(self.driver, path):
+                reply = await call(request(claims=listed), timeout=_CALL_TIMEOUT)
         except grpc.aio.AioRpcError as error:
             raise ClaimError(f"{method}: {describe(error)}") from None
         except asyncio.CancelledError:
@@ -91,11 +94,13 @@ class Drivers:
         self,
         tasks: Tasks,
         health: HealthInfoCache | None,
+        metrics: ClaimMetrics,
         on_connect: Callable[[], None],
         on_lost: Callable[[str], Coroutine[Any, Any, None]],
     ) -> None:
         self._tasks = tasks
         self._health = health
+        self._metrics = metrics
         self._on_connect = on_connect
         self._on_lost = on_lost
         self._instances: dict[tuple[str, str], Instance] = {}
@@ -114,7 +119,8 @@ class Drivers:
                 f"endpoint {endpoint} already registered for DRA driver plugin {driver}"
             )
         version = choose_service(driver, endpoint, versions)
-        instance = self._instances[driver, endpoint] = Instance(driver, channel(endpoint), version)
+        instance = Instance(driver, channel(endpoint), version, self._metrics)
+        self._instances[driver, endpoint] = instance
         instance.tasks.append(self._tasks.spawn(self._stay_connected(instance)))
         health_service = next((name for name in HEALTH_SERVICES if name in versions), None)
         if self._health and health_service:

@@ -14,6 +14,7 @@ from kubeletkit.dra._api_client import opened
 from kubeletkit.dra.kubelet._claim_info import ClaimInfoCache, ClaimRecord, Key, PreparedDevice
 from kubeletkit.dra.kubelet._drivers import Drivers
 from kubeletkit.dra.kubelet._health import DeviceKey, HealthInfoCache
+from kubeletkit.dra.kubelet._metrics import ClaimMetrics
 from kubeletkit.dra.protocol import RESOURCE_API, choose_service
 from kubeletkit.dra.rules import ClaimError
 from kubeletkit.internal.kube import ApiError, url
@@ -72,7 +73,11 @@ class ClaimManager:
         )
         self._cache = ClaimInfoCache(paths.root / "dra_manager_state")
         self._tasks = Tasks()
-        self._drivers = Drivers(self._tasks, self._health, on_driver, self._driver_lost)
+        self._metrics = ClaimMetrics(lambda: self._cache.records.values())
+        self.metrics = self._metrics.families
+        self._drivers = Drivers(
+            self._tasks, self._health, self._metrics, on_driver, self._driver_lost
+        )
         self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
         self._unpreparing: set[Key] = set()
 
@@ -112,16 +117,18 @@ class ClaimManager:
         if claim_name := extended.claim_name(pod):
             entries = [*entries, {"resourceClaimName": claim_name}]
         try:
-            wanted = [await self._admit(pod, entry) for entry in entries]
-            await self._prepare(uid(pod), {claim.key: claim for claim in wanted if claim})
+            with self._metrics.operation("PrepareResources"):
+                wanted = [await self._admit(pod, entry) for entry in entries]
+                await self._prepare(uid(pod), {claim.key: claim for claim in wanted if claim})
         except ClaimError as error:
             raise ClaimError(f"prepare dynamic resources: {error}") from None
 
     async def unprepare(self, pod_uid: str) -> None:
         """Drop a stopped pod's references. After a `ClaimError`, try again before deleting it."""
         try:
-            async with self._locked(record.key for record in self._cache.of_pod(pod_uid)):
-                await self._unprepare(pod_uid)
+            with self._metrics.operation("UnprepareResources"):
+                async with self._locked(record.key for record in self._cache.of_pod(pod_uid)):
+                    await self._unprepare(pod_uid)
         except ClaimError as error:
             raise ClaimError(f"unprepare dynamic resources: {error}") from None
 

@@ -102,6 +102,7 @@ class ContainerManager:
         self.retry_deferred_resizes = resizer.retry_deferred
         self.resize_conditions = resizer.conditions
         self.pod_status = resizer.pod_status
+        self.metrics = [*self._devices.metrics, *claims.metrics, *resizer.metrics]
 
     @contextlib.asynccontextmanager
     async def serve_plugins(self) -> AsyncIterator[bool]:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from kubeletkit.internal.kube import Client, Events, Informer
 from kubeletkit.internal.tasks import Signal, Tasks
+from kubeletkit.node._admission_metrics import AdmissionMetrics
 from kubeletkit.node._boot import Boot
 from kubeletkit.node._cm.manager import ContainerManager
 from kubeletkit.node._images import NodeImages
@@ -41,6 +42,7 @@ class Dependencies:
     events: Events
     runtime: Runtime
     container_manager: ContainerManager
+    admissions: AdmissionMetrics
     boot: Boot
     wakeups: Wakeups
     node: NodeInfo

@@ -92,10 +92,12 @@ class PodWorker:
         except Exception as error:
             rejection = error if isinstance(error, Rejection) else Rejection.unexpected(error)
             self._rejection = rejection
+            self._deps.admissions.rejected(rejection.reason)
             self._deps.events.emit(self.pod, "Warning", rejection.reason, rejection.message)
             if not history.running:
                 self._cm.release(self._uid)
             return
+        self._deps.admissions.admitted(self.pod)
         if not any(history.runs.values()):
             self._warn(unsupported(self.pod))
 

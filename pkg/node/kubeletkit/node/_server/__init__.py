@@ -1,4 +1,4 @@
-"""The node's HTTPS port, for logs and streams. Callers need a certificate from the client CA."""
+"""The node's HTTPS port. Callers need a certificate from the client CA."""
 
 import asyncio
 import ssl
@@ -19,7 +19,7 @@ from kubeletkit.runtime import Runtime
 
 _CONTAINER = "{namespace}/{pod}/{container}"
 _MAX_URL_BYTES = 1 << 20  # As on a kubelet. The URL of an exec holds its whole command.
-_KUBELET_ONLY = "pods|runningpods|stats|metrics|logs|run|checkpoint|flagz|statusz"
+_KUBELET_ONLY = "runningpods|stats|metrics/[a-z]+|logs|run|checkpoint|flagz|statusz"
 
 
 @asynccontextmanager
@@ -61,8 +61,8 @@ async def serve(
             web.route("*", f"/exec/{_CONTAINER}", partial(with_container, serve_exec)),
             web.route("*", f"/attach/{_CONTAINER}", partial(with_container, serve_attach)),
             web.route("*", "/portForward/{namespace}/{pod}", port_forward),
-            web.route("*", f"/{{route:{_KUBELET_ONLY}}}{{rest:(/.*)?}}", _not_implemented),
             *routes,
+            web.route("*", f"/{{route:{_KUBELET_ONLY}}}{{rest:(/.*)?}}", _not_implemented),
         ]
     )
     # A followed log or a shell never ends by itself, so shutting down does not wait for them.

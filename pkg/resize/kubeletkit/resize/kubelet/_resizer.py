@@ -29,6 +29,7 @@ from kubeletkit.resize._sizes import (
 )
 from kubeletkit.resize.kubelet import _actuation
 from kubeletkit.resize.kubelet._host import Host
+from kubeletkit.resize.kubelet._metrics import ResizeMetrics
 from kubeletkit.resize.kubelet._state import AllocationState, Record
 
 
@@ -75,6 +76,10 @@ class Resizer:
         self._progress: dict[str, _Condition] = {}
         # Pods whose cgroups may hold values that were never checkpointed.
         self._unsure = {key for key, record in self._state.records.items() if record.in_progress}
+        self._metrics = ResizeMetrics(
+            lambda: ((w.pod, w.condition.reason) for w in self._pending.values()), self._progress
+        )
+        self.metrics = self._metrics.families
 
     # Allocation
 
@@ -91,6 +96,7 @@ class Resizer:
 
     def admit(self, pod: Json) -> None:
         """Allocates what a new pod asks for. A pod from before a restart keeps what it had."""
+        self._metrics.seen(pod)
         record = self._state.get(uid(pod))
         if record is None:
             sizes = sizes_of(pod)
@@ -106,7 +112,8 @@ class Resizer:
         self._pending.pop(pod_uid, None)
         self._progress.pop(pod_uid, None)
         self._unsure.discard(pod_uid)
-        self.retry_deferred()
+        self._metrics.released(pod_uid)
+        self._retry("pods_removed")
 
     def retain(self, pod_uids: Iterable[str]) -> None:
         """Releases every pod but these."""
@@ -121,8 +128,10 @@ class Resizer:
         record = self._state.get(uid(pod))
         if record is None:
             return
+        self._metrics.seen(pod)
         if not differ(record.allocated, sizes_of(pod)):
             if self._pending.pop(uid(pod), None):
+                self._metrics.reverted(uid(pod))
                 self._host.wake(uid(pod))
             return
         waiting = self._pending.get(uid(pod))
@@ -133,17 +142,21 @@ class Resizer:
         else:
             condition = waiting.condition
         self._pending[uid(pod)] = _Pending(pod, condition)
-        self.retry_deferred()
+        self._retry("pod_resized", updated=uid(pod))
 
     def retry_deferred(self) -> None:
         """Call it now and then. Room is noticed at once, but not a disk that is no longer full."""
+        self._retry("periodic_retry")
 
+    def _retry(self, trigger: str, updated: str = "") -> None:
         def turn(waiting: _Pending) -> tuple[bool, int, bool]:
             return _decisions.retry_rank(self.allocated(waiting.pod), waiting.pod)
 
         # A resize may grow CPU but shrink memory, and so make room for one that was skipped.
         while deferred := [w for w in self._pending.values() if w.condition.reason == DEFERRED]:
             accepted = [w for w in sorted(deferred, key=turn) if self._try_to_allocate(w)]
+            for key in (uid(w.pod) for w in accepted):
+                self._metrics.accepted(key, "pod_updated" if key == updated else trigger)
             if not accepted:
                 break
 
@@ -163,6 +176,7 @@ class Resizer:
                 return True
             except OSError as error:
                 refusal = Objection(DEFERRED, f"Failed to save the allocation: {error}")
+        self._metrics.refused(pod, refusal)
         condition = _Condition(
             generation_of(pod), waiting.condition.since, refusal.reason, refusal.message
         )
@@ -234,7 +248,8 @@ class Resizer:
         now = _cgroups(with_sizes(pod, record.actuated), names) | {POD: record.pod_cgroup}
         goal = _cgroups(self.allocated(pod), names)
         try:
-            await self._write(pod, now, goal, stopped=not running)
+            with self._metrics.actuating():
+                await self._write(pod, now, goal, stopped=not running)
             # A review may have come in during the writes.
             if (latest := self._state.get(key)) is None:
                 return True
