@@ -26,6 +26,7 @@ from kubeletkit.node._lease import renew_lease
 from kubeletkit.node._node_status import NodeInfo, NodeStatusManager, declared_features
 from kubeletkit.node._pods.dependencies import Dependencies, Wakeups
 from kubeletkit.node._pods.workers import PodWorkers
+from kubeletkit.node._server.holdings import holdings_route
 from kubeletkit.node._server.reports import report_routes
 from kubeletkit.node._volumes.objects import ObjectCache
 from kubeletkit.node.config import load_config
@@ -162,7 +163,7 @@ async def running_node(
         routes = allocated_pods_routes(manager.allocated_pods) if serves_allocated else []
         pod_resources = manager.serve_pod_resources(pods.all, release)
         metrics = [*manager.metrics, *pod_resources.metrics, *deps.admissions.families]
-        routes += report_routes(pods.all, metrics)
+        routes += [*report_routes(pods.all, metrics), holdings_route(paths, config)]
         await enter(_server.serve(config, runtime, pods.find, routes))
         await enter(pod_resources)
         tasks.spawn(node_status.run())

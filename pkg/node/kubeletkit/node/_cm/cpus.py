@@ -11,7 +11,7 @@ from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.cpu_manager import CpuManager
 from kubeletkit.machine.hardware import Machine
 from kubeletkit.node._cm.resource_manager import ResourceManager
-from kubeletkit.podresources.numa import note_simulated_cpus
+from kubeletkit.podresources.numa import Cpu, note_simulated_topology
 from kubeletkit.runtime import RunContainerOptions, Runtime
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,9 @@ class Cpus(CpuManager, ResourceManager):
         super().__init__(machine, config, root)
         self._pins = config.cpu_manager_policy == "static" and not machine.simulated
         self._pinned: dict[tuple[str, str], frozenset[int] | None] = {}
-        simulated_nodes = machine.numa_nodes if machine.simulated else ()
-        note_simulated_cpus(root, {node: machine.cpus_on([node]) for node in simulated_nodes})
+        places = machine.places.items() if machine.simulated else ()
+        cpus = [Cpu(cpu, p.numa_node, p.socket, p.core, p.cache) for cpu, p in places]
+        note_simulated_topology(root, cpus)
 
     async def add_run_options(
         self, pod: Json, container: Json, options: RunContainerOptions
