@@ -29,6 +29,16 @@ def _run(argv: Sequence[str]) -> int:
     except KubeletKitError as error:
         print("kubeletkit:", printable(error, keep="\n"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except ModuleNotFoundError as error:
+        if (module := (error.name or "kubeletkit").partition(".")[0]) == "kubeletkit":
+            raise
+        print(
+            f"kubeletkit: this command needs the Python module {module}, which is not installed. "
+            "The production image leaves it out: use the full image, or install kubeletkit with "
+            "all its dependencies",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
