@@ -23,6 +23,7 @@ class Temporary:
     kubernetes_bin: Path | None = None
     kubernetes: str | None = None
     shape: Shape = Shape()
+    machine: str | None = None
 
 
 @dataclass(frozen=True)

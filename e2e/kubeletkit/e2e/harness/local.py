@@ -56,6 +56,7 @@ async def local_target(where: Temporary | Running) -> AsyncIterator[Target]:
         kubernetes_bin=where.kubernetes_bin,
         timeout=ClusterOptions.timeout * patience_factor.get(),
         nodes=where.shape.nodes,
+        machine=where.machine,
     )
     if where.shape.on or where.shape.off:
         gates = switchable(where.shape, await _release(options), where.node)

@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from kubeletkit.core import KubeletKitError, UsageError
@@ -16,7 +16,7 @@ from kubeletkit.internal.releases import resolve_version
 from kubeletkit.internal.text import duration_flag
 
 # Each field has a flag of its name.
-_TEMPORARY_ONLY = ("node", "kubernetes", "kubernetes_bin")
+_TEMPORARY_ONLY = ("node", "machine", "kubernetes", "kubernetes_bin")
 _FOREIGN_ONLY = tuple(field.name for field in fields(Foreign) if field.name != "kubeconfig")
 
 
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("on a local cluster").add_argument
     add("--node", choices=("builtin", "kubelet"), help="what runs the pods (default: builtin)")
+    add("--machine", help="hardware to simulate, as for `cluster up`")
     add("--kubernetes", metavar="VERSION", help="such as 1.37 or 1.37.3 (default: 1.34.3)")
     add("--kubernetes-bin", type=Path, metavar="DIR", help="run the programs in this folder")
     add("--dir", type=Path, metavar="D", help="use this running cluster, and start none")
@@ -94,10 +95,11 @@ def _where(args: argparse.Namespace) -> Temporary | Running | Foreign:
     if args.dir:
         _refuse(args, _TEMPORARY_ONLY, "cannot go with --dir: that cluster is running")
         return Running(args.dir)
+    where = Temporary(args.node or "builtin", args.kubernetes_bin, machine=args.machine)
     if args.kubernetes is None:
-        return Temporary(args.node or "builtin", args.kubernetes_bin)
+        return where
     _refuse(args, ("kubernetes_bin",), "cannot go with --kubernetes")
-    return Temporary(args.node or "builtin", kubernetes=resolve_version(args.kubernetes))
+    return replace(where, kubernetes=resolve_version(args.kubernetes))
 
 
 def _foreign(args: argparse.Namespace) -> Foreign:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from kubeletkit.cluster import Cluster
 
 
+_MACHINE_HELP = "hardware to simulate: gpu-server, telco, chiplets, a file or a shape like 2x4x2"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -42,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--machine",
         action="append",
         default=[],
-        metavar="[NODE=]SOCKETSxCORESxTHREADS",
-        help="hardware for the built-in nodes to simulate, or for the one named; can be repeated",
+        metavar="[NODE=]MACHINE",
+        help=f"{_MACHINE_HELP}; for every node, or for the one named; can be repeated",
     )
     up.add_argument("--feature-gates", action="append", default=[], metavar="A=true,B=false")
     up.add_argument(
@@ -66,9 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--reboot", action="store_true", help="also end the containers and empty /run"
     )
     _add_config(restart)
-    restart.add_argument(
-        "--machine", metavar="SOCKETSxCORESxTHREADS", help="hardware for it to simulate"
-    )
+    restart.add_argument("--machine", help=f"{_MACHINE_HELP}; '' for the real one")
 
     gates = action("feature-gates", _feature_gates, "show feature gates, or switch some")
     gates.add_argument("gates", nargs="*", metavar="A=true,B=false")
@@ -97,7 +98,7 @@ def _add_config(parser: argparse.ArgumentParser) -> None:
 async def _up(args: argparse.Namespace) -> None:
     from kubeletkit.cluster import Cluster, ClusterOptions
 
-    machines = dict(text.rpartition("=")[::2] for text in args.machine)
+    machines = dict(map(_node_and_machine, args.machine))
     options = ClusterOptions(
         node=args.node,
         nodes=args.nodes,
@@ -125,6 +126,11 @@ async def _up(args: argparse.Namespace) -> None:
         print(f"export {name}={shlex.quote(str(path))}")
     if cluster.kubectl:
         print(f'export PATH={shlex.quote(str(cluster.kubectl.parent))}:"$PATH"  # kubectl')
+
+
+def _node_and_machine(text: str) -> tuple[str, str]:
+    node, equals, machine = text.partition("=")
+    return (node, machine) if equals and not os.path.exists(text) else ("", text)
 
 
 async def _status(args: argparse.Namespace) -> int:

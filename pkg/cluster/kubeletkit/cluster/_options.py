@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +29,8 @@ class ClusterOptions:
         config: Fields of a KubeletConfiguration, laid over the cluster's defaults.
         adapt_config: `config` and `configs` are a real node's, whole. What a local node cannot
             take from them is set aside, and named in a warning of the logger `kubeletkit.cluster`.
-        machine: Hardware for the built-in node to simulate, as SOCKETSxCORESxTHREADS.
+        machine: Hardware to simulate: a shape such as "2x4x2", a shipped machine such as
+            "gpu-server", or the path of a machine file, which the cluster copies.
         configs: By node name, what takes the place of `config` on that node.
         machines: By node name, what takes the place of `machine`. None is the real machine.
         feature_gates: Each reaches the components that know it.
@@ -60,6 +62,8 @@ class ClusterOptions:
             raise UsageError("configs and machines must be mappings, with node names as keys")
         for name in (*self.configs, *self.machines):
             check_node_name(self, name)
+        object.__setattr__(self, "machine", _machine(self.machine))
+        object.__setattr__(self, "machines", {n: _machine(m) for n, m in self.machines.items()})
         if {self.machine, *self.machines.values()} != {None} and self.node != "builtin":
             raise UsageError("only the built-in node can simulate a machine")
         if not self.timeout > 0:
@@ -76,6 +80,14 @@ class ClusterOptions:
             object.__setattr__(self, "kubernetes", resolve_version(self.kubernetes))
         if self.kubernetes_bin is not None:
             object.__setattr__(self, "kubernetes_bin", Path(self.kubernetes_bin).resolve())
+
+
+def _machine(spec: object) -> str | None:
+    if isinstance(spec, os.PathLike):
+        return os.path.abspath(os.fspath(spec))  # Never to be taken for a shape or a name.
+    if spec is None or isinstance(spec, str):
+        return spec
+    raise UsageError(f"a machine is a shape, a name or a path, not a {type(spec).__name__}")
 
 
 def numbered(name: str, number: int) -> str:

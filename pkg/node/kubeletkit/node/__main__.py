@@ -25,7 +25,7 @@ def main() -> None:
     add("--image-dir", type=Path, required=True)
     add("--pull-socket", type=Path, help="where to ask for images; without it, none is pulled")
     add("--programs", type=Path, required=True, help="the folder that holds crun and conmon")
-    add("--machine", metavar="SOCKETSxCORESxTHREADS", help="hardware to simulate")
+    add("--machine", help="hardware to simulate: a shape, a shipped name or a file")
     add("--network", type=Path, metavar="FILE", help="how pods get addresses: a NetworkConfig")
     add("--root-dir", type=Path, default=Path("/var/lib/kubelet"))
     add("--runtime-dir", type=Path, default=Path("/run/kubeletkit"), help="emptied by a reboot")

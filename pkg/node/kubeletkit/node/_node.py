@@ -15,7 +15,7 @@ from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.internal.kube import ApiError, Client, Events, Informer, connect, url
 from kubeletkit.internal.releases import Release, parse_release
 from kubeletkit.internal.tasks import Backoff, Tasks
-from kubeletkit.machine import hardware
+from kubeletkit.machine import file, hardware
 from kubeletkit.machine.config import allocatable, capacity
 from kubeletkit.node import _server
 from kubeletkit.node._admission_metrics import AdmissionMetrics
@@ -62,7 +62,7 @@ async def running_node(
 
     config = load_config(options.config)
     gates = config.feature_gates
-    machine = hardware.simulate(options.machine) if options.machine else hardware.discover()
+    machine = file.load(options.machine) if options.machine else hardware.discover()
     storage = shutil.disk_usage(paths.root).total
     for_pods = allocatable(machine, config, storage)
     root, runtime_dir = paths.root.absolute(), options.runtime_dir.absolute()

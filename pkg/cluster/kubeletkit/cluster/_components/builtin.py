@@ -38,10 +38,6 @@ class BuiltinNode(Node):
             from kubeletkit.node.config import parse_config
 
             parse_config(dict(options.config), for_ours(options.feature_gates, "node"))
-        if options.machine is not None:
-            from kubeletkit.machine.hardware import simulate
-
-            simulate(options.machine)
 
     def components(self, setup: Setup) -> list[Component]:
         machine = of_node(setup.options, self.name).machine

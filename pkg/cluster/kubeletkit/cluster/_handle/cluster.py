@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from kubeletkit.cluster import _cgroups
+from kubeletkit.cluster import _cgroups, _machines
 from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
@@ -20,7 +20,7 @@ from kubeletkit.cluster._process import LET_GO
 from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
-from kubeletkit.core import KubeletPaths, UsageError
+from kubeletkit.core import KubeletPaths, StrPath, UsageError
 from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.tasks import call_hook
 
@@ -146,7 +146,7 @@ class Cluster:
         kill: bool = False,
         config: Mapping[str, Any] | None = None,
         adapt_config: bool = False,
-        machine: str | None = None,
+        machine: StrPath | None = None,
         while_stopped: Callable[[], object] | None = None,
     ) -> None:
         """Restarts one kubelet or built-in node, and returns once it is serving again.
@@ -167,6 +167,8 @@ class Cluster:
             options = with_setting(options, name, "config", config)
         if machine is not None:
             options = with_setting(options, name, "machine", machine or None)
+            options, machines = _machines.read(options, self._folder)
+            _machines.write(machines)
         prepare.check_nodes(options, node.cgroups)
         try:
             if reboot:
@@ -243,9 +245,10 @@ async def local_cluster(options: ClusterOptions | None = None) -> AsyncIterator[
 async def _start(
     folder: Folder, options: ClusterOptions | None, *, keep_folder: bool
 ) -> tuple[Setup, socket.socket]:
-    setup = await prepare.new_setup(folder, options or ClusterOptions(), keep_folder=keep_folder)
+    options, machines = _machines.read(options or ClusterOptions(), folder)
+    setup = await prepare.new_setup(folder, options, keep_folder=keep_folder)
     await control.wait_for_killed(folder)
-    lock = prepare.take_folder(setup)
+    lock = prepare.take_folder(setup, machines)
     try:
         return setup, await control.launch(folder, lock)
     except BaseException:

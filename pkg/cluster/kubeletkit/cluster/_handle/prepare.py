@@ -6,8 +6,9 @@ import random
 import socket
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
-from kubeletkit.cluster import _cgroups, _gates, _user_environment, programs
+from kubeletkit.cluster import _cgroups, _gates, _machines, _user_environment, programs
 from kubeletkit.cluster._components.nodes import back_ends, nodes
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle.adapt import adapt_options
@@ -70,7 +71,7 @@ async def check_gates(setup: Setup) -> None:
         await programs.kubernetes_version(setup.programs["kube-scheduler"], flag)
 
 
-def take_folder(setup: Setup) -> int:
+def take_folder(setup: Setup, machines: Mapping[Path, bytes] | None = None) -> int:
     """Takes the folder, in place of a cluster that was killed if need be. Returns its lock."""
     folder = setup.folder
     try:
@@ -89,6 +90,7 @@ def take_folder(setup: Setup) -> int:
             killed.thaw()
             killed.remove_cgroups()
         folder.claim(setup.to_json())
+        _machines.write(machines or {})
         for node in nodes(setup):
             node.folder.create()
         if kubectl := setup.programs.get("kubectl"):
