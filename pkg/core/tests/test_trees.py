@@ -31,7 +31,7 @@ def test_locked_folders_go_and_what_links_lead_to_stays(tmp_path):
 
 
 def test_a_folder_that_is_moved_away_does_not_lead_to_its_new_neighbours(tmp_path, monkeypatch):
-    for path in ("tree/a", "tree/b", "outside/a", "outside/b"):
+    for path in ("tree/a/x", "tree/b/x", "outside/a", "outside/b"):
         (tmp_path / path).mkdir(parents=True)
     children = trees._children
 

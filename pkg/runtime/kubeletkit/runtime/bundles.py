@@ -13,6 +13,7 @@ import os
 import select
 import shutil
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,10 @@ class Bundle:
     def spec(self) -> Json:
         return dict(json.loads((self.directory / "config.json").read_bytes()))
 
-    def create(self, spec: Json, files: Files, container: Json) -> Live:
+    def create(
+        self, spec: Json, files: Files, container: Json, meanwhile: Callable[[], None]
+    ) -> Live:
+        """Calls `meanwhile` while crun works."""
         self.directory.mkdir(parents=True)
         (self.directory / "config.json").write_text(json.dumps(spec, ensure_ascii=False), "utf-8")
         argv = self._conmon(files)
@@ -74,6 +78,7 @@ class Bundle:
                 monitor = Process.spawn(argv, {2: said.fileno(), _SYNC_DESCRIPTOR: theirs}, env)
             finally:
                 os.close(theirs)
+            meanwhile()
             poll = select.poll()
             poll.register(pipe, select.POLLIN)
             line = pipe.readline() if poll.poll(_CREATE_SECONDS * 1000) else None
@@ -88,9 +93,20 @@ class Bundle:
         return Live(monitor, init)
 
     def start(self) -> None:
-        waiting = (self.directory / "crun" / self.id / "exec.fifo").exists()
-        if waiting and (failure := processes.run([*self.crun, "start", self.id])):
-            raise RuntimeRefusal(f"OCI runtime start failed: {failure}")
+        fifo = self.directory / "crun" / self.id / "exec.fifo"
+        if not fifo.exists():
+            return
+        if "poststart" in self.spec()["hooks"]:
+            if failure := processes.run([*self.crun, "start", self.id]):
+                raise RuntimeRefusal(f"OCI runtime start failed: {failure}")
+            return
+        # But for those hooks, this is all that `crun start` does, and loading crun takes 8 ms.
+        try:
+            with open(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as waiting:
+                waiting.write(b"\0")
+        except OSError as error:
+            raise RuntimeRefusal("OCI runtime start failed: the container has ended") from error
+        fifo.unlink()
 
     def find(self) -> Live:
         """The processes that the node created before it restarted."""

@@ -15,6 +15,7 @@ import socket
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -262,13 +263,13 @@ class CrunRuntime(Runtime):
 
     async def _watch(self, sandbox: Sandbox, run: Run, replaces: Sequence[Run] = ()) -> None:
         for old in replaces:
-            await self._clean_up(discard, old.files)
+            await self._clean_up(partial(discard, old.files))
         if run.record.container.running:
             await self._wait_for_exit(sandbox, run)
             self._on_exit(sandbox.uid)
         run.ended.set()
-        await self._clean_up(self._launcher.bundle(run.record.container.id).remove)
-        await self._clean_up(rootfs.remove, run.files.rootfs)
+        bundle = self._launcher.bundle(run.record.container.id)
+        await self._clean_up(bundle.remove, partial(rootfs.remove, run.files.rootfs))
 
     async def _wait_for_exit(self, sandbox: Sandbox, run: Run) -> None:
         assert run.live is not None
@@ -290,14 +291,16 @@ class CrunRuntime(Runtime):
         await sandbox.namespaces.destroy()
         if self._networks:
             self._networks.release(sandbox.uid)
-        if cgroup := sandbox.cgroup:
-            sandbox.cgroup = None
-            await self._clean_up(hierarchy.destroy, cgroup)
-        await self._clean_up(mounts.unmounting, lambda: remove_tree(sandbox.in_memory))
+        cgroup, sandbox.cgroup = sandbox.cgroup, None
+        steps = [partial(hierarchy.destroy, cgroup)] if cgroup else []
+        if sandbox.in_memory.exists():
+            steps.append(partial(mounts.unmounting, partial(remove_tree, sandbox.in_memory)))
+        if steps:
+            await self._clean_up(*steps)
 
     async def _remove(self, sandbox: Sandbox) -> None:
         await self._stop(sandbox)
-        await self._clean_up(mounts.unmounting, sandbox.remove_files)
+        await self._clean_up(partial(mounts.unmounting, sandbox.remove_files))
         self._sandboxes.pop(sandbox.uid, None)
 
     def _close(self) -> None:
@@ -349,11 +352,16 @@ class CrunRuntime(Runtime):
     async def _blocking(self, work: Callable[..., T], *args: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
-    async def _clean_up(self, work: Callable[..., object], *args: object) -> None:
+    async def _clean_up(self, *steps: Callable[[], object]) -> None:
         """Only log a failure, since a leftover must not keep a pod from ending."""
-        try:
-            await self._blocking(work, *args)
-        except FileNotFoundError:
-            pass
-        except (OSError, KubeletKitError) as error:
-            log.warning("cannot clean up: %s", error)
+
+        def take_steps() -> None:
+            for step in steps:
+                try:
+                    step()
+                except FileNotFoundError:
+                    pass
+                except (OSError, KubeletKitError) as error:
+                    log.warning("cannot clean up: %s", error)
+
+        await self._blocking(take_steps)

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
-from dataclasses import replace
+from functools import cached_property
 
 from kubeletkit.internal.cgroups import Cgroup, CgroupError
 from kubeletkit.internal.cgroups.limits import Limits, linear_weight, pod_cgroup_path
@@ -36,9 +36,10 @@ class Hierarchy:
     def create_pod(self, pod: Json, limits: Limits) -> Cgroup:
         """Limits of a cgroup that has containers stay as they are: a resize may be under way."""
         cgroup = self._root.child(pod_cgroup_path(pod))
+        in_use = cgroup.exists() and cgroup.processes()
         cgroup.create()
         cgroup.enable_controllers()
-        if not cgroup.processes():
+        if not in_use:
             cgroup.apply(limits, linear_weight)
         return cgroup
 
@@ -49,10 +50,23 @@ class Hierarchy:
         if cpus:
             self.pin(cgroup, cpus)
 
+    def expect_join(self) -> None:
+        """Take on now the wait that a container would have when it joins its cgroup.
+
+        A move between cgroups waits for an RCU grace period, 10 ms or more, unless it closely
+        follows another. Moving the node to where it already is counts as one.
+        """
+        with suppress(CgroupError):
+            self._own.join(os.getpid())
+
     def pin(self, cgroup: Cgroup, cpus: frozenset[int]) -> None:
         """Confine it to those of `cpus` that the node may really use, if there are any."""
         if real := cpus & self._cpus:
             cgroup.set_cpus(real)
+
+    @cached_property
+    def _own(self) -> Cgroup:
+        return Cgroup.of().only("cpu")
 
 
 def destroy(cgroup: Cgroup) -> None:
@@ -60,7 +74,7 @@ def destroy(cgroup: Cgroup) -> None:
     if cgroup.version == 1:
         # The kernel forgets a removed cgroup late, and until then its quota binds its parent's.
         with suppress(CgroupError):
-            cgroup.apply(replace(Limits(), memory=cgroup.read().memory))
+            cgroup.lift_quota()
     deadline = time.monotonic() + _DRAIN_SECONDS
     while True:
         try:

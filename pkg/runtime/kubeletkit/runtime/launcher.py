@@ -86,7 +86,9 @@ class Launcher:
             plan = self.assembler.plan(config, sandbox, run.files, cgroup)
             shortfalls = plan.security.shortfalls
             try:
-                run.live = bundle.create(oci_spec(plan), run.files, config.container)
+                run.live = bundle.create(
+                    oci_spec(plan), run.files, config.container, self._expect_join
+                )
                 if cgroup and run.live.init:
                     cgroup.join(run.live.init.pid)
                 run.record = run.record.changed(started_at=datetime.now(UTC))
@@ -147,6 +149,10 @@ class Launcher:
         except CgroupError as error:
             log.warning("%s", error)
         return record
+
+    def _expect_join(self) -> None:
+        if self.cgroups:
+            self.cgroups.expect_join()
 
     def _abort(self, run: Run, cgroup: Cgroup | None) -> None:
         if run.live:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ class Record:
     stop_signal: int = 15
     message_from_log: bool = False
 
-    def changed(self, **fields: Any) -> "Record":
-        return replace(self, container=replace(self.container, **fields))
+    def changed(self, **changes: Any) -> "Record":
+        return replace(self, container=replace(self.container, **changes))
 
 
 class Files:
@@ -38,7 +38,7 @@ class Files:
         self.checkpoint = Checkpoint(record, kind="Container", version=1, sync=False)
 
     def save(self, record: Record) -> None:
-        data = asdict(record)
+        data = _fields(record) | {"container": _fields(record.container)}
         del data["container"]["log_path"]
         for key in ("started_at", "finished_at"):
             data["container"][key] = (at := data["container"][key]) and at.isoformat()
@@ -76,3 +76,8 @@ class Files:
                 while (chunk := log.read()) is not None:
                     message = (message + chunk)[-_MESSAGE_FROM_LOG_BYTES:]
         return message.decode(errors="replace")
+
+
+def _fields(value: Record | Container) -> dict[str, Any]:
+    """Unlike `asdict`, it copies nothing."""
+    return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -1,8 +1,8 @@
 """A container's own writable root, made from an image that never changes. These block."""
 
+import functools
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +14,7 @@ from kubeletkit.internal.cdi import Mount
 from kubeletkit.internal.linux import processes
 from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.runtime.security import Accounts
+from kubeletkit.runtime.spec import clean
 
 _MAX_ACCOUNTS_BYTES = 1 << 20
 
@@ -22,9 +23,6 @@ def create(image: Image, directory: Path, *, rootless: bool) -> Path:
     """Make the root inside `directory`, which must not exist."""
     root = directory / "root"
     directory.mkdir()
-    if image.binds:  # The host image's root is a few entries, quicker to copy than to mount.
-        _copy_skeleton(image.root, root)
-        return root
     upper, work = directory / "upper", directory / "work"
     for path in (root, upper, work):
         path.mkdir()
@@ -55,14 +53,14 @@ def remove(directory: Path) -> None:
 def image_mounts(image: Image, root: Path, others: Sequence[Mount]) -> list[Mount]:
     """The host image's binds. One that lacks a mount point for `others` gets it by an overlay."""
     present = filter(os.path.exists, image.binds)  # One deleted folder must not stop every pod.
-    mounts = {path: Mount(path, path, ("rbind", "ro", "nodev")) for path in present}
-    covered = [Path(other.container_path) for other in others if other.container_path != "/dev"]
+    mounts = {path: _read_only(path) for path in present}
+    covered = {clean(other.container_path) for other in others} - {"/dev"}
     for other in others if image.binds else ():
-        inside = "/" / resolve_within(root, other.container_path).relative_to(root)
-        above = next((str(parent) for parent in inside.parents if str(parent) in mounts), None)
-        if above is None or inside.exists():
+        inside, parents = _resolve(image.root, other.container_path)
+        above = next((parent for parent in parents if parent in mounts), None)
+        if above is None or os.path.exists(inside):
             continue
-        if any(p in covered for p in inside.parents if p.is_relative_to(above)):
+        if covered.intersection(parents[: parents.index(above) + 1]):
             continue
         point = resolve_within(root, os.path.realpath(inside))
         point.parent.mkdir(parents=True, exist_ok=True)
@@ -75,27 +73,29 @@ def image_mounts(image: Image, root: Path, others: Sequence[Mount]) -> list[Moun
     return list(mounts.values())
 
 
+@functools.lru_cache
+def _read_only(path: str) -> Mount:
+    return Mount(path, path, ("rbind", "ro", "nodev"))
+
+
+@functools.lru_cache
+def _resolve(root: Path, path: str) -> tuple[str, tuple[str, ...]]:
+    """Where `path` leads in an image, and the folders above that, the nearest first."""
+    inside = "/" / resolve_within(root, path).relative_to(root)
+    return str(inside), tuple(map(str, inside.parents))
+
+
 def accounts(image: Image) -> Accounts:
-    def read(path: str) -> str:
-        with suppress(OSError):
-            if (file := resolve_within(image.root, path)).is_file():
-                with file.open(errors="replace") as text:
-                    return text.read(_MAX_ACCOUNTS_BYTES)
-        return ""
-
-    return Accounts(image.user, read("/etc/passwd"), read("/etc/group"))
+    return Accounts(image.user, _read(image.root, "/etc/passwd"), _read(image.root, "/etc/group"))
 
 
-def _copy_skeleton(source: Path | str, target: Path | str) -> None:
-    os.mkdir(target)
-    os.chmod(target, os.stat(source).st_mode)
-    with os.scandir(source) as entries:
-        for entry in entries:
-            copy = os.path.join(target, entry.name)
-            if entry.is_dir(follow_symlinks=False):
-                _copy_skeleton(entry.path, copy)
-            else:
-                shutil.copy(entry.path, copy, follow_symlinks=False)
+@functools.lru_cache(16)
+def _read(root: Path, path: str) -> str:
+    with suppress(OSError):
+        if (file := resolve_within(root, path)).is_file():
+            with file.open(errors="replace") as text:
+                return text.read(_MAX_ACCOUNTS_BYTES)
+    return ""
 
 
 def _escape(path: Path) -> str:

@@ -80,7 +80,7 @@ class Sandbox:
 
     def remove_files(self) -> None:
         for directory in self.on_disk.glob("containers/*/*"):
-            discard(Files(directory))
+            rootfs.remove(Files(directory).rootfs)
         remove_tree(self.on_disk)
 
     def release(self) -> None:

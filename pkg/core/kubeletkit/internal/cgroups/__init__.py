@@ -118,7 +118,7 @@ class Cgroup:
     def join(self, pid: int = 0) -> None:
         """Move a process in, by default the caller. The kernel can take milliseconds."""
         for directory in self.directories.values():
-            _write(directory / "cgroup.procs", str(pid))
+            _write(f"{directory}/cgroup.procs", str(pid))
 
     def apply(self, limits: Limits, weight: Callable[[int], int] = curved_weight) -> None:
         """Write the limits. v1 refuses a memory limit below usage; v2 kills to meet it."""
@@ -131,6 +131,10 @@ class Cgroup:
             self._write("memory", "memory.limit_in_bytes", -1 if memory is None else memory)
             self._write("cpu", "cpu.shares", limits.cpu_shares)
             self._write("cpu", "cpu.cfs_quota_us", quota or -1)
+
+    def lift_quota(self) -> None:
+        """Let its processes use any amount of CPU time."""
+        self._write("cpu", *(("cpu.max", "max") if self.version == 2 else ("cpu.cfs_quota_us", -1)))
 
     def kill_on_oom(self) -> None:
         """Make running out of memory end the cgroup's processes, as on a kubelet: no swapping."""
@@ -181,38 +185,45 @@ class Cgroup:
     def processes(self) -> set[int]:
         """The processes in it and in its descendants."""
         pids: set[int] = set()
-        for directory in self._deepest_first():
-            with suppress(OSError):  # It was removed meanwhile.
-                pids.update(map(int, (directory / "cgroup.procs").read_text().split()))
+        for path in _deepest_first(*self.directories.values()):
+            with suppress(CgroupError):  # It was removed meanwhile.
+                pids.update(map(int, _read(f"{path}/cgroup.procs").split()))
         return pids - {0}  # v2 lists a process of another PID namespace as 0.
 
     def remove(self) -> None:
         """Remove it and its descendants, if they exist. Raises while any holds a process."""
-        for directory in self._deepest_first():
-            try:
-                directory.rmdir()
-            except OSError as error:
-                if error.errno != errno.ENOENT:
-                    message = f"cannot remove cgroup {directory}: {error.strerror}"
-                    raise CgroupError(message) from error
-
-    def _deepest_first(self) -> Iterator[Path]:
         for directory in self.directories.values():
-            for path, _, _ in os.walk(directory, topdown=False):
-                yield Path(path)
+            with suppress(OSError):  # Most have no children, and a walk reads dozens of names.
+                directory.rmdir()
+                continue
+            for path in _deepest_first(directory):
+                try:
+                    os.rmdir(path)
+                except OSError as error:
+                    if error.errno != errno.ENOENT:
+                        message = f"cannot remove cgroup {path}: {error.strerror}"
+                        raise CgroupError(message) from error
 
     def _read(self, controller: str, file: str) -> str:
-        path = self.directory(controller) / file
-        try:
-            return path.read_text().strip()
-        except OSError as error:
-            raise CgroupError(f"cannot read {path}: {error.strerror}") from error
+        return _read(f"{self.directory(controller)}/{file}")
 
     def _write(self, controller: str, file: str, value: int | str) -> None:
-        _write(self.directory(controller) / file, str(value))
+        _write(f"{self.directory(controller)}/{file}", str(value))
 
 
-def _write(path: Path, value: str) -> None:
+def _deepest_first(*directories: Path) -> Iterator[str]:
+    return (path for each in directories for path, _, _ in os.walk(each, topdown=False))
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode().strip()
+    except OSError as error:
+        raise CgroupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _write(path: str, value: str) -> None:
     try:
         with open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb", buffering=0) as file:
             file.write(value.encode())

@@ -20,21 +20,20 @@ def remove_tree(path: Path) -> None:
     # For each folder entered: its name, its parent, and its siblings that are still to go.
     trail: list[tuple[str, os.stat_result, list[str]]] = []
     try:
+        mount = _mount_id(folder)
         while pending or trail:
             if pending:
                 name = pending.pop()
                 with suppress(FileNotFoundError):
-                    try:
-                        os.unlink(name, dir_fd=folder)
-                    except IsADirectoryError:
+                    if not _remove_leaf(folder, name):
                         parent = os.fstat(folder)
-                        folder = _step(folder, name)
+                        folder = _step(folder, name, mount)
                         children = _children(folder)
                         trail.append((name, parent, pending))
                         pending = children
             else:
                 name, parent, pending = trail.pop()
-                folder = _step(folder, "..")
+                folder = _step(folder, "..", mount)
                 if not os.path.samestat(os.fstat(folder), parent):
                     raise OSError(errno.ESTALE, "it was moved meanwhile")
                 with suppress(FileNotFoundError):
@@ -52,12 +51,26 @@ def _open(path: Path | str, parent: int | None = None) -> int:
     return os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
 
 
-def _step(folder: int, name: str) -> int:
+def _remove_leaf(folder: int, name: str) -> bool:
+    """Delete a file or an empty folder. False for a folder with something in it."""
+    try:
+        os.unlink(name, dir_fd=folder)
+    except IsADirectoryError:
+        try:
+            os.rmdir(name, dir_fd=folder)
+        except OSError as error:
+            if error.errno == errno.ENOTEMPTY:
+                return False
+            raise
+    return True
+
+
+def _step(folder: int, name: str, mount: bytes) -> int:
     """Exchange a folder's descriptor for that of a neighbour on the same mount."""
     neighbour = _open(name, folder)
     try:
         # The device number would miss a bind mount from the same file system.
-        if _mount_id(neighbour) != _mount_id(folder):
+        if _mount_id(neighbour) != mount:
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
     except BaseException:
         os.close(neighbour)
@@ -75,5 +88,5 @@ def _children(folder: int) -> list[str]:
 
 
 def _mount_id(descriptor: int) -> bytes:
-    with open(f"/proc/self/fdinfo/{descriptor}", "rb") as info:
-        return next(line for line in info if line.startswith(b"mnt_id:"))
+    with open(f"/proc/self/fdinfo/{descriptor}", "rb", buffering=0) as info:
+        return info.read(4096).partition(b"mnt_id:")[2].split()[0]
