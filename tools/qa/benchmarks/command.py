@@ -13,12 +13,14 @@ from pathlib import Path
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
 from kubeletkit.internal.tasks.program import run_until_terminated
-from tools.qa.benchmarks import comeback, drivers, library, nodes, scale, startup
+from tools.qa.benchmarks import comeback, drivers, first_release, library, nodes, scale, startup
 from tools.qa.benchmarks.figure import Figure, table
 
 _GROUPS = {
     "pods": nodes.pods,
     "pod_network": nodes.pod_network,
+    "burst": nodes.burst,
+    "first_release": first_release.first_release,
     "capacity": nodes.capacity,
     "comeback": comeback.comeback,
     "resize_suite": nodes.resize_suite,

@@ -22,6 +22,7 @@ KUBELET_SETTINGS = {
     "kubeAPIBurst": 2000,
 }
 PARALLEL = 8
+_BURST, _BURSTS = 110, 3
 _FIRST_70 = "--only=RS-[GMBXREU]*"
 
 _KUBELET = "real kubelet"
@@ -49,6 +50,14 @@ async def pod_network(samples: int) -> AsyncIterator[Figure]:
         sides = partial(_start_with_network, ours), partial(_start_with_network, theirs)
         mine, real = await alternate(samples, *sides)
     yield Figure("pod with its own network to Running", "ms", mine, _KUBELET, real, "speed-up")
+
+
+async def burst(_samples: int) -> AsyncIterator[Figure]:
+    mine, real = [], []
+    for _ in range(_BURSTS):
+        mine.append(await _burst(_BUILTIN_NODE))
+        real.append(await _burst(_REAL_NODE))
+    yield Figure(f"{_BURST} pods created to all Running", "s", mine, _KUBELET, real, "speed-up")
 
 
 async def capacity(samples: int) -> AsyncIterator[Figure]:
@@ -79,8 +88,7 @@ async def _life(side: Rig) -> tuple[float, float, float]:
     path = url("pods", "default", name)
 
     began = await _at_a_random_moment()
-    await side.create(name, container(cpu="500m/-", memory="64Mi"))
-    await side.pods.until(lambda pods: phase(pods[name]) == "Running", f"{name} to run")
+    await side.start(name, container(cpu="500m/-", memory="64Mi"))
     started = since(began)
 
     memory = {"memory": "128Mi"}
@@ -93,8 +101,7 @@ async def _life(side: Rig) -> tuple[float, float, float]:
     resized = since(began)
 
     began = await _at_a_random_moment()
-    await side.client.delete(path)
-    await side.pods.until(lambda pods: name not in pods, f"{name} to be gone")
+    await side.remove(name)
     return started, resized, since(began)
 
 
@@ -107,9 +114,22 @@ async def _start_with_network(side: Rig) -> float:
         f"{name} to run at an address",
     )
     started = since(began)
-    await side.client.delete(url("pods", "default", name))
-    await side.pods.until(lambda pods: name not in pods, f"{name} to be gone")
+    await side.remove(name)
     return started
+
+
+async def _burst(options: ClusterOptions) -> float:
+    """On a cluster of its own, so that no idle node with so many pods weighs on the other."""
+    async with rig(options) as side:
+        await _life(side)
+        began = await _at_a_random_moment()
+        await asyncio.gather(*(side.create(f"burst-{n}", container()) for n in range(_BURST)))
+        await side.pods.until(
+            lambda pods: sum(phase(pod) == "Running" for pod in pods.values()) == _BURST,
+            "all pods to run",
+            within=600,
+        )
+        return since(began) / 1000
 
 
 async def _capacity(side: Rig) -> float:

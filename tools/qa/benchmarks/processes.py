@@ -26,16 +26,17 @@ def cpu_time(pid: int | None) -> float:
 async def python_time(*arguments: object) -> float:
     """The milliseconds that `python ARGUMENTS...` takes to succeed."""
     began = time.perf_counter()
+    await run(sys.executable, *arguments)
+    return since(began)
+
+
+async def run(*command: object) -> None:
     process = await asyncio.create_subprocess_exec(
-        sys.executable,
-        *map(str, arguments),
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+        *map(str, command), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
     )
     output, _ = await process.communicate()
     if process.returncode:
-        raise KubeletKitError(f"python {arguments} failed:\n{output.decode()[-4000:]}")
-    return since(began)
+        raise KubeletKitError(f"{command} failed:\n{output.decode()[-4000:]}")
 
 
 def since(began: float) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kubeletkit.cluster import Cluster, ClusterOptions, local_cluster
 from kubeletkit.core import Quantity
-from kubeletkit.e2e.harness import Watched, pod
+from kubeletkit.e2e.harness import Watched, phase, pod
 from kubeletkit.e2e.harness.api import Client, connect, url
 from kubeletkit.e2e.harness.pods import placed
 from kubeletkit.images.host import HOST_IMAGE
@@ -26,6 +26,14 @@ class Rig:
         manifest = placed(manifest, node=self.cluster.node_name, image=HOST_IMAGE)
         await self.client.create(url("pods", "default"), manifest)
 
+    async def start(self, name: str, container: Json) -> None:
+        await self.create(name, container)
+        await self.pods.until(lambda pods: phase(pods[name]) == "Running", f"{name} to run")
+
+    async def remove(self, name: str) -> None:
+        await self.client.delete(url("pods", "default", name))
+        await self.pods.until(lambda pods: name not in pods, f"{name} to be gone")
+
     async def offers(self, resource: str, count: int) -> None:
         node, amount = self.cluster.node_name, str(Quantity(count))
         await self.nodes.until(
@@ -36,11 +44,13 @@ class Rig:
 
 @contextlib.asynccontextmanager
 async def rig(options: ClusterOptions) -> AsyncIterator[Rig]:
-    async with (
-        local_cluster(options) as cluster,
-        connect(cluster.kubeconfig) as client,
-        Tasks() as tasks,
-    ):
+    async with local_cluster(options) as cluster, watching(cluster) as side:
+        yield side
+
+
+@contextlib.asynccontextmanager
+async def watching(cluster: Cluster) -> AsyncIterator[Rig]:
+    async with connect(cluster.kubeconfig) as client, Tasks() as tasks:
         watches = Watched(client, url("pods", "default")), Watched(client, url("nodes"))
         for watch in watches:
             tasks.spawn(watch.run())

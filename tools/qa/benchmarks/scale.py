@@ -4,8 +4,7 @@ import time
 from collections.abc import AsyncIterator
 
 from kubeletkit.cluster import ClusterOptions
-from kubeletkit.e2e.harness import container, phase
-from kubeletkit.internal.kube import url
+from kubeletkit.e2e.harness import container
 from tools.qa.benchmarks.figure import Figure
 from tools.qa.benchmarks.library_plugin import Widgets
 from tools.qa.benchmarks.processes import cpu_time, since
@@ -36,9 +35,7 @@ async def _cost(count: int) -> tuple[float, float]:
         node = side.cluster.pid("node")
         began, used = time.perf_counter(), cpu_time(node)
         for name in names:
-            await side.create(name, container(resources={_RESOURCE: _DEVICES_A_POD}))
-            await side.pods.until(lambda pods: phase(pods[name]) == "Running", name)  # noqa: B023
+            await side.start(name, container(resources={_RESOURCE: _DEVICES_A_POD}))
         for name in names:
-            await side.client.delete(url("pods", "default", name))
-            await side.pods.until(lambda pods: name not in pods, f"{name} to go")  # noqa: B023
+            await side.remove(name)
         return since(began) / count, (cpu_time(node) - used) * 1000 / count
