@@ -67,13 +67,23 @@ def write_image(archive, name, example):
 
 def python_files():
     """The interpreter, its libraries and our packages: each file's source, by its new path."""
-    files = {f"{sys.base_prefix}/bin/python3": sys.executable}
+    files = interpreter_files()
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    packages = json.loads(subprocess.check_output([sys.executable, "-c", FIND_PACKAGES], env=env))
-    stdlib = sysconfig.get_path("stdlib")
-    for source, target in [(stdlib, stdlib), *((p, f"{SITE}/{Path(p).name}") for p in packages)]:
+    for source in json.loads(
+        subprocess.check_output([sys.executable, "-c", FIND_PACKAGES], env=env)
+    ):
+        target = f"{SITE}/{Path(source).name}"
         files |= {target + path.removeprefix(source): path for path in files_below(source)}
-    programs = [sys.executable, *(path for path in files.values() if path.endswith(".so"))]
+    return with_libraries(files)
+
+
+def interpreter_files():
+    stdlib = files_below(sysconfig.get_path("stdlib"))
+    return {f"{sys.base_prefix}/bin/python3": sys.executable} | {path: path for path in stdlib}
+
+
+def with_libraries(files):
+    programs = [source for path, source in files.items() if re.search(r"/bin/|\.so(\.|$)", path)]
     linked = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
     return files | {os.path.normpath(path): path for path in re.findall(r"(/\S+) \(0x", linked)}
 
