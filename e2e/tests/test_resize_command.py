@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 
 from kubeletkit import resize
@@ -10,17 +11,17 @@ from kubeletkit.e2e.harness import container, container_status, needs, pod, rest
 RESTART_ON_MEMORY = [{"resourceName": "memory", "restartPolicy": "RestartContainer"}]
 
 
-async def launch(case, *arguments):
+async def launch(case, *arguments, target="web"):
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-c", "from kubeletkit.cli import main; main()", "resize", "web"),
+        *(sys.executable, "-c", "from kubeletkit.cli import main; main()", "resize", target),
         *("--kubeconfig", case.node.target.kubeconfig, "-n", case.namespace, *arguments),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
     )
 
 
-async def call(case, *arguments):
-    process = await launch(case, *arguments, "-o", "json")
+async def call(case, *arguments, target="web"):
+    process = await launch(case, *arguments, "-o", "json", target=target)
     out, err = await process.communicate()
     assert out, err
     return process.returncode, json.loads(out)
@@ -113,3 +114,70 @@ async def test_crash_loop(case):
     )
     assert "app is not running" in resize.verdict(stopped, report["generation"]).message
     assert container_status(await case.get("web"))["allocatedResources"]["cpu"] == "200m"
+
+
+async def deployment(case, replicas):
+    """Returns its pods' names, once they run."""
+    members = (container(name, cpu="10m", memory="32Mi") for name in ("app", "log"))
+    template = case.placed(pod("web", *members, grace=1, labels={"app": "web"}))
+    spec = {
+        "replicas": replicas,
+        "selector": {"matchExpressions": [{"key": "app", "operator": "In", "values": ["web"]}]},
+        "template": {"metadata": {"labels": {"app": "web"}}, "spec": template["spec"]},
+    }
+    await case.apply(
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}
+    )
+    names = await case.pods.until(lambda pods: len(pods) == replicas and list(pods), "the pods")
+    for name in names:
+        await case.ready(name)
+    return names
+
+
+def cpus(holder):
+    return [member["resources"]["limits"]["cpu"] for member in holder["spec"]["containers"]]
+
+
+@scenario("RZ-5", "a Deployment's own pods are resized, and not its template", parallel=True)
+async def test_deployment(case):
+    names = await deployment(case, 3)
+    await case.start(pod("stray", container("app", cpu="10m"), grace=1, labels={"app": "web"}))
+    amounts = "-c", "app", "--cpu", "30m", "-c", "log", "--cpu", "20m"
+    process = await launch(case, *amounts, "--parallel", "2", target="deploy/web")
+    out, err = await process.communicate()
+    assert (process.returncode, out.splitlines()[-1]) == (0, b"deployment/web 3 pods: 3 done")
+    assert b"template is unchanged" in err
+    for name in names:
+        now = await case.get(name)
+        running = [container_status(now, each)["resources"] for each in ("app", "log")]
+        assert [each["limits"]["cpu"] for each in running] == ["30m", "20m"]
+    assert cpus(await case.get("stray")) == ["10m"]
+    stored = await case.client.get(case.url("deployments", "web", api="apps/v1"))
+    assert cpus(stored["spec"]["template"]) == ["10m", "10m"]
+
+
+@scenario(
+    "RZ-6", "what does not complete is reverted, after a signal too", needs=[needs.whole_node]
+)
+async def test_revert(case):
+    names = await deployment(case, 2)
+    most = f"{int(case.node.allocatable('cpu') * 600)}m"  # There is room for one such pod.
+    flags = "-c", "app", "--cpu", most, "--parallel", "1", "--revert-on-failure"
+    for more in (["--dry-run"], []):
+        status, report = await call(case, *flags, *more, target="deploy/web")
+        first, second = report["pods"]
+        assert (status, first["outcome"], second["outcome"]) == (1, "done", "deferred")
+    assert second["revert"] == {"outcome": "done", "message": "", "restored": True}
+    assert second["pod"] in names
+    assert cpus(await case.get(second["pod"])) == ["10m", "10m"]
+
+    last = (await case.get(second["pod"]))["metadata"]["generation"]
+    process = await launch(case, *flags, "--keep-waiting", target=second["pod"])
+    try:
+        await case.until(second["pod"], lambda now: now["metadata"]["generation"] > last, "resized")
+    finally:
+        process.terminate()
+        out, _ = await process.communicate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert b"interrupted; reverted in the spec" in out
+    assert cpus(await case.get(second["pod"])) == ["10m", "10m"]

@@ -115,10 +115,11 @@ def test_a_kubelets_message_cannot_steer_the_terminal(cluster, call):
     assert "\x1b" not in call("--cpu", "1")[1]
 
 
-def test_a_deployment_is_not_mistaken_for_a_pod(call):
-    status, _, err = call("--cpu", "1", pod="deploy/web")
+@pytest.mark.parametrize("target", ["svc/web", "deploy/", "deploy/a/b", "jobs.example.com/web"])
+def test_what_has_no_pods_to_resize_is_not_mistaken_for_a_pod(call, target):
+    status, _, err = call("--cpu", "1", pod=target)
     assert status == 2
-    assert "only pods are resized in place" in err
+    assert "KIND is one of pod, deployment" in err
 
 
 def test_with_no_amounts_it_shows_the_views(call):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, Self
 from urllib.parse import quote
 
@@ -14,14 +14,18 @@ from kubeletkit.internal.cgroups import Reading
 from kubeletkit.internal.kube import ApiError, expected_shape, url
 from kubeletkit.internal.model import Json
 from kubeletkit.resize import refusals
-from kubeletkit.resize._plan import Plan, plan
+from kubeletkit.resize._batch import Batch, Result
+from kubeletkit.resize._plan import Plan
 from kubeletkit.resize._replies import checked_pod
 from kubeletkit.resize._rules import Rules
 from kubeletkit.resize._sizes import as_pod, is_running, statuses
 from kubeletkit.resize._verdict import Outcome, Verdict
 from kubeletkit.resize._views import READ_CGROUP, Views, parse_cgroup, views
 from kubeletkit.resize._waiting import Wait
+from kubeletkit.resize._watch import PodWatch
 from kubeletkit.resize.changes import strategic_patch
+from kubeletkit.resize.dry_run import Planner
+from kubeletkit.resize.workloads import PODS, owned_pods, parse_target
 
 _STDOUT = b"\x01"
 _MAX_EXEC_BYTES = 4096
@@ -43,6 +47,7 @@ class AsyncClient:
         self._source = api, kubeconfig, context
         self._stack = contextlib.AsyncExitStack()
         self._connection: kube.Client | None = None
+        self._batches: set[asyncio.Task[list[Result]]] = set()
 
     async def __aenter__(self) -> Self:
         api, kubeconfig, context = self._source
@@ -52,8 +57,15 @@ class AsyncClient:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._connection = None
-        await self._stack.aclose()
+        try:
+            # Ctrl-C ends a blocking call at once, while its reverts still need the connection.
+            for batch in self._batches:
+                if not batch.cancelling():
+                    batch.cancel()
+            await asyncio.gather(*self._batches, return_exceptions=True)
+        finally:
+            self._connection = None
+            await self._stack.aclose()
 
     @property
     def _api(self) -> kube.Client:
@@ -66,23 +78,37 @@ class AsyncClient:
         where = self._api.namespace if namespace is None else namespace
         return checked_pod(await self._api.get(url("pods", where, name)))
 
+    async def pods(
+        self,
+        target: str | None = None,
+        namespace: str | None = None,
+        *,
+        selector: str | None = None,
+    ) -> list[Json]:
+        """Lists the pods of `target`, such as "deploy/web", or those that match a label `selector`.
+
+        A target is a pod, Deployment, StatefulSet, DaemonSet, ReplicaSet or Job, named as in
+        kubectl. A workload's pods are those that it owns, finished and terminating ones too.
+        """
+        where = self._api.namespace if namespace is None else namespace
+        if target is not None and selector is None:
+            kind, name = parse_target(target)
+            if kind is PODS:
+                return [await self.get(name, where)]
+            found: Sequence[Json] = await owned_pods(self._api, kind, where, name)
+        elif target is None and selector and selector.strip():  # An empty one would match all.
+            found = await self._api.list(url("pods", where), labelSelector=selector)
+        else:
+            raise UsageError("give either a pod, a KIND/NAME or a label selector that is not empty")
+        return [checked_pod(pod) for pod in found]
+
     async def plan(self, pod: object, desired: object) -> Plan:
         """Like the function `plan`, with the server's version and the pod's node filled in.
 
         `fit` is None for a pod on no node, or a caller who may not read the node and its pods.
         """
-        forecast = functools.partial(plan, pod, desired, version=await self._version())
-        if not (node_name := as_pod(pod)["spec"].get("nodeName")):
-            return forecast()
-        try:
-            node = await self._api.get(url("nodes", None, node_name))
-            pods = await self._api.list(url("pods"), fieldSelector=f"spec.nodeName={node_name}")
-        except ApiError as error:
-            if error.status not in (403, 404):
-                raise
-            return forecast()
-        static = await self._pins_cpus(node_name)
-        return forecast(node=node, node_pods=pods, static_cpu_policy=static)
+        current, wanted = as_pod(pod), as_pod(desired)
+        return await Planner(self._api, await self._version()).plan(current, wanted)
 
     async def apply(
         self,
@@ -152,7 +178,49 @@ class AsyncClient:
         pod = as_pod(applied)
         if not (pod.get("metadata") or {}).get("uid"):
             raise UsageError("wait needs the pod that apply returned, not a manifest")
-        return await Wait(self._api, pod, through, on_change).run(timeout)
+        return await Wait(PodWatch(self._api, [pod]), pod, through, on_change).run(timeout)
+
+    async def resize_all(
+        self,
+        pods: Iterable[object],
+        change: Callable[[Json], object],
+        *,
+        parallel: int = 10,
+        timeout: float | None = 300,
+        through: Collection[Outcome] = (),
+        revert_on_failure: bool = False,
+        dry_run: bool = False,
+        on_result: Callable[[Result], object] | None = None,
+    ) -> list[Result]:
+        """Resizes pods over one watch, and returns a result for each, in their order.
+
+        `change(pod)` returns the desired pod, as `resized` does. It gets the newest copy when that
+        pod's turn comes, again after a conflict, and must leave that copy as it is. At most
+        `parallel` pods are under way at a time. `timeout` and `through` are those of `wait`, for
+        each pod. A pod's failure does not stop the others. No workload's template is changed.
+
+        `revert_on_failure` gives a pod that did not complete its old amounts back, unless someone
+        else has resized it since. A `dry_run` counts the pods that share a node together.
+
+        `on_result` gets each result as it comes. Neither function may block. After a cancellation
+        or Ctrl-C, no more pods are begun, and those under way are reverted if that was asked for,
+        and given to `on_result`. Closing the client waits for that.
+        """
+        if parallel < 1:
+            raise UsageError(f"parallel must be at least 1, not {parallel}")
+        given = [as_pod(pod) for pod in pods]
+        uids = {(pod.get("metadata") or {}).get("uid") for pod in given}
+        if not all(uids) or len(uids) < len(given):
+            raise UsageError("resize_all needs pods that were read from the cluster, each once")
+        if not given:
+            return []
+        watch, reverts = PodWatch(self._api, given), revert_on_failure and not dry_run
+        planner = Planner(self._api, await self._version()) if dry_run else None
+        batch = Batch(self, watch, change, timeout, through, reverts, planner, on_result)
+        running = asyncio.create_task(batch.run(given, parallel))
+        self._batches.add(running)
+        running.add_done_callback(self._batches.discard)
+        return await running
 
     async def views(
         self, pod: object, *, cgroups: bool = False, pod_level: bool = False
@@ -206,15 +274,6 @@ class AsyncClient:
                 "kubelet's feature gate KubeletAllocatedPodsEndpoint"
             ) from error
 
-    async def _pins_cpus(self, node: str) -> bool:
-        """The Node object does not tell, and few callers may ask the kubelet."""
-        with contextlib.suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(2):
-                reply = await self._api.get(url("nodes", None, node, "proxy/configz"))
-                with expected_shape():
-                    return bool(reply["kubeletconfig"]["cpuManagerPolicy"] == "static")
-        return False
-
     async def _read_cgroup(self, pod: Json, container: str) -> Reading | None:
         output = b""
         with contextlib.suppress(ApiError, TimeoutError):
@@ -253,9 +312,11 @@ class Client(Blocking[AsyncClient]):
         super().__init__(AsyncClient(api, kubeconfig=kubeconfig, context=context))
 
     get = blocking(AsyncClient.get)
+    pods = blocking(AsyncClient.pods)
     plan = blocking(AsyncClient.plan)
     apply = blocking(AsyncClient.apply)
     wait = blocking(AsyncClient.wait)
+    resize_all = blocking(AsyncClient.resize_all)
     views = blocking(AsyncClient.views)
     allocated_pods = blocking(AsyncClient.allocated_pods)
     allocated_pod = blocking(AsyncClient.allocated_pod)

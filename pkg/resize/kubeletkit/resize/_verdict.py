@@ -36,6 +36,15 @@ class Outcome(enum.StrEnum):
     GONE = "gone"
     """The pod has finished, is being deleted or no longer exists."""
     TIMED_OUT = "timed-out"
+    SKIPPED = "skipped"
+    """The pod was gone before its turn. This and the rest come only from `resize_all`."""
+    INVALID = "invalid"
+    """The change makes no sense for this pod, which may lack the container."""
+    REFUSED = "refused"
+    """The API server refused."""
+    FAILED = "failed"
+    """The API server gave no answer, or failed. It may have stored the resize."""
+    INTERRUPTED = "interrupted"
 
 
 @dataclass(frozen=True)

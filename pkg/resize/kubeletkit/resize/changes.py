@@ -57,7 +57,8 @@ def resized(
 
 
 def _set(holder: Json, **asked: Amount | None) -> None:
-    block = holder["resources"] = holder.get("resources") or {}
+    # Containers may share one block, as a YAML anchor makes them.
+    block = holder["resources"] = dict(holder.get("resources") or {})
     for resource, text in asked.items():
         if text is None:
             continue

@@ -4,6 +4,7 @@ import re
 
 from kubeletkit.internal.model import Json, all_containers
 
+TOO_MANY_CPUS = "enough allocatable resources: cpu"
 UNSERVED = "resizing a pod needs Kubernetes 1.33 or later"
 POD_LEVEL_UNSERVED = (
     "resizing a pod with pod-level resources needs Kubernetes 1.36 or later, "
