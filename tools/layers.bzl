@@ -7,7 +7,7 @@ _LAYERS = {
     "subsystems": ["pkg/deviceplugin", "pkg/dra", "pkg/podresources", "pkg/resize"],
     "parts": ["pkg/hostdriver", "pkg/images", "pkg/machine", "pkg/podgroups"],
     "runtime": ["pkg/runtime"],
-    "node": ["pkg/node"],
+    "node": ["pkg/node", "pkg/simdevices"],
     "cluster": ["pkg/cluster"],
     "harnesses": ["e2e", "pkg/check", "pkg/testing"],
     "cli": ["pkg/cli"],

@@ -25,6 +25,7 @@ WAYS = {
     *("", "text", "mermaid", "starlark"),  # These hold no program.
     *("conftest.py", "kubelet.yaml", "driver"),  # These and the next set the scene for others.
     *("starts the cluster with pinned CPUs", "starts the cluster with pod groups"),
+    *("starts the cluster with simulated devices", "cards.yaml", "half.yaml"),
 }
 
 
@@ -144,6 +145,15 @@ def test_a_walk_through_runs_and_prints_what_its_comments_say(example, shell):
     shell.write("crds.yaml", (ROOT / "examples/dra-driver/deviceclass.yaml").read_text())
     printed = shell.run(example.text)
     assert set(re.findall(r"kubectl logs .*# (.*)", example.text)) <= set(printed.splitlines())
+
+
+@examples("with simulated devices")
+def test_simulated_devices_are_broken_and_claimed(example, shell):
+    for name in ("cards.yaml", "half.yaml"):
+        shell.write(name, block(name).text)
+    printed = shell.run(block("starts the cluster with simulated devices").text + example.text)
+    assert re.search(r"nic-1 .* Unhealthy\n", printed)
+    assert example.text.split("# ")[-1] in printed
 
 
 @examples("python")

@@ -25,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
 
-    def action(name: str, perform: object, summary: str) -> argparse.ArgumentParser:
-        added = actions.add_parser(name, help=summary, description=summary)
+    def action(
+        name: str, perform: object, summary: str, among: Any = actions
+    ) -> argparse.ArgumentParser:
+        added: argparse.ArgumentParser = among.add_parser(name, help=summary, description=summary)
         added.set_defaults(perform=perform)
         added.add_argument(
             "--dir",
@@ -62,14 +64,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action("down", _down, "stop the cluster and delete its state")
 
     restart = action("restart-node", _restart_node, "restart a node; containers keep running")
-    restart.add_argument(
-        "--name", default="kubeletkit", metavar="NODE", help="which one (default: %(default)s)"
-    )
+    _add_node_name(restart)
     restart.add_argument(
         "--reboot", action="store_true", help="also end the containers and empty /run"
     )
     _add_config(restart)
     restart.add_argument("--machine", help=f"{_MACHINE_HELP}; '' for the real one")
+
+    summary = "list, break or mend the devices of a machine file"
+    device = actions.add_parser("device", help=summary, description=summary)
+    verbs = device.add_subparsers(metavar="VERB", required=True)
+    listing = action("list", _list_devices, "show a node's simulated devices", verbs)
+    listing.add_argument("-o", "--output", choices=("table", "json", "yaml"), default="table")
+    _add_node_name(listing)
+    for verb, does in (("fail", "break"), ("heal", "mend")):
+        change = action(verb, _set_health, f"{does} a device, and wait until that shows", verbs)
+        change.set_defaults(healthy=verb == "heal")
+        change.add_argument("device", metavar="NAME", help="such as gpu-0")
+        _add_node_name(change)
 
     gates = action("feature-gates", _feature_gates, "show feature gates, or switch some")
     gates.add_argument("gates", nargs="*", metavar="A=true,B=false")
@@ -84,6 +96,12 @@ def run(args: argparse.Namespace) -> int:
 
     status: int | None = run_until_terminated(args.perform(args))
     return status or 0
+
+
+def _add_node_name(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--name", default="kubeletkit", metavar="NODE", help="which node (default: %(default)s)"
+    )
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:
@@ -201,6 +219,34 @@ async def _restart_node(args: argparse.Namespace) -> None:
     )
     node = args.name if len(cluster.nodes) > 1 else "The node"
     _say(f"{node} has {'rebooted' if args.reboot else 'restarted'}.")
+
+
+async def _list_devices(args: argparse.Namespace) -> None:
+    devices = (await _open(args).devices(args.name)).values()
+    if args.output != "table":
+        document([dataclasses.asdict(device) for device in devices], args.output)
+    elif devices:
+        table(
+            ("name", "kind", "served-as", "address", "numa", "health"),
+            (
+                (
+                    each.name,
+                    *(("plugin", each.resource) if each.resource else ("dra", each.driver)),
+                    each.address,
+                    "<none>" if each.numa_node is None else each.numa_node,
+                    "Healthy" if each.healthy else "Unhealthy",
+                )
+                for each in devices
+            ),
+        )
+    else:
+        _say(f"{args.name} has no simulated devices; they come from a file for --machine.")
+
+
+async def _set_health(args: argparse.Namespace) -> None:
+    cluster = _open(args)
+    await (cluster.heal_device if args.healthy else cluster.fail_device)(args.device, args.name)
+    _say(f"{args.device} is {'healthy' if args.healthy else 'unhealthy'}.")
 
 
 async def _feature_gates(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ async with local_cluster() as cluster:
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle.cluster import Cluster, local_cluster
 from kubeletkit.cluster._options import ClusterOptions
-from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
+from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus, SimulatedDevice
 from kubeletkit.internal.cgroups import Cgroup, CgroupError, Reading
 from kubeletkit.internal.cgroups.limits import Limits
 
@@ -22,6 +22,7 @@ __all__ = [
     "ComponentStatus",
     "Limits",
     "Reading",
+    "SimulatedDevice",
     "local_cluster",
 ]
 

@@ -26,6 +26,25 @@ class ClusterNode:
 
 
 @dataclass(frozen=True)
+class SimulatedDevice:
+    """A device of a node's machine file, or a partition of one.
+
+    Attributes:
+        resource: The extended resource that a device plugin serves it as, or else None.
+        driver: The DRA driver that serves it, or else None.
+        address: On the PCI bus. A partition has that of its device.
+        numa_node: None if it has no affinity.
+    """
+
+    name: str
+    resource: str | None
+    driver: str | None
+    address: str
+    numa_node: int | None
+    healthy: bool
+
+
+@dataclass(frozen=True)
 class ComponentStatus:
     """One supervised process. `pid` is as the caller sees it, and None while it is not running."""
 

@@ -76,5 +76,8 @@ class Component:
     demand: str | None = None
     """If set, it starts only once this has been asked for, and nothing waits for it."""
 
+    follows: str | None = None
+    """A component that it is restarted with, unless that one merely crashed."""
+
     grace: float = 5.0
     """Seconds between SIGTERM and SIGKILL."""

@@ -1,6 +1,6 @@
 """Which components a cluster has."""
 
-from kubeletkit.cluster._components import control_plane, network, podgroups
+from kubeletkit.cluster._components import control_plane, devices, network, podgroups
 from kubeletkit.cluster._components.component import Component
 from kubeletkit.cluster._components.nodes import nodes
 from kubeletkit.cluster.record import Setup
@@ -20,6 +20,8 @@ def plan(setup: Setup) -> dict[str, Component]:
         components += [control_plane.claim_controller(setup)]
     for node in nodes(setup):
         components += node.components(setup)
+        if devices.served(setup.options, node.name):
+            components += [devices.server(setup, node)]
         if network.PROXY in setup.programs:
             components += [network.kube_proxy(setup, node)]
     if network.DNS in setup.programs:

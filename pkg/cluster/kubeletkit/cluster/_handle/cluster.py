@@ -13,11 +13,11 @@ from kubeletkit.cluster import _cgroups, _machines
 from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._handle import control, prepare
+from kubeletkit.cluster._handle import control, devices, prepare
 from kubeletkit.cluster._handle.adapt import adapt
 from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions, to_json, with_setting
 from kubeletkit.cluster._process import LET_GO
-from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus
+from kubeletkit.cluster._status import ClusterNode, ClusterStatus, ComponentStatus, SimulatedDevice
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletPaths, StrPath, UsageError
@@ -168,6 +168,7 @@ class Cluster:
         if machine is not None:
             options = with_setting(options, name, "machine", machine or None)
             options, machines = _machines.read(options, self._folder)
+            options = devices.with_their_gates(options, self._setup.release, machines)
             _machines.write(machines)
         prepare.check_nodes(options, node.cgroups)
         try:
@@ -188,9 +189,26 @@ class Cluster:
         """
         setup = self._current()
         options = dataclasses.replace(setup.options, feature_gates=gates)
+        options = devices.with_their_gates(options, setup.release)
         await prepare.check_gates(dataclasses.replace(setup, options=options))
         prepare.check_nodes(options, setup.cgroups)
         await self._ask(do="start", options=to_json(options))
+
+    async def devices(self, node: str = FIRST_NODE) -> Mapping[str, SimulatedDevice]:
+        """The devices that a node serves for its machine file, by name."""
+        return await devices.listed(self._running(), node)
+
+    async def fail_device(self, name: str, node: str = FIRST_NODE) -> None:
+        """Breaks a simulated device, with its partitions, until `heal_device`.
+
+        It returns once the Node's allocatable or the ResourceSlices show that, or at once while the
+        node is stopped. Pods that hold the device keep running.
+        """
+        await devices.set_health(self._running(), node, name, healthy=False)
+
+    async def heal_device(self, name: str, node: str = FIRST_NODE) -> None:
+        """Undoes `fail_device`, and returns once the device can be allocated again."""
+        await devices.set_health(self._running(), node, name, healthy=True)
 
     async def load(self, archive: Path | str, name: str | None = None) -> list[str]:
         """Adds the images of an OCI or `docker save` archive to every node. Returns their names.
@@ -219,10 +237,13 @@ class Cluster:
             raise UsageError(f"this cluster has no {component!r}, only {', '.join(names)}")
         return component
 
-    async def _ask(self, **request: Any) -> dict[str, Any]:
+    def _running(self) -> Setup:
         if not self._setup.is_current():
             raise control.NotRunning(self._folder)
-        return await control.ask(self._folder, **request)
+        return self._current()
+
+    async def _ask(self, **request: Any) -> dict[str, Any]:
+        return await control.ask(self._running().folder, **request)
 
 
 @contextlib.asynccontextmanager
@@ -246,7 +267,7 @@ async def _start(
     folder: Folder, options: ClusterOptions | None, *, keep_folder: bool
 ) -> tuple[Setup, socket.socket]:
     options, machines = _machines.read(options or ClusterOptions(), folder)
-    setup = await prepare.new_setup(folder, options, keep_folder=keep_folder)
+    setup = await prepare.new_setup(folder, options, machines, keep_folder=keep_folder)
     await control.wait_for_killed(folder)
     lock = prepare.take_folder(setup, machines)
     try:

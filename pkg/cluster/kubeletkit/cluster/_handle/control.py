@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from kubeletkit.cluster import _user_environment
@@ -17,6 +18,7 @@ from kubeletkit.internal.linux.processes import Supervised
 
 _STOP_TIMEOUT = 30.0
 _DYING_TIMEOUT = 5.0
+_MAX_ANSWER = 4 << 20
 
 
 class NotRunning(ClusterError):
@@ -48,16 +50,18 @@ async def launch(folder: Folder, lock: int) -> socket.socket:
     return lifeline
 
 
-async def ask(folder: Folder, **request: Any) -> dict[str, Any]:
+async def ask(folder: Folder, path: Path | None = None, /, **request: Any) -> dict[str, Any]:
+    """Asks the supervisor, or a component that listens at `path` and speaks as it does."""
+    path = path or folder.control_socket
     try:
-        reader, writer = await asyncio.open_unix_connection(folder.control_socket)
+        reader, writer = await asyncio.open_unix_connection(path, limit=_MAX_ANSWER)
         with contextlib.closing(writer):
             writer.write(encode(request))
             line = await reader.readline()
     except (ConnectionError, FileNotFoundError):
         line = b""
     except OSError as error:
-        raise ClusterError(f"cannot reach {folder.control_socket}: {folder.cause(error)}") from None
+        raise ClusterError(f"cannot reach {path}: {folder.cause(error)}") from None
     if not line:
         raise NotRunning(folder)
     return _decode(line)

@@ -12,6 +12,7 @@ from kubeletkit.cluster import _cgroups, _gates, _machines, _user_environment, p
 from kubeletkit.cluster._components.nodes import back_ends, nodes
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._handle.adapt import adapt_options
+from kubeletkit.cluster._handle.devices import with_their_gates
 from kubeletkit.cluster._options import ClusterOptions, node_names, numbered, of_node
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import PORTS, Setup
@@ -20,7 +21,9 @@ from kubeletkit.internal import releases
 from kubeletkit.internal.linux import is_overlay
 
 
-async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: bool) -> Setup:
+async def new_setup(
+    folder: Folder, options: ClusterOptions, machines: Mapping[Path, bytes], *, keep_folder: bool
+) -> Setup:
     """Gathers the facts for a new cluster, and refuses one that could not run."""
     if sys.platform != "linux":
         raise ClusterError("a local cluster needs Linux")
@@ -38,6 +41,7 @@ async def new_setup(folder: Folder, options: ClusterOptions, *, keep_folder: boo
     found = await programs.find_programs(options)
     if options.kubernetes_bin:
         version = await programs.kubernetes_version(found["kube-apiserver"])
+    options = with_their_gates(options, releases.parse_release(version), machines)
     setup = Setup(
         id=os.urandom(8).hex(),
         folder=folder,

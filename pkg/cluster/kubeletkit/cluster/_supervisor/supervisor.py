@@ -68,6 +68,7 @@ class Supervisor:
         """Starts what is not running, restarts what is out of date, and awaits their readiness."""
         wanted = plan(self.setup)
         await self.stop([n for n, each in self._workers.items() if each.component != wanted.get(n)])
+        await self.stop([n for n, c in wanted.items() if c.follows not in (None, *self._workers)])
         for node in nodes(self.setup):
             if node.name not in self._sandboxes:
                 await self._power_on(node)
