@@ -48,6 +48,13 @@ async def test_a_plugin_offers_every_group_of_its_resource_with_numa_nodes(healt
     assert places == {"vf-0": (1,), "vf-1": (1,), "far-0": ()}
 
 
+async def test_a_plugin_prefers_the_machines_order(health):
+    plugin = SimulatedPlugin("example.com/sr-iov", UNITS, health)
+    devices = list((await offered(plugin)).values())
+    ranked = await plugin.prefer(devices[::-1], [], 2)
+    assert [device.id for device in ranked] == ["vf-0", "vf-1", "far-0"]
+
+
 async def test_a_plugins_container_learns_names_and_addresses(health):
     plugin = SimulatedPlugin("example.com/sr-iov", UNITS, health)
     devices = await offered(plugin)

@@ -17,6 +17,13 @@ class SimulatedPlugin(DevicePlugin):
         async for failed in self._health.follow():
             yield [_device(unit, healthy=unit.name not in failed) for unit in self.units]
 
+    async def prefer(
+        self, available: Sequence[Device], required: Sequence[Device], count: int
+    ) -> list[Device]:
+        """The machine's order. Left alone, a kubelet chooses differently at each run."""
+        order = {unit.name: position for position, unit in enumerate(self.units)}
+        return sorted(available, key=lambda device: order[device.id])
+
     async def allocate(self, devices: Sequence[Device]) -> Allocation:
         units: list[Unit] = [device.data for device in devices]
         env = {name: value for unit in units for name, value in unit.env.items()}
