@@ -13,7 +13,16 @@ from pathlib import Path
 from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
 from kubeletkit.internal.tasks.program import run_until_terminated
-from tools.qa.benchmarks import comeback, drivers, first_release, library, nodes, scale, startup
+from tools.qa.benchmarks import (
+    comeback,
+    drivers,
+    first_release,
+    library,
+    nodes,
+    operators,
+    scale,
+    startup,
+)
 from tools.qa.benchmarks.figure import Figure, table
 
 _GROUPS = {
@@ -30,6 +39,7 @@ _GROUPS = {
     "drivers": drivers.drivers,
     "commands": startup.commands,
     "scale": scale.scale,
+    "operators": operators.operators,
 }
 
 
