@@ -36,7 +36,7 @@ def test_down_leaves_a_folder_that_is_not_a_clusters_alone(cluster, short_tmp):
     ("arguments", "cause"),
     [
         (["--feature-gates", "A=maybe"], "NAME=true or NAME=false"),
-        (["--node", "kubelet", "--machine", "1x2x1"], "only the built-in node"),
+        (["--machine", "kubeletkit-2=1x2x1"], "has no node 'kubeletkit-2'"),
         (["--machine", "big"], "SOCKETSxCORESxTHREADS"),
         (["--config", "missing.yaml"], "missing.yaml"),
         (["--kubernetes-bin", "missing"], "has no executable kube-apiserver"),

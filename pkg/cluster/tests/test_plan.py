@@ -74,7 +74,7 @@ def test_a_setup_survives_its_record():
     ("options", "cause"),
     [
         ({"node": "docker"}, "builtin or kubelet"),
-        ({"node": "kubelet", "machine": "1x1x1"}, "only the built-in node"),
+        ({"node": None, "machine": "1x1x1"}, "no node to simulate"),
         ({"config": {"address": "0.0.0.0"}}, "sets address itself"),
         ({"config": {"readOnlyPort": 10255}}, "sets readOnlyPort itself"),
         ({"config": {"kind": "Pod"}}, "not a KubeletConfiguration"),

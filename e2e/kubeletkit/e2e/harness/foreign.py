@@ -104,7 +104,7 @@ def lacking(
     lacks = {
         "kill": "kills or pauses the kubelet, which only a local cluster allows",
         "reboot": "reboots the node, which only a local cluster allows",
-        "simulate": "needs a simulated machine, which only the built-in node offers",
+        "simulate": "needs a simulated machine, which only a local cluster offers",
         "switch_gates": "switches the cluster's feature gates, which only a local cluster allows",
     }
     if not here:

@@ -23,10 +23,9 @@ class LocalTarget(Target):
         await self.cluster.restart_node(**how)
 
     async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:
-        simulated = machine if "simulate" not in self.lacks else None
         await self.cluster.restart_node(
             config=merged(self.original.config, changes),
-            machine=simulated or self.original.machine or "",
+            machine=machine or self.original.machine or "",
             while_stopped=self.drop_cpu_checkpoint,
         )
 
@@ -83,8 +82,6 @@ async def _release(options: ClusterOptions) -> Release:
 
 def _target(cluster: Cluster, *, temporary: bool) -> Target:
     lacks = {}
-    if cluster.options.node != "builtin":
-        lacks["simulate"] = "needs a simulated machine, which only the built-in node offers"
     if cluster.cgroup is None:
         lacks["cgroups"] = "the node cannot write cgroups without root or a delegated subtree"
     return LocalTarget(

@@ -62,8 +62,9 @@ def differ_by_the_clock(one: str, other: str, since: float) -> bool:
     return one != other and without_times(one) == without_times(other)
 
 
-def check_numa_nodes(subject: str, nodes: list[int]) -> None:
-    real = _numa_nodes()
+def check_numa_nodes(host: Host, subject: str, nodes: list[int]) -> None:
+    machine = host.settings.machine
+    real = list(machine.numa_nodes) if machine else _numa_nodes()
     if not nodes or not set(nodes) <= set(real):
         raise Failure(f"{subject} is on the NUMA nodes {nodes}, and this machine has {real}")
 

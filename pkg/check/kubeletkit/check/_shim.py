@@ -22,6 +22,7 @@ from kubeletkit.core import KubeletKitError
 from kubeletkit.internal import linux
 from kubeletkit.internal.linux import Mount, Namespace, namespaces
 from kubeletkit.internal.linux.processes import stat_field
+from kubeletkit.machine import sysfs
 
 MAX_PACKET = 1 << 17
 
@@ -70,6 +71,8 @@ def _isolate(launch: dict[str, Any], channel: socket.socket) -> list[socket.sock
     ]
     namespaces.hide_kubelet(root, cdi, map(Path, needed))
     namespaces.bind(static_cdi, Path("/etc/cdi"))
+    if launch["machine"]:
+        sysfs.show(Path(launch["machine"]))
     linux.bring_up_loopback()
     return [socket.create_server(("127.0.0.1", port)) for port in launch["ports"]]
 

@@ -20,6 +20,8 @@ from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
 from kubeletkit.internal import relay
 from kubeletkit.internal.rpc import socket_id
 from kubeletkit.internal.tasks import Signal, Tasks
+from kubeletkit.machine.hardware import Machine
+from kubeletkit.machine.sysfs import tree
 
 NODE_NAME = "kubeletkit"
 
@@ -48,10 +50,14 @@ class Settings:
     timeout: float = 20.0
     isolate: bool = True
     waits: Waits = Waits()
+    machine: Machine | None = None
+    """What the program finds in /sys, if not the real one."""
 
     def __post_init__(self) -> None:
         if sys.platform != "linux":
             raise KubeletKitError("checks need Linux, as the programs that they test do")
+        if self.machine and not self.isolate:
+            raise UsageError("--machine cannot go with --no-namespaces: it is shown in them")
         if not shutil.which(self.command[0]):
             raise UsageError(f"cannot run {self.command[0]}: there is no such executable program")
 
@@ -93,6 +99,8 @@ class Host:
             for path in (*vars(self.paths).values(), *self.cdi_directories):
                 path.mkdir(parents=True, exist_ok=True)
             (self._folder / "kubeconfig").touch()
+            if machine := self.settings.machine:
+                tree.write(machine, self._folder / "machine")
             self._tasks = await stack.enter_async_context(Tasks())
             stack.push_async_callback(self.kill_all)
             self._stack = stack.pop_all()
@@ -131,6 +139,7 @@ class Host:
                 "static_cdi": str(self.cdi_directories[0]),
                 "keep": [str(path) for path in (self._folder, executable, *self._keep)],
                 "ports": self._ports,
+                "machine": self.settings.machine and str(self._folder / "machine"),
             }
         )
         for listener in listeners:

@@ -54,6 +54,7 @@ def _add_kind(parser: argparse.ArgumentParser, timeout: float) -> None:
         help=f"for each check (default: {timeout}s)",
     )
     add("--junit", metavar="FILE", type=Path, help="also write the results as JUnit XML")
+    add("--machine", help="hardware for the program to find in /sys, as for `cluster up`")
     add("--list", action="store_true", help="list the checks, and exit")
     add(
         "--no-namespaces",
@@ -95,6 +96,7 @@ def run(args: argparse.Namespace) -> int:
     from kubeletkit.check.junit import junit
     from kubeletkit.check.runner import Outcome, select
     from kubeletkit.internal.tasks.program import run_until_terminated
+    from kubeletkit.machine import file
 
     checks = select(_checks(args), args.only, args.skip)
     if args.list:
@@ -103,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if not args.command:
         raise UsageError(f"name the program to test: kubeletkit check {args.kind} -- COMMAND...")
-    settings = Settings(args.command, args.timeout, isolate=not args.no_namespaces)
+    machine = None if args.machine is None else file.load(args.machine)
+    settings = Settings(args.command, args.timeout, not args.no_namespaces, machine=machine)
     _write(args.junit, b"")  # Find out now, and leave no earlier run's results.
     # gRPC logs a traceback for each message that it cannot parse. The checks report those.
     logging.getLogger("grpc").setLevel(logging.CRITICAL)

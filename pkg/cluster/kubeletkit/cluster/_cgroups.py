@@ -62,6 +62,13 @@ def join(cgroup: Cgroup) -> None:
         (path / ("tasks" if cgroup.version == 1 else "cgroup.procs")).write_text("0")
 
 
+def node_root() -> Cgroup:
+    """The node's cgroup, for a process in its sandbox."""
+    if (ROOT / "cgroup.controllers").exists():
+        return Cgroup({_V2: ROOT})
+    return Cgroup({path.name: path for path in ROOT.iterdir() if not path.is_symlink()})
+
+
 def enter_leaf() -> None:
     """On v2, moves this process from the root into a leaf, so that pods can have limits."""
     root = Cgroup({_V2: ROOT})

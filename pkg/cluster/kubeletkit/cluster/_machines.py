@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from kubeletkit.cluster._components.nodes import back_ends
 from kubeletkit.cluster._errors import ClusterError
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster.folder import Folder
@@ -24,11 +25,13 @@ def read(options: ClusterOptions, folder: Folder) -> tuple[ClusterOptions, dict[
     copies, kept = {}, {spec: spec for spec in specs}
     for spec in (spec for spec in specs if spec is not None):
         if file.is_shape(spec):
-            file.load(spec)
+            machine = file.load(spec)
         else:
-            file.parse(data := file.content(spec), spec)
+            machine = file.parse(data := file.content(spec), spec)
             copy = folder.config(f"machine-{hashlib.sha256(data).hexdigest()[:12]}.yaml")
             copies[copy], kept[spec] = data, str(copy)
+        for back_end in back_ends(options):
+            back_end.check_machine(machine)
     machines = {name: kept[spec] for name, spec in options.machines.items()}
     return dataclasses.replace(options, machine=kept[options.machine], machines=machines), copies
 

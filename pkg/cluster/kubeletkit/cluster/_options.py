@@ -64,8 +64,8 @@ class ClusterOptions:
             check_node_name(self, name)
         object.__setattr__(self, "machine", _machine(self.machine))
         object.__setattr__(self, "machines", {n: _machine(m) for n, m in self.machines.items()})
-        if {self.machine, *self.machines.values()} != {None} and self.node != "builtin":
-            raise UsageError("only the built-in node can simulate a machine")
+        if {self.machine, *self.machines.values()} != {None} and self.node is None:
+            raise UsageError("the control plane alone has no node to simulate a machine")
         if not self.timeout > 0:
             raise UsageError(f"the timeout must be positive, not {self.timeout}")
         check_gates(self.feature_gates)

@@ -21,6 +21,8 @@ from kubeletkit.runtime.spec import Plan, clean, propagates
 class Assembler:
     privileges: Privileges
     cdi_directories: Sequence[Path]
+    simulated: Sequence[Path] = ()
+    """Paths in /sys and /proc that are made up for the node, and so for its containers."""
 
     def plan(
         self, config: ContainerConfig, sandbox: Sandbox, files: Files, cgroup: Cgroup | None
@@ -49,6 +51,7 @@ class Assembler:
             asked = [*(mounts.without_devices(mount, devices) for mount in asked), *closed]
         binds, nodes = mounts.device_files(devices, may_make=not rootless)
         own = _own_mounts(config, sandbox, files, cgroup)
+        own += (mounts.bind(path, str(path), writable=False) for path in self.simulated)
         if rights.privileged:
             own += mounts.host_devices()
         root = rootfs.create(image, files.rootfs, rootless=rootless)

@@ -27,6 +27,7 @@ from kubeletkit.internal.linux.trees import remove_tree
 from kubeletkit.internal.model import Json
 from kubeletkit.internal.tasks import Tasks
 from kubeletkit.internal.tasks.executor import in_daemon_thread
+from kubeletkit.machine import sysfs
 from kubeletkit.runtime import (
     Console,
     Container,
@@ -88,7 +89,7 @@ class CrunRuntime(Runtime):
             log.warning("CPU and memory limits are not enforced: %s", error)
         self.enforces_limits = self._cgroups is not None
         self.rootless = privileges.rootless
-        assembler = Assembler(privileges, _CDI_DIRECTORIES)
+        assembler = Assembler(privileges, _CDI_DIRECTORIES, sysfs.shown())
         self._launcher = Launcher(runtime_dir / "containers", programs, assembler, self._cgroups)
 
     async def __aenter__(self) -> Self:

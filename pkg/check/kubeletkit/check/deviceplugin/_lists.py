@@ -109,7 +109,7 @@ async def topology(fixture: Fixture) -> None:
         for device in devices:
             if device.HasField("topology"):
                 nodes = [node.ID for node in device.topology.nodes]
-                check_numa_nodes(f"{resource}: {quote_some([device.ID])}", nodes)
+                check_numa_nodes(fixture.host, f"{resource}: {quote_some([device.ID])}", nodes)
 
 
 @advice(

@@ -76,4 +76,4 @@ async def numa_nodes(fixture: Fixture) -> None:
     for key, value in found.items():
         if "int" not in value and "ints" not in value:
             raise Failure(f"the {_NUMA} of {key} is not an integer")
-        check_numa_nodes(key, value.get("ints") or [value["int"]])
+        check_numa_nodes(fixture.host, key, value.get("ints") or [value["int"]])

@@ -5,17 +5,22 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from kubeletkit.cluster import _gates
+from kubeletkit.cluster import _cgroups, _gates
 from kubeletkit.cluster._components.component import Answers, Component, Listens
 from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._options import ClusterOptions, of_node
 from kubeletkit.cluster._process import python
 from kubeletkit.cluster.record import Setup
+from kubeletkit.core import Quantity, UsageError
+from kubeletkit.internal.cgroups import Cgroup
 from kubeletkit.internal.linux.networks import CNI_VERSION
 from kubeletkit.internal.releases import kubelet_settings
+
+if TYPE_CHECKING:
+    from kubeletkit.machine.hardware import Machine
 
 PAUSE_IMAGE = "kubeletkit.invalid/pause:latest"
 
@@ -44,10 +49,27 @@ class KubeletNode(Node):
                 "memory controllers; in a container, start it with --privileged"
             )
 
+    @staticmethod
+    def check_machine(machine: "Machine") -> None:
+        """The kubelet sets a limit for each of its page sizes, where the cgroup has hugetlb."""
+        from kubeletkit.machine.hardware import discover
+
+        lacking = machine.hugepages.keys() - discover().hugepages.keys()
+        if lacking and (cgroups := _cgroups.choose()):
+            own = Cgroup({name: Path(path).parent for name, path in cgroups.items()})
+            if own.has("hugetlb"):
+                size = Quantity.from_bytes(min(lacking))
+                raise UsageError(
+                    f"hugepages.{size}: this host's kernel knows no such pages, so the real "
+                    "kubelet could not set their limit; leave them out, or use the other node"
+                )
+
     def components(self, setup: Setup) -> list[Component]:
+        machine = of_node(setup.options, self.name).machine
+        arguments = setup.folder.path, self.name, *([machine] if machine else [])
         proxy = Component(
             name=self.named("cri-proxy"),
-            command=python("kubeletkit.cluster._cri_proxy", setup.folder.path, self.name),
+            command=python("kubeletkit.cluster._cri_proxy", *arguments),
             after=(Listens(self.containerd_socket),),
             ready=(Listens(self.proxy_socket),),
             on_node=self.name,

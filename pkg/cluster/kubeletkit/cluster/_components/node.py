@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kubeletkit.cluster._components.component import (
     DNS_IP,
@@ -22,6 +22,9 @@ from kubeletkit.cluster._components.component import (
 from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions, numbered, of_node
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
+
+if TYPE_CHECKING:
+    from kubeletkit.machine.hardware import Machine
 
 NODE_NETWORK = Path("/run/kubeletkit/node-network")
 """Where a node whose processes stay in the machine's network finds its own."""
@@ -53,6 +56,10 @@ class Node(ABC):
     @abstractmethod
     def check(options: ClusterOptions, cgroups: Mapping[str, str]) -> None:
         """Refuses what such a node could not run with, before anything is started or stopped."""
+
+    @staticmethod  # noqa: B027
+    def check_machine(machine: "Machine") -> None:
+        """Likewise, for a machine that it is to simulate."""
 
     @abstractmethod
     def components(self, setup: Setup) -> list[Component]:

@@ -1,14 +1,14 @@
 """Stands between the kubelet and containerd: `python -m kubeletkit.cluster._cri_proxy FOLDER NODE`.
 
-It relays every call as bytes, but for two. It answers PullImage itself. To CreateContainer it adds
-what containerd cannot know: the host image's binds, and the CDI devices that releases before 1.7
-silently ignore.
+It relays most calls as bytes. It answers PullImage itself. To CreateContainer it adds what
+containerd cannot know: the host image's binds, and the CDI devices that releases before 1.7
+silently ignore. A third argument names a simulated machine, which needs further edits.
 """
 
 import asyncio
 import functools
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import grpc
 from kubeletkit.cluster import _containerd
 from kubeletkit.cluster._components.kubelet import PAUSE_IMAGE, KubeletNode
 from kubeletkit.cluster._components.nodes import node_named
-from kubeletkit.cluster._cri_proxy import edits
+from kubeletkit.cluster._cri_proxy import edits, simulation
 from kubeletkit.cluster._cri_proxy.pulls import ImagePuller
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
@@ -26,8 +26,10 @@ from kubeletkit.internal import rpc
 from kubeletkit.internal.cdi import CdiError
 from kubeletkit.internal.cdi.files import resolve
 from kubeletkit.internal.tasks.program import until_signalled
+from kubeletkit.machine import sysfs
 
 _CREATE_CONTAINER = "/runtime.v1.RuntimeService/CreateContainer"
+_UPDATE_CONTAINER = "/runtime.v1.RuntimeService/UpdateContainerResources"
 _PULL_IMAGE = "/runtime.v1.ImageService/PullImage"
 _MAX_MESSAGE = 16 << 20  # The kubelet's and containerd's own limit.
 _CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
@@ -41,10 +43,12 @@ class Relay(grpc.GenericRpcHandler):
         runtime: grpc.aio.Channel,
         edit: Callable[[bytes], bytes],
         pull: Callable[[bytes], Awaitable[bytes]] | None = None,
+        further: Mapping[str, Callable[[bytes], bytes]] | None = None,
     ) -> None:
         self._runtime = runtime
         self._edit = edit
         self._pull = pull
+        self._further = further or {}
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         return grpc.unary_stream_rpc_method_handler(functools.partial(self._relay, details.method))
@@ -58,6 +62,8 @@ class Relay(grpc.GenericRpcHandler):
                 return
             if method == _CREATE_CONTAINER:
                 request = self._edit(request)
+            if further := self._further.get(method):
+                request = further(request)
             call: Any = self._runtime.unary_stream(method)
             async for answer in call(request, timeout=context.time_remaining()):
                 yield answer
@@ -69,9 +75,14 @@ class Relay(grpc.GenericRpcHandler):
             await context.abort(error.code(), error.details() or "")
 
 
-async def main(setup: Setup, name: str) -> None:
+async def main(setup: Setup, name: str, machine: str | None = None) -> None:
     node = node_named(setup, name)
     assert isinstance(node, KubeletNode)
+    simulation.prepare(machine, node.folder.paths.root)
+    simulating: dict[str, Callable[[bytes], bytes]] = {
+        _CREATE_CONTAINER: functools.partial(simulation.create_container, shown=sysfs.shown()),
+        _UPDATE_CONTAINER: simulation.update_container,
+    }
     edit = functools.partial(
         edits.edit,
         binds_of=await _containerd.install(
@@ -87,7 +98,7 @@ async def main(setup: Setup, name: str) -> None:
             socket=setup.folder.pull_socket,
             kubeconfig=node.folder.pki / "node.kubeconfig",
         )
-        relay = Relay(runtime, edit, puller.pull_image)
+        relay = Relay(runtime, edit, puller.pull_image, simulating if machine else None)
         async with rpc.serve(
             node.proxy_socket,
             lambda server: server.add_generic_rpc_handlers([relay]),
@@ -98,6 +109,6 @@ async def main(setup: Setup, name: str) -> None:
 
 if __name__ == "__main__":
     try:
-        asyncio.run(main(Setup.read(Folder(Path(sys.argv[1]))), sys.argv[2]))
+        asyncio.run(main(Setup.read(Folder(Path(sys.argv[1]))), *sys.argv[2:]))
     except KubeletKitError as error:
         sys.exit(str(error))

@@ -20,6 +20,7 @@ from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._components.nodes import node_named
 from kubeletkit.cluster._process import MAX_PACKET
 from kubeletkit.cluster._sandbox import isolation
+from kubeletkit.cluster._sandbox.machine import Hardware
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.core import KubeletKitError
@@ -57,16 +58,18 @@ def _released_network(node: Node) -> NetworkNamespace:
 def _listen(channel: socket.socket) -> None:
     _answer(channel, linux.pidfd_open(os.getpid()))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps for us.
+    hardware = Hardware()
     while packet := channel.recv(MAX_PACKET):
         try:
-            _answer(channel, _serve(json.loads(packet)))
-        except OSError as error:
+            _answer(channel, _serve(json.loads(packet), hardware))
+        except (KubeletKitError, OSError) as error:
             _refuse(channel, str(error))
 
 
-def _serve(request: dict[str, Any]) -> int:
+def _serve(request: dict[str, Any], hardware: Hardware) -> int:
     if "command" not in request:
         return socket.socket(socket.AF_INET, socket.SOCK_STREAM).detach()
+    hardware.show(request.get("machine"))
     os.chdir(request["directory"])
     with open(request["log"], "ab", opener=functools.partial(os.open, mode=0o600)) as log:
         files = {1: log.fileno(), 2: log.fileno()}

@@ -37,9 +37,12 @@ class Sandbox:
                 command, log=self._log, directory=Path("/"), inherit=inherit
             )
 
-    async def spawn(self, command: Sequence[str], *, log: Path, directory: Path) -> Supervised:
+    async def spawn(
+        self, command: Sequence[str], *, log: Path, directory: Path, machine: str | None
+    ) -> Supervised:
+        """From then on, all in the sandbox see `machine` in /sys."""
         request = {"command": command, "log": str(log), "directory": str(directory)}
-        return Supervised.from_pidfd(await self._ask(request))
+        return Supervised.from_pidfd(await self._ask({**request, "machine": machine}))
 
     async def close(self) -> None:
         """Ends every process inside, and removes the node's cgroups."""

@@ -20,7 +20,7 @@ from kubeletkit.cluster._components.node import Node
 from kubeletkit.cluster._components.nodes import node_named, nodes
 from kubeletkit.cluster._components.plan import plan
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._options import ClusterOptions
+from kubeletkit.cluster._options import ClusterOptions, of_node
 from kubeletkit.cluster._status import ClusterStatus, ComponentStatus
 from kubeletkit.cluster._supervisor import conditions
 from kubeletkit.cluster._supervisor.host_ports import HostPorts
@@ -191,8 +191,9 @@ class Supervisor:
             alone = self.setup.options.nodes == 1
             if not alone and (failure := await asyncio.shield(self._links[node])):
                 raise ClusterError(failure)
+            machine = of_node(self.setup.options, node).machine
             return await self._sandboxes[node].spawn(
-                component.command, log=log, directory=directory
+                component.command, log=log, directory=directory, machine=machine
             )
         namespace = None
         if network := component.network:
