@@ -11,6 +11,7 @@ import http.client
 import json
 import ssl
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from kubeletkit.cluster._components.component import Answers, Condition, Exists, Listens, Withdrawn
@@ -21,19 +22,69 @@ _LONGEST_INTERVAL = 0.04
 _REQUEST_TIMEOUT = 10.0
 
 
-async def until(setup: Setup, condition: Condition) -> None:
-    interval, started = _FIRST_INTERVAL, time.monotonic()
-    while not await holds(setup, condition):
-        await asyncio.sleep(interval)
-        # On a slow machine, so many TLS handshakes would starve what is waited for.
-        longest = max(_LONGEST_INTERVAL, (time.monotonic() - started) / 25)
-        interval = min(interval * 1.5, longest)
+class _Api:
+    """Keeps its connection between requests, since a handshake costs more than most answers."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._idle: http.client.HTTPSConnection | None = None
+        self._closed = False
+
+    async def request(
+        self, path: str, method: str = "GET", body: object = None
+    ) -> tuple[int, bytes]:
+        # A thread may outlast its caller, so it has the connection to itself.
+        connection, self._idle = self._idle or self._connect(), None
+        return await asyncio.to_thread(self._request, connection, path, method, body)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._idle:
+            self._idle.close()
+
+    def _connect(self) -> http.client.HTTPSConnection:
+        port, context = self._setup.ports["apiserver"], tls(self._setup.folder.pki)
+        return http.client.HTTPSConnection(
+            "127.0.0.1", port, timeout=_REQUEST_TIMEOUT, context=context
+        )
+
+    def _request(
+        self, connection: http.client.HTTPSConnection, path: str, method: str, body: object
+    ) -> tuple[int, bytes]:
+        kind = "application/json-patch+json" if method == "PATCH" else "application/json"
+        data = json.dumps(body) if body else None
+        try:
+            connection.request(method, path, data, {"Content-Type": kind})
+            with connection.getresponse() as response:
+                answer = response.status, response.read()
+            self._idle = connection
+            return answer
+        finally:
+            if self._closed or self._idle is not connection:
+                connection.close()
+
+
+async def until(setup: Setup, conditions: Iterable[Condition]) -> None:
+    """Waits for each in turn."""
+    with contextlib.closing(_Api(setup)) as api:
+        for condition in conditions:
+            interval, started = _FIRST_INTERVAL, time.monotonic()
+            while not await _holds(api, condition):
+                await asyncio.sleep(interval)
+                # On a slow machine, so many requests would starve what is waited for.
+                longest = max(_LONGEST_INTERVAL, (time.monotonic() - started) / 25)
+                interval = min(interval * 1.5, longest)
 
 
 async def holds(setup: Setup, condition: Condition) -> bool:
+    with contextlib.closing(_Api(setup)) as api:
+        return await _holds(api, condition)
+
+
+async def _holds(api: _Api, condition: Condition) -> bool:
     try:
         async with asyncio.timeout(_REQUEST_TIMEOUT):
-            return await _check(setup, condition)
+            return await _check(api, condition)
     except (OSError, ValueError, http.client.HTTPException):
         return False
 
@@ -52,7 +103,7 @@ def describe(condition: Condition) -> str:
             return f"{path} to be withdrawn"
 
 
-async def _check(setup: Setup, condition: Condition) -> bool:
+async def _check(api: _Api, condition: Condition) -> bool:
     match condition:
         case Listens(address):
             _, writer = await (
@@ -63,34 +114,18 @@ async def _check(setup: Setup, condition: Condition) -> bool:
             writer.close()
             return True
         case Answers(path, kind):
-            status, text = await asyncio.to_thread(_request, setup, path)
+            status, text = await api.request(path)
             if status != 200 or kind is None:
                 return status == 200
             conditions = json.loads(text).get("status", {}).get("conditions", ())
             return any((each["type"], each["status"]) == (kind, "True") for each in conditions)
         case Exists(path, body):
-            status, _ = await asyncio.to_thread(_request, setup, path, "POST", body)
+            status, _ = await api.request(path, "POST", body)
             return status in (201, 409)
         case Withdrawn(path, patch):
             method = "PATCH" if patch else "DELETE"
-            status, _ = await asyncio.to_thread(_request, setup, path, method, patch)
+            status, _ = await api.request(path, method, patch)
             return status in (200, 404)
-
-
-def _request(
-    setup: Setup, path: str, method: str = "GET", body: object = None
-) -> tuple[int, bytes]:
-    kind = "application/json-patch+json" if method == "PATCH" else "application/json"
-    connection = http.client.HTTPSConnection(
-        "127.0.0.1",
-        setup.ports["apiserver"],
-        timeout=_REQUEST_TIMEOUT,
-        context=tls(setup.folder.pki),
-    )
-    with contextlib.closing(connection):
-        connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": kind})
-        with connection.getresponse() as response:
-            return response.status, response.read()
 
 
 @functools.cache

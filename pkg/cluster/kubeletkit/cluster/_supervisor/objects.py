@@ -24,7 +24,7 @@ async def watch(
     """Reports the objects that have a key named `field` at any depth, until cancelled."""
     key = json.dumps(field).encode()
     while True:
-        await conditions.until(setup, API_READY)
+        await conditions.until(setup, [API_READY])
         with contextlib.suppress(OSError, ValueError):
             reader, writer = await asyncio.open_connection(
                 "127.0.0.1",

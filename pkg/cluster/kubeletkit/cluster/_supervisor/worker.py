@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from kubeletkit.cluster._components.component import Component, Condition
 from kubeletkit.cluster._errors import ClusterError
@@ -74,9 +74,12 @@ class Worker:
         await self._await(self.component.ready)
 
     async def _await(self, wanted: tuple[Condition, ...]) -> None:
-        for self._awaited in wanted:
-            await conditions.until(self._setup, self._awaited)
-        self._awaited = None
+        def noted() -> Iterator[Condition]:
+            for self._awaited in wanted:
+                yield self._awaited
+            self._awaited = None
+
+        await conditions.until(self._setup, noted())
 
     async def _run(self) -> None:
         name, backoff = self.component.name, Backoff(first=0.1, most=10.0)
