@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from kubeletkit.cluster._supervisor.pki import create
+from kubeletkit.cluster._handle.pki import create
 from kubeletkit.podgroups import server
 
 from .fakes import killed_cluster

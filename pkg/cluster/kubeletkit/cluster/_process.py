@@ -14,6 +14,9 @@ from kubeletkit.internal.text import printable
 MAX_PACKET = 1 << 16
 """The most that the supervisor and a sandbox send each other at once."""
 
+BEGIN = b"begin\n"
+"""Tells the supervisor that the certificates, which are made while it loads, are there."""
+
 LET_GO = b"let go\n"
 """Tells the supervisor that the cluster is to outlive the process that started it."""
 

@@ -271,7 +271,7 @@ async def _start(
     await control.wait_for_killed(folder)
     lock = prepare.take_folder(setup, machines)
     try:
-        return setup, await control.launch(folder, lock)
+        return setup, await control.launch(setup, lock)
     except BaseException:
         setup.clean_up()
         raise

@@ -11,7 +11,7 @@ from typing import Any
 
 from kubeletkit.cluster import _user_environment
 from kubeletkit.cluster._errors import ClusterError
-from kubeletkit.cluster._process import encode, environment, last_lines, python
+from kubeletkit.cluster._process import BEGIN, encode, environment, last_lines, python
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.cluster.record import Setup
 from kubeletkit.internal.linux.processes import Supervised
@@ -28,16 +28,20 @@ class NotRunning(ClusterError):
         )
 
 
-async def launch(folder: Folder, lock: int) -> socket.socket:
+async def launch(setup: Setup, lock: int) -> socket.socket:
     """Starts the cluster, and returns its lifeline once it is ready. A failure leaves nothing."""
+    folder = setup.folder
     lifeline, theirs = socket.socketpair()
     lifeline.setblocking(False)
     with theirs:
         supervisor = _spawn_supervisor(folder, theirs.fileno(), lock)
     try:
+        _create_pki(setup)
+        with contextlib.suppress(ConnectionError):  # Its answer or its log says why it has ended.
+            lifeline.send(BEGIN)
         line = b""
         while not line.endswith(b"\n"):
-            if not (data := await asyncio.get_running_loop().sock_recv(lifeline, 1 << 16)):
+            if not (data := await _receive(lifeline)):
                 cause = last_lines(folder.log("supervisor"))
                 raise ClusterError(f"the cluster was stopped while it started{cause}")
             line += data
@@ -111,6 +115,22 @@ async def end(setup: Setup) -> None:
         setup.clean_up()
     finally:
         os.close(lock)
+
+
+def _create_pki(setup: Setup) -> None:
+    from kubeletkit.cluster._handle import pki  # It takes as long to load as the supervisor.
+
+    try:
+        pki.create(setup)
+    except OSError as error:
+        raise ClusterError(f"cannot write to {setup.folder.path}: {error.strerror}") from None
+
+
+async def _receive(lifeline: socket.socket) -> bytes:
+    try:
+        return await asyncio.get_running_loop().sock_recv(lifeline, 1 << 16)
+    except ConnectionResetError:  # It ended before it had read all that it was sent.
+        return b""
 
 
 def _spawn_supervisor(folder: Folder, lifeline: int, lock: int) -> subprocess.Popen[bytes]:

@@ -19,8 +19,7 @@ from typing import Any
 
 from kubeletkit.cluster import _user_environment
 from kubeletkit.cluster._options import FIRST_NODE, ClusterOptions
-from kubeletkit.cluster._process import LET_GO, encode
-from kubeletkit.cluster._supervisor import pki
+from kubeletkit.cluster._process import BEGIN, LET_GO, encode
 from kubeletkit.cluster._supervisor.pulls import serve_pulls
 from kubeletkit.cluster._supervisor.supervisor import Supervisor
 from kubeletkit.cluster.folder import Folder
@@ -125,9 +124,10 @@ def main(folder: Folder, lifeline: socket.socket, lock: int) -> None:
     adopt_orphans()
     setup = Setup.read(folder)
     try:
+        if lifeline.recv(len(BEGIN)) != BEGIN:
+            return
         if setup.options.node:
             become_root()  # Namespaces can be linked only if one user namespace owns them all.
-        pki.create(setup)
         asyncio.run(_Daemon(setup, lock).run(lifeline.dup()))
     except Exception as error:
         with contextlib.suppress(OSError):
