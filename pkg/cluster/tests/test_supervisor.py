@@ -40,6 +40,7 @@ def plan(setup):
             name=name,
             command=(sys.executable, "-I", "-c", SERVER, str(setup.folder.path / name), mood),
             ready=(Listens(setup.folder.path / name),),
+            follows=name.partition("-follows-")[2] or None,
             grace=0.1,
         )
         for name, mood in setup.options.config.items()
@@ -120,3 +121,13 @@ async def test_options_that_a_component_refuses_are_undone(supervise):
             await configure(supervisor, a="broken")
         assert set(supervisor.pids()) == {"a"}
         assert supervisor.setup.folder.read()["options"]["config"] == {"a": "fine"}
+
+
+async def test_a_follower_is_restarted_with_its_leader_and_with_no_other(supervise):
+    async with supervise(**dict.fromkeys(("a", "b", "c-follows-a"), "fine")) as supervisor:
+        await supervisor.start()
+        for stopped, restarted in (("b", {"b"}), ("a", {"a", "c-follows-a"})):
+            before = supervisor.pids()
+            await supervisor.stop([stopped])
+            await supervisor.start()
+            assert {n for n, pid in supervisor.pids().items() if pid != before[n]} == restarted

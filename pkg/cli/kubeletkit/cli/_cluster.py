@@ -240,7 +240,7 @@ async def _list_devices(args: argparse.Namespace) -> None:
             ),
         )
     else:
-        _say(f"{args.name} has no simulated devices; they come from a file for --machine.")
+        _say(f"The node {args.name} has no simulated devices; a machine file lists them.")
 
 
 async def _set_health(args: argparse.Namespace) -> None:

@@ -40,11 +40,11 @@ async def listed(setup: Setup, node: str) -> dict[str, SimulatedDevice]:
 
 async def set_health(setup: Setup, node: str, name: str, *, healthy: bool) -> None:
     if not (known := list(await listed(setup, node))):
-        raise UsageError(f"{node} has no simulated devices; they come from a file for --machine")
+        raise UsageError(f"the node {node} has no simulated devices; a machine file lists them")
     if name not in known:
         more = ", and more that `kubeletkit cluster device list` shows" * (len(known) > _MAX_LISTED)
         names = ", ".join(known[:_MAX_LISTED])
-        raise UsageError(f"{node} has no device {name!r:.80}, only {names}{more}")
+        raise UsageError(f"the node {node} has no device {name!r:.80}, only {names}{more}")
     # A node that is stopped could not report the change.
     wait = node_named(setup, node).named("node") in control.pids(setup.folder)
     try:
