@@ -66,7 +66,7 @@ def test_undeclared_fields_at_any_depth_and_binary_variables_pass_unchanged():
 
     variable = field(6, field(1, b"KEY"), field(2, b"\xff\xfe"))
     mount = field(7, field(1, b"/data"), b"\x28\x02")  # Propagation: bidirectional.
-    linux = field(15, field(2, field(6, b"user name")), field(1, b"\x18\x02"))
+    linux = field(15, field(1, b"\x18\x02"), field(2, field(6, b"user name")))
     raw = field(2, variable, mount, linux, field(3, b"command")) + field(3, b"sandbox")
     assert edit_request(raw, lambda image: (), lambda names: ContainerEdits()) == raw
 
