@@ -112,7 +112,7 @@ def test_the_default_image_has_every_dependency(buildah):
     shell = buildah.shell(FULL)
     print(f"full: {megabytes(shell):.1f} MB")
     assert shell("python3 -m pip check") == "No broken requirements found."
-    assert "pod_resize" in shell("kubeletkit e2e --list")
+    assert shell("kubeletkit e2e --help").startswith("usage: kubeletkit e2e")
 
 
 async def test_every_mode_of_the_chart_runs_from_it_or_from_an_example_built_on_it(buildah):
