@@ -5,7 +5,7 @@ _LAYERS = {
     "proto": ["proto"],
     "core": ["pkg/core"],
     "subsystems": ["pkg/deviceplugin", "pkg/dra", "pkg/podresources", "pkg/resize"],
-    "parts": ["pkg/hostdriver", "pkg/images", "pkg/machine", "pkg/podgroups"],
+    "parts": ["pkg/explain", "pkg/hostdriver", "pkg/images", "pkg/machine", "pkg/podgroups"],
     "runtime": ["pkg/runtime"],
     "node": ["pkg/node", "pkg/simdevices"],
     "cluster": ["pkg/cluster"],

@@ -18,6 +18,7 @@ _COMMANDS = {
     "plugin": "offer host device files to pods, with no code",
     "resources": "show who holds which device, CPU or claim",
     "resize": "resize a running pod and follow the outcome",
+    "explain": "say why a pod or claim is not running",
     "check": "test a device plugin or DRA driver, in any language",
 }
 
