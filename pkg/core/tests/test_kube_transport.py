@@ -161,7 +161,7 @@ async def test_silence_ends_a_call_or_a_watch_within_45_seconds(monkeypatch):
         for ask in (client.get(ONE), watch(client)):
             with pytest.raises(Unreachable):
                 await ask
-    assert all(max(_client._WATCH_SECONDS) < limit < 45 for limit in limits)
+    assert all(max(_client.WATCH_SECONDS) < limit < 45 for limit in limits)
 
 
 async def test_the_kernel_probes_an_idle_connection():

@@ -1,14 +1,16 @@
 """The publisher: held partitions keep their counters, and the API server is treated with care."""
 
 import asyncio
+import contextlib
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kubeletkit.core import Quantity
 from kubeletkit.dra import Device, _partitions, _publisher
-from kubeletkit.internal.kube import ApiError
+from kubeletkit.internal.kube import ApiError, Client, informer
 from kubeletkit.internal.tasks import Backoff
 
 from .fakes import until
@@ -286,3 +288,30 @@ async def test_a_token_file_that_is_briefly_missing_is_waited_for(bench, node):
         await until(lambda: bench.requests)
         token.write_text("t")
         assert await bench.offer(Device("a")) == (None, "a")
+
+
+async def test_an_idle_publisher_sends_nothing_but_long_watches(bench, monkeypatch):
+    clock, idle, renewals = SimpleNamespace(now=0), asyncio.Event(), []
+
+    @contextlib.asynccontextmanager
+    async def watch(_client, _path, timeoutSeconds, **_):
+        async def nothing():
+            await idle.wait()
+            clock.now += timeoutSeconds
+            renewals.append(timeoutSeconds)
+            for change in ():
+                yield change
+
+        yield nothing()
+
+    monkeypatch.setattr(informer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for method in ("watch", "long_watch"):
+        monkeypatch.setattr(Client, method, watch)
+    async with bench.publishing([Device("only")]):
+        # It ends by reading back what it wrote.
+        await until(lambda: bench.api.writes and bench.api.requests[-1] == bench.api.requests[0])
+        requests = len(bench.api.requests)
+        idle.set()
+        await until(lambda: len(renewals) > 5)
+    assert len(bench.api.requests) == requests
+    assert min(renewals[1:]) >= 300

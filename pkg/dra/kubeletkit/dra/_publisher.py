@@ -41,7 +41,9 @@ class Publisher:
         self._changed = Signal()
         self._partitions = journal and Partitions(client, journal, self._changed.set)
         # The watch only says when to look. Deciding on a fresh list leaves no cache to be stale.
-        self._informer = Informer(client, _SLICES, self._observe, fieldSelector=pool.selector)
+        self._informer = Informer(
+            client, _SLICES, self._observe, per_node=pool.local, fieldSelector=pool.selector
+        )
         # What the last list showed to be stored, until the watch reports a change.
         self._confirmed: Mapping[str, Json] | None = None
         self._error: ApiError | None = None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import random
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 from urllib.parse import quote
 
@@ -31,7 +31,9 @@ _CALL_TIMEOUT = aiohttp.ClientTimeout(70, connect=CONNECT_SECONDS, sock_read=SIL
 # HTTP/1.1 has no ping, and a proxy answers TCP's even when the flow behind it is gone. So the
 # server is asked to end each watch before its silence would count as death. The next watch uses
 # the same connection.
-_WATCH_SECONDS = (SILENCE_SECONDS - 10, SILENCE_SECONDS - 5)
+WATCH_SECONDS = (SILENCE_SECONDS - 10, SILENCE_SECONDS - 5)
+# A WebSocket has pings, which the API server itself answers. aiohttp waits half as long again.
+_PING_SECONDS = SILENCE_SECONDS * 0.6
 
 
 def url(
@@ -125,11 +127,43 @@ class Client(Transport):
 
         With a longer `timeoutSeconds`, it may also be silent for that long.
         """
-        query = {"watch": "true", "timeoutSeconds": random.randint(*_WATCH_SECONDS), **query}
+        query = {"watch": "true", "timeoutSeconds": random.randint(*WATCH_SECONDS), **query}
         silence = max(SILENCE_SECONDS, int(str(query["timeoutSeconds"] or 0)) + 5)
         limit = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=silence)
         async with self.stream("GET", path, query=query, limit=limit) as response:
-            yield _Changes(response.content, self._reader(path, response))
+            yield _Changes(response.content.readany, self._reader(path, response.url.raw_path))
+
+    @contextlib.asynccontextmanager
+    async def long_watch(
+        self, path: str, **query: Query
+    ) -> AsyncIterator[AsyncIterator[tuple[str, Json]]]:
+        """A watch that may be silent for long. It needs a WebSocket, which not every proxy passes.
+
+        Bookmarks could not stand in for its pings: a server need send none while nothing changes.
+        Call it only after another request for `path`, which has found the version to speak.
+        """
+        where = path
+        if resource_api.resource_of(path) and self._dra_version != "v1":
+            where = resource_api.path_in(self._dra_version, path)
+        options = {
+            "origin": self.credentials.server,  # The server refuses a request without one.
+            "heartbeat": _PING_SECONDS,
+            "max_msg_size": 0,
+            "timeout": aiohttp.ClientWSTimeout(ws_close=0.5),
+        }
+        async with self.websocket(where, (), options, watch="true", **query) as socket:
+
+            async def receive() -> bytes:
+                message = await socket.receive()
+                if isinstance(message.data, str | bytes):
+                    data = message.data
+                    return (data.encode() if isinstance(data, str) else data) + b"\n"
+                if message.type is aiohttp.WSMsgType.CLOSE:
+                    return b""
+                cause = socket.exception()
+                raise self._unreachable(cause or "the connection was lost") from cause
+
+            yield _Changes(receive, self._reader(path, where))
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -166,11 +200,11 @@ class Client(Transport):
                 response = await ask(served)
             yield response
 
-    def _reader(self, path: str, response: aiohttp.ClientResponse) -> Callable[[Json], Json]:
-        """What turns the objects of a response into the version that `path` asked for."""
+    def _reader(self, path: str, asked: str) -> Callable[[Json], Json]:
+        """What turns the objects that were `asked` for into the version that `path` names."""
         if resource := resource_api.resource_of(path):
             for version in resource_api.VERSIONS[1:]:
-                if f"/apis/{resource_api.GROUP}/{version}/" in response.url.raw_path:
+                if f"/apis/{resource_api.GROUP}/{version}/" in asked:
                     return functools.partial(resource_api.to_v1, version, resource)
         return lambda obj: obj
 
@@ -180,7 +214,8 @@ class Client(Transport):
         async with self.stream(
             method, path, body, content_type, query=query, limit=_CALL_TIMEOUT
         ) as response:
-            return self._reader(path, response)(replies.decode(await response.read()))
+            read = self._reader(path, response.url.raw_path)
+            return read(replies.decode(await response.read()))
 
     async def _unless_missing(
         self, method: str, path: str, body: Json | None, query: Mapping[str, Query]
@@ -196,9 +231,11 @@ class Client(Transport):
 class _Changes:
     """The lines of a watch. A class and not a generator, so leaving early needs no clean-up."""
 
-    def __init__(self, content: aiohttp.StreamReader, read: Callable[[Json], Json]) -> None:
+    def __init__(
+        self, receive: Callable[[], Awaitable[bytes]], read: Callable[[Json], Json]
+    ) -> None:
         self._read = read
-        self._content = content
+        self._receive = receive
         self._buffer = bytearray()
 
     def __aiter__(self) -> Self:
@@ -207,7 +244,7 @@ class _Changes:
     async def __anext__(self) -> tuple[str, Json]:
         while True:
             while (end := self._buffer.find(b"\n")) < 0:
-                chunk = await self._content.readany()
+                chunk = await self._receive()
                 if not chunk and not self._buffer:
                     raise StopAsyncIteration
                 self._buffer += chunk or b"\n"

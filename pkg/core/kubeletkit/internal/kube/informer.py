@@ -1,12 +1,14 @@
 """A local copy of a collection, kept current through expired watches and outages."""
 
 import asyncio
+import contextlib
 import logging
+import random
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
-from kubeletkit.internal.kube.client import Client
-from kubeletkit.internal.kube.errors import ApiError
+from kubeletkit.internal.kube.client import WATCH_SECONDS, Client
+from kubeletkit.internal.kube.errors import ApiError, Unreachable
 from kubeletkit.internal.kube.replies import expected_shape
 from kubeletkit.internal.kube.transport import Query
 from kubeletkit.internal.model import Json, uid
@@ -15,6 +17,9 @@ from kubeletkit.internal.tasks import Backoff
 log = logging.getLogger(__name__)
 
 _STABLE_SECONDS = 10.0
+_LONG_WATCH_SECONDS = (300, 600)  # As in client-go.
+_SPREAD_SECONDS = (1.0, 10.0)
+_UPGRADE_RETRY_SECONDS = 600.0
 
 OnChange = Callable[[Json | None, Json | None], None]
 
@@ -27,6 +32,10 @@ class Informer:
 
     A list is costly for the server, so a broken watch resumes from the last version seen. Retries
     are up to `max_delay` seconds apart, unless the server asks for more.
+
+    `per_node` is for a program that runs on every node, and so must spare the server. Once a watch
+    has run its term, the next ones last minutes where the way to the server allows it. And after a
+    break, which all nodes see at the same moment, each waits a random time before every try.
     """
 
     def __init__(
@@ -36,6 +45,7 @@ class Informer:
         on_change: OnChange | None = None,
         *,
         max_delay: float = 30.0,
+        per_node: bool = False,
         **query: Query,
     ) -> None:
         self.objects: dict[str, Json] = {}
@@ -49,22 +59,35 @@ class Informer:
         self._on_change = on_change or (lambda _old, _new: None)
         self._version: str | None = None
         self._backoff = Backoff(most=max_delay)
+        self._per_node = per_node
+        self._term = self._lasted = 0.0
+        """For how long the last watch was to be open, and was."""
+        self._upgrade_after = 0.0
 
     async def run(self) -> None:
         """Runs until cancelled, and retries every failure."""
+        full_term = False
         while True:
-            retry_after = 0.0
+            retry_after = self._lasted = 0.0
             try:
                 if self._version is None:
                     await self._list()
-                await self._watch()
+                await self._watch(long=self._per_node and full_term)
+                full_term = self._lasted > self._term - 1
+                crowded = not full_term  # A server that shuts down ends its watches without error.
             except ApiError as error:
+                full_term = False
                 retry_after = error.retry_after or 0
+                # Silence is noticed at each watch's own time, and has cost enough of it.
+                silent = isinstance(error.__cause__, TimeoutError)
+                crowded = not silent and (error.transient or self._lasted > 1)
                 if _needs_list(error):
                     self._version = None
                 else:
                     log.warning("watching %s: %s", self._path, error)
                     self.error = error
+            if crowded and self._per_node and self.synced.is_set():
+                retry_after += random.uniform(*_SPREAD_SECONDS)
             await self._backoff.sleep(at_least=retry_after)
 
     async def _list(self) -> None:
@@ -79,11 +102,30 @@ class Informer:
         self._version = version
         self.synced.set()
 
-    async def _watch(self) -> None:
+    @contextlib.asynccontextmanager
+    async def _open(self, *, long: bool) -> AsyncIterator[AsyncIterator[tuple[str, Json]]]:
+        query = {"resourceVersion": self._version, "allowWatchBookmarks": "true", **self._query}
+        async with contextlib.AsyncExitStack() as stack:
+            changes = None
+            if long and time.monotonic() >= self._upgrade_after:
+                self._term = term = random.randint(*_LONG_WATCH_SECONDS)
+                try:
+                    watch = self._client.long_watch(self._path, timeoutSeconds=term, **query)
+                    changes = await stack.enter_async_context(watch)
+                except ApiError as error:
+                    log.debug("watching %s without a WebSocket: %s", self._path, error)
+                    self._upgrade_after = time.monotonic() + _UPGRADE_RETRY_SECONDS
+                    if isinstance(error, Unreachable):
+                        raise
+            if changes is None:
+                self._term = term = random.randint(*WATCH_SECONDS)
+                watch = self._client.watch(self._path, timeoutSeconds=term, **query)
+                changes = await stack.enter_async_context(watch)
+            yield changes
+
+    async def _watch(self, *, long: bool) -> None:
         since = self._version
-        async with self._client.watch(
-            self._path, resourceVersion=since, allowWatchBookmarks="true", **self._query
-        ) as changes:
+        async with self._open(long=long) as changes:
             self.error = None
             opened = time.monotonic()
             try:
@@ -94,7 +136,8 @@ class Informer:
                     self._backoff.reset()
             finally:
                 # An event alone proves nothing: a server may fail just after each one.
-                if time.monotonic() - opened > _STABLE_SECONDS:
+                self._lasted = time.monotonic() - opened
+                if self._lasted > _STABLE_SECONDS:
                     self._backoff.reset()
 
     def _apply(self, kind: str, obj: Json) -> None:

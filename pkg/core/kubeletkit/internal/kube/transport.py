@@ -94,12 +94,18 @@ class Transport:
 
     @contextlib.asynccontextmanager
     async def websocket(
-        self, path: str, protocols: Sequence[str], **query: Query
+        self,
+        path: str,
+        protocols: Sequence[str],
+        options: Mapping[str, Any] | None = None,
+        /,
+        **query: Query,
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        target = self._url(path, query)
+        """`options` are those of aiohttp's `ws_connect`."""
+        target, given = self._url(path, query), {"protocols": protocols, **(options or {})}
         try:
             async with await self._send(
-                lambda how: self._session.ws_connect(target, protocols=protocols, **how), {}
+                lambda how: self._session.ws_connect(target, **given, **how), {}
             ) as connection:
                 yield connection
         except aiohttp.WSServerHandshakeError as error:
