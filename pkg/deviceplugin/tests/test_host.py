@@ -16,7 +16,7 @@ from .fakes import WIDGET, admit, container, offers, pod, start
 
 @pytest.fixture(autouse=True)
 def _events_only(monkeypatch):
-    monkeypatch.setattr("kubeletkit.deviceplugin.host._plugin.RESCAN_PERIOD", None)
+    monkeypatch.setattr("kubeletkit.deviceplugin.host.watch.RESCAN_PERIOD", None)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ A group keeps its name whatever its files are, or a second claim could get those
 container still has. Only its CDI name stands for the hardware.
 """
 
-import asyncio
+import contextlib
 import hashlib
 import logging
 import re
@@ -21,11 +21,10 @@ from kubeletkit.core import KubeletKitError, UsageError
 from kubeletkit.deviceplugin.host import HostResource
 from kubeletkit.deviceplugin.host.cdi import KIND, CdiFile
 from kubeletkit.deviceplugin.host.scan import TOGETHER, Unit, places, scan
-from kubeletkit.deviceplugin.host.watch import RESCAN_PERIOD, watching
+from kubeletkit.deviceplugin.host.watch import Found, Rescanner
 from kubeletkit.dra import AllocatedDevice, Claim, Device, Driver
 from kubeletkit.dra.names import check_subdomain
 from kubeletkit.hostdriver._attributes import attributes
-from kubeletkit.internal.tasks import Signal
 
 _log = logging.getLogger(__name__)
 
@@ -45,22 +44,17 @@ class HostDriver(Driver[None]):
         self._resource = resource
         self._root = root
         self._cdi = CdiFile(cdi, resource, "--dra")
-        self._changed = Signal()
+        self._rescanner = Rescanner(resource, root, self.name)
 
     async def lifespan(self) -> AsyncIterator[None]:
         self._cdi.check_directory()
-        async with watching(self._resource, self._root, self._changed):
+        async with self._rescanner.watching():
             yield
 
     async def devices(self) -> AsyncIterator[list[Device]]:
-        known = None
-        while True:
-            if (units := await asyncio.to_thread(self._rescan)) != known:
-                if not units:
-                    _log.warning("%s: nothing matches at the moment", self.name)
-                known = units
-                yield await asyncio.to_thread(self._devices, units)
-            await self._changed.wait(RESCAN_PERIOD)
+        async with contextlib.aclosing(self._rescanner.offers(self._rescan)) as offers:
+            async for offer in offers:
+                yield offer
 
     async def prepare(self, claim: Claim[None]) -> dict[AllocatedDevice[None], str]:
         requests = defaultdict(list)  # A container gets all the devices of a request.
@@ -81,10 +75,10 @@ class HostDriver(Driver[None]):
         """What it would offer now."""
         return self._devices(scan(self._resource, self._root))
 
-    def _rescan(self) -> list[Unit]:
+    def _rescan(self) -> Found[list[Device]]:
         units = scan(self._resource, self._root)
         self._cdi.define({self._cdi_name(unit): unit.files for unit in units})
-        return units
+        return Found(units, lambda: self._devices(units))
 
     def _devices(self, units: Sequence[Unit]) -> list[Device]:
         found = []

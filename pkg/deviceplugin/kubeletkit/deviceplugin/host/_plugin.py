@@ -1,9 +1,7 @@
 """The plugin that offers what a scan finds, and scans again when /dev changes."""
 
-import asyncio
 import contextlib
 import itertools
-import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -16,10 +14,7 @@ from kubeletkit.deviceplugin.host._config import HostResource
 from kubeletkit.deviceplugin.host._grants import Grant, Host, device_id, split_id
 from kubeletkit.deviceplugin.host.cdi import CdiFile, cdi_name
 from kubeletkit.deviceplugin.host.scan import Unit, is_glob, places, scan
-from kubeletkit.deviceplugin.host.watch import RESCAN_PERIOD, watching
-from kubeletkit.internal.tasks import Signal
-
-_log = logging.getLogger(__package__)
+from kubeletkit.deviceplugin.host.watch import Found, Rescanner
 
 
 def host_plugin(
@@ -68,7 +63,7 @@ class _HostPlugin(DevicePlugin):
         self._root = root
         self._state = state
         self._cdi = CdiFile(cdi, config) if cdi else None
-        self._changed = Signal()
+        self._rescanner = Rescanner(config, root, config.name)
 
     async def lifespan(self) -> AsyncIterator[None]:
         if self._cdi:
@@ -76,19 +71,13 @@ class _HostPlugin(DevicePlugin):
         with contextlib.ExitStack() as stack:
             state = self._state or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._allocations = Allocations(state, self.resource)
-            async with watching(self._config, self._root, self._changed):
+            async with self._rescanner.watching():
                 yield
 
     async def devices(self) -> AsyncIterator[Iterator[Device]]:
-        known = None
-        while True:
-            host, grants = await asyncio.to_thread(self._rescan)
-            if (found := (host.units, host.renamed(grants))) != known:
-                if not host.units:
-                    _log.warning("%s: nothing matches at the moment", self.resource)
-                known = found
-                yield _shares(host, grants, self._config.count)
-            await self._changed.wait(RESCAN_PERIOD)
+        async with contextlib.aclosing(self._rescanner.offers(self._rescan)) as offers:
+            async for offer in offers:
+                yield offer
 
     def allocate(self, devices: Sequence[Device]) -> Allocation:
         with self._current() as (host, saved):
@@ -128,11 +117,15 @@ class _HostPlugin(DevicePlugin):
                 if problem := host.problem(device.id, saved.find(device.id), offers):
                     raise KubeletKitError(f"the device {device.id} of {self.resource} {problem}")
 
-    def _rescan(self) -> tuple[Host, Mapping[str, Grant]]:
-        if not self._allocations.reachable():
-            return self._scan(), {}
-        with self._current() as (host, saved):
-            return host, saved.grants
+    def _rescan(self) -> Found[Iterator[Device]]:
+        grants: Mapping[str, Grant] = {}
+        if self._allocations.reachable():
+            with self._current() as (host, saved):
+                grants = saved.grants
+        else:
+            host = self._scan()
+        count = self._config.count
+        return Found(host.units, lambda: _shares(host, grants, count), host.renamed(grants))
 
     def _scan(self) -> Host:
         return Host(scan(self._config, self._root), cdi=bool(self._cdi))
