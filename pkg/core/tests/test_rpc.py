@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from kubeletkit.core import KubeletKitError, KubeletPaths, UsageError
+from kubeletkit.internal import relay
 from kubeletkit.internal.rpc import channel, describe, serve
 from kubeletkit.internal.rpc.files import Change, DirectoryWatch
 from kubeletkit.internal.rpc.registration import Registration
@@ -162,3 +163,23 @@ async def test_a_failed_registration_is_tried_again(short_tmp):
     ):
         assert (await take(heard)).endswith("plugin registration failed with err: not yet")
         assert await take(heard) is None
+
+
+@pytest.mark.parametrize("after", [b"", b"/Service/Call"], ids=["at once", "at the call"])
+async def test_a_call_to_a_server_that_is_leaving_fails_and_is_not_sent_again(short_tmp, after):
+    settings, go_away = bytes.fromhex("000000040000000000"), bytes.fromhex("00000807") + bytes(13)
+    calls = []
+
+    async def leave(reader, writer):
+        writer.write(settings)
+        if after:
+            calls.append(await reader.readuntil(after))
+        writer.write(go_away)
+
+    async with (
+        relay.serve(relay.unix_listener(short_tmp / "x.sock"), leave),
+        channel(short_tmp / "x.sock") as connection,
+    ):
+        with pytest.raises(grpc.aio.AioRpcError) as raised:
+            await connection.unary_unary("/Service/Call")(b"", timeout=20)
+    assert (raised.value.code(), len(calls)) == (grpc.StatusCode.UNAVAILABLE, bool(after))

@@ -147,4 +147,6 @@ def _options(max_message: int) -> list[tuple[str, str | int]]:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.enable_http_proxy", 0),
+        # A call to a server that is leaving would be tried over and over, until its deadline.
+        ("grpc.enable_retries", 0),
     ]
