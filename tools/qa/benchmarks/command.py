@@ -17,9 +17,11 @@ from tools.qa.benchmarks import (
     comeback,
     drivers,
     first_release,
+    idle_drivers,
     library,
     nodes,
     operators,
+    resize_many,
     scale,
     startup,
 )
@@ -39,6 +41,8 @@ _GROUPS = {
     "drivers": drivers.drivers,
     "commands": startup.commands,
     "scale": scale.scale,
+    "resize_many": resize_many.resize_many,
+    "idle_drivers": idle_drivers.idle_drivers,
     "operators": operators.operators,
 }
 

@@ -57,7 +57,7 @@ class PodWatch:
         )
         with expected_shape():
             version = metadata_text(listing, "resourceVersion")
-            found = {uid(p): checked_pod(p) for p in listing["items"] or () if uid(p) in self.pods}
+            found = {uid(p): _kept(p) for p in listing["items"] or () if uid(p) in self.pods}
         if self._labels and len(found) < len(self.pods):
             self._labels = None
             await self._list()
@@ -81,7 +81,7 @@ class PodWatch:
                 if kind == "BOOKMARK" or (key := uid(obj)) not in self.pods:
                     continue
                 if kind != "DELETED":
-                    self.pods[key] = checked_pod(obj)
+                    self.pods[key] = _kept(obj)
                 elif self._labels and not obj["metadata"].get("deletionTimestamp"):
                     self._labels = self._version = None
                     return
@@ -96,6 +96,11 @@ class PodWatch:
         self.outage = outage
         for listener in self.listeners.values():
             listener()
+
+
+def _kept(pod: Json) -> Json:
+    checked_pod(pod)["metadata"].pop("managedFields", None)  # Half of what a change would copy.
+    return pod
 
 
 def _shared_labels(pods: Sequence[Json]) -> str | None:
