@@ -16,6 +16,7 @@ import yaml
 
 from kubeletkit import resize
 from kubeletkit.cli.parser import make_parser
+from kubeletkit.machine import file
 from kubeletkit.testing import Kubelet
 
 from .manual import BLOCKS, PAGES, PATIENCE, ROOT, block, commands, new_shell, prose
@@ -71,6 +72,12 @@ def test_every_relative_link_resolves(page):
 
 
 # With no cluster
+
+
+@examples("machine.yaml")
+def test_a_machine_file_is_read(example):
+    machine = file.parse(example.text.encode(), str(example))
+    assert (len(machine.numa), len(machine.cpus), len(machine.devices[0].members)) == (8, 512, 64)
 
 
 @pytest.fixture

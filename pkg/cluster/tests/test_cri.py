@@ -1,15 +1,17 @@
 import json
 import tarfile
+from pathlib import Path
 
 import grpc
 import pytest
 
 from kubeletkit.cluster._containerd import write_archive
+from kubeletkit.cluster._cri_proxy import simulation
 from kubeletkit.cluster._cri_proxy.__main__ import Relay
 from kubeletkit.cluster._cri_proxy.edits import edit as edit_request
 from kubeletkit.internal import rpc
 from kubeletkit.internal.cdi import CdiError, ContainerEdits, DeviceNode, Hook, Mount
-from kubeletkit.proto.cri.v1.api_pb2 import CreateContainerRequest
+from kubeletkit.proto.cri.v1.api_pb2 import CreateContainerRequest, UpdateContainerResourcesRequest
 
 SANDBOX_ID = b"\x0a\x03abc"  # Field 1, which the proxy does not declare.
 
@@ -131,3 +133,28 @@ def test_an_archive_names_its_image_and_the_same_files_give_the_same_id(tmp_path
     with tarfile.open(tmp_path / "image.tar") as archive:
         (manifest,) = json.load(archive.extractfile("index.json"))["manifests"]
     assert manifest["annotations"] == {"io.containerd.image.name": "example.com/a:1"}
+
+
+PINNED = {"cpuset_cpus": "8-11", "cpuset_mems": "1", "hugepage_limits": [{}]}
+SHARES = b"\x18\x02"  # Field 3 of the resources, which the proxy does not declare.
+
+
+def test_simulated_cpus_and_pages_never_reach_the_runtime_and_other_limits_do():
+    create = CreateContainerRequest(config={"linux": {"resources": PINNED}})
+    update = UpdateContainerResourcesRequest(linux=PINNED)
+    for resources in (create.config.linux.resources, update.linux):
+        resources.MergeFromString(SHARES)
+    create.ParseFromString(simulation.create_container(create.SerializeToString(), []))
+    update.ParseFromString(simulation.update_container(update.SerializeToString()))
+    assert create.config.linux.resources.SerializeToString() == SHARES
+    assert update.linux.SerializeToString() == SHARES
+
+
+def test_a_container_gets_the_made_up_paths_that_its_own_mounts_leave():
+    own = {"container_path": "/sys/devices/", "host_path": "/volume"}
+    raw = CreateContainerRequest(config={"mounts": [own]}).SerializeToString()
+    raw = simulation.create_container(raw, [Path("/sys/devices/system/cpu"), Path("/proc/cpuinfo")])
+    assert mounts(CreateContainerRequest.FromString(raw).config) == [
+        ("/sys/devices/", "/volume", False),
+        ("/proc/cpuinfo", "/proc/cpuinfo", True),
+    ]

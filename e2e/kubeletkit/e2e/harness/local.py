@@ -25,7 +25,7 @@ class LocalTarget(Target):
     async def reconfigure(self, changes: Mapping[str, Any], machine: str | None) -> None:
         await self.cluster.restart_node(
             config=merged(self.original.config, changes),
-            machine=machine or self.original.machine or "",
+            machine=machine or _machine(self.original, self.node_name) or "",
             while_stopped=self.drop_cpu_checkpoint,
         )
 
@@ -80,8 +80,14 @@ async def _release(options: ClusterOptions) -> Release:
     return parse_release(await programs.kubernetes_version(server))
 
 
+def _machine(options: ClusterOptions, node: str) -> str | None:
+    return options.machines.get(node, options.machine)
+
+
 def _target(cluster: Cluster, *, temporary: bool) -> Target:
     lacks = {}
+    if _machine(cluster.options, cluster.node_name):
+        lacks["real_machine"] = "needs real CPUs, and the machine is simulated"
     if cluster.cgroup is None:
         lacks["cgroups"] = "the node cannot write cgroups without root or a delegated subtree"
     return LocalTarget(

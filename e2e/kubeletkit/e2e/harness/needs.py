@@ -34,6 +34,9 @@ reconfigure = _ability("reconfigure")
 simulated_machine = _ability("simulate")
 """`node.reconfigure(machine=...)` must really give that machine."""
 
+real_machine = _ability("real_machine")
+"""The node was not started with `--machine`, so its CPU sets reach the kernel."""
+
 switch_gates = _ability("switch_gates")
 """`node.set_feature_gates(...)`, which also restarts the control plane."""
 

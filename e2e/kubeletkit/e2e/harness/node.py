@@ -147,7 +147,7 @@ class Node:
     ) -> None:
         """Restart with these KubeletConfiguration fields on top of the original ones.
 
-        The CPU manager's checkpoint is deleted first. `machine`, such as "2x4x2", is simulated
+        The CPU and memory checkpoints are deleted first. `machine`, such as "2x4x2", is simulated
         where the node can, and ignored where it cannot: declare `needs.cpus` or
         `needs.simulated_machine`, beside `needs.reconfigure`.
         """

@@ -47,8 +47,9 @@ class Target(abc.ABC):
         return None
 
     def drop_cpu_checkpoint(self) -> None:
-        """A kubelet refuses to start on the checkpoint of another CPU policy."""
-        (self.paths.root / "cpu_manager_state").unlink(missing_ok=True)
+        """A kubelet refuses to start on the checkpoint of another policy or machine."""
+        for name in ("cpu_manager_state", "memory_manager_state"):
+            (self.paths.root / name).unlink(missing_ok=True)
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ ALLOCATABLE_GATE = "KubeletPodResourcesGetAllocatable"
 
 
 async def two_real_cpus(node: Node) -> str | None:
-    return None if node.capacity("cpu") >= 2 else "needs 2 CPUs that are not simulated"
+    return None if node.capacity("cpu") >= 2 else "needs 2 CPUs"
 
 
 async def list_steps(case: Case, checker: Checker) -> None:
@@ -134,7 +134,7 @@ async def test_devices_without_topology_over_a_restart(case: Case) -> None:
 @scenario(
     "PR-X1",
     "one exclusive CPU is really exclusive, over a restart too",
-    needs=[*CONFIGURABLE, needs.restart, needs.cgroups, two_real_cpus],
+    needs=[*CONFIGURABLE, needs.restart, needs.cgroups, needs.real_machine, two_real_cpus],
 )
 async def test_one_cpu_on_real_hardware(case: Case) -> None:
     checker = await Checker.set_up(case, STATIC, machine=None)
