@@ -144,3 +144,20 @@ async def test_a_missing_socket_is_one_sentence(resources, short_tmp, command):
 
 async def test_a_wrong_interval_is_a_wrong_call(resources):
     assert "interval must be" in (await resources("watch", "--interval", "0", status=2)).err
+
+
+async def test_cpus_carry_their_numa_nodes_in_json(pods, resources):
+    [pod] = json.loads((await resources("list", "-o", "json")).out)["pods"]
+    assert pod["containers"][0]["cpuNumaNodes"] == {"1": 0, "2": 1, "3": 1}
+    assert json.loads((await resources("free", "-o", "json")).out)["cpuNumaNodes"] == {"0": 0}
+
+
+async def test_a_node_with_only_dra_devices_is_not_called_empty(short_tmp, resources):
+    source = SimpleNamespace(active_pods=list, allocatable_devices=list, allocatable_cpus=list)
+    async with PodResourcesServer(KubeletPaths(short_tmp), source, gates={}):
+        assert "DRA devices are free: add --node" in (await resources("free")).err
+
+
+async def test_map_draws_what_the_socket_knows(pods, resources):
+    result = await resources("map")
+    assert all(text in result.out for text in ("NUMA 1", "A nic0", "A ml/train", "· k0"))

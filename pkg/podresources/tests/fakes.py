@@ -23,6 +23,11 @@ def entry(*ids, numa=None, resource=GPU):
     return v1.ContainerDevices(resource_name=resource, device_ids=ids, topology=topology)
 
 
+def block(size, *numa, kind="memory"):
+    topology = {"nodes": [{"ID": node} for node in numa]}
+    return v1.ContainerMemory(memory_type=kind, size=size, topology=topology)
+
+
 def pod(name, *devices, namespace="default", **fields):
     container = v1.ContainerResources(name="main", devices=devices, **fields)
     return v1.PodResources(name=name, namespace=namespace, containers=[container])

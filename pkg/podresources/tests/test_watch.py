@@ -15,6 +15,7 @@ from kubeletkit.podresources import (
     Container,
     Device,
     Event,
+    Memory,
     Pod,
     Unavailable,
 )
@@ -129,3 +130,19 @@ def test_replaying_the_events_never_gives_a_device_two_holders(lists):
                 else:
                     assert replayed.setdefault(device, event.pod) == event.pod
         assert owner_of.items() <= replayed.items()
+
+
+def test_memory_is_assigned_by_size_and_an_equal_block_is_no_sign_of_a_release():
+    block = Memory("memory", 2**30, (0, 1))
+    a, b = (Pod(name, "default", (Container("main", memory=(block,)),)) for name in "ab")
+    known = Holdings().updated((a,), 0)
+    assert list(events(frozenset(), known.held)) == [
+        Event("default", "a", "main", "memory", "memory", ("1Gi@0,1",), "assigned")
+    ]
+    assert owners(known.interrupted().updated((b,), 1)) == {("a", "1Gi@0,1"), ("b", "1Gi@0,1")}
+
+
+def test_a_pods_own_memory_is_what_its_containers_leave_of_it():
+    main = Container("main", memory=(Memory("memory", 2**30, (0,)),))
+    whole = Pod("a", "default", (main,), memory=(Memory("memory", 3 * 2**30, (0,)),))
+    assert {(h.container, h.id) for h in holdings([whole])} == {("main", "1Gi@0"), ("", "2Gi@0")}
