@@ -15,9 +15,11 @@ def cluster(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("action", ["status", "restart-node", "feature-gates"])
+@pytest.mark.parametrize(
+    "action", ["status", "restart-node", "feature-gates", "device list", "device fail a"]
+)
 def test_without_a_cluster_the_user_is_told_how_to_start_one(cluster, short_tmp, action):
-    status, message = cluster(action, "--dir", short_tmp)
+    status, message = cluster(*action.split(), "--dir", short_tmp)
     assert status == 1
     assert "`kubeletkit cluster up` starts one" in message
 

@@ -12,6 +12,7 @@ from .fakes import make_setup
 PLUGIN = "resource: example.com/card"
 DRIVER = "driver: card.example.com, capacity: {memory: 2Gi}"
 PARTITIONS = DRIVER + ", partitions: [{name: half, count: 2, capacity: {memory: 1Gi}}]"
+MANY = ", partitions: [&a {name: a, count: 64, capacity: {memory: 1Mi}}, {<<: *a, name: b}]"
 
 
 @pytest.fixture
@@ -59,6 +60,7 @@ def test_gates_that_the_devices_need_are_switched_on(machine, keys, minor, gates
     ("keys", "minor", "gates", "cause"),
     [
         (DRIVER, 31, {}, "card with a DRA driver needs Kubernetes 1.32"),
+        (DRIVER + MANY, 34, {}, "card with so many partitions needs Kubernetes 1.35"),
         (PARTITIONS, 32, {}, "card with partitions needs Kubernetes 1.33"),
         (
             PARTITIONS,

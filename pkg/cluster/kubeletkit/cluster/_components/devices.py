@@ -76,10 +76,14 @@ def _needs(group: "DeviceGroup") -> Iterator[tuple[str, str]]:
         yield "DynamicResourceAllocation", "with a DRA driver"
     if group.partitions:
         yield "DRAPartitionableDevices", "with partitions"
+        # Until counters have slices of their own, a device and its partitions must fit in one.
+        parts = [(1, group.capacity), *((kind.count, kind.capacity) for kind in group.partitions)]
+        if sum(n for n, _ in parts) > 128 or sum(n * len(used) for n, used in parts) > 1024:
+            yield "CountersInOwnSlices", "with so many partitions"
     if group.shared:
         yield "DRAConsumableCapacity", "as shared devices"
-    values = (value for each in (group, *group.partitions) for value in each.attributes.values())
-    if any(isinstance(value, list | tuple) for value in values):
+    attributes = group.attributes, *(kind.attributes for kind in group.partitions)
+    if any(isinstance(value, tuple) for each in attributes for value in each.values()):
         yield "DRAListTypeAttributes", "with lists as attributes"
 
 
