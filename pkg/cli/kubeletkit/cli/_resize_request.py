@@ -18,7 +18,7 @@ _HUNDREDS = r"([1-9][0-9]{2,})(?:/|$)"
 class InOrder(argparse.Action):
     """Keeps -c, --cpu and --memory in their order, since amounts go with the -c before them."""
 
-    def __call__(self, _: object, args: argparse.Namespace, value: Any, *__: object) -> None:  # type: ignore[override]
+    def __call__(self, _: object, args: argparse.Namespace, value: Any, *__: object) -> None:
         args.in_order = [*args.in_order, (self.dest, value)]
 
 
@@ -60,8 +60,8 @@ class Request:
         steps: list[Json] = [
             {"container": name, **group.amounts}
             for group in self._groups
-            for name in _names(pod, group.containers) or [None]
-        ]
+            for name in _names(pod, group.containers)
+        ] or [dict(self._groups[0].amounts)]
         steps[-1] |= self._whole  # Last, since it may start from the containers' totals.
         for step in steps:
             pod = resized(pod, **step)
