@@ -145,6 +145,8 @@ def test_a_single_pods_revert_is_told_as_it_went(cluster, call, revert, words, r
     assert (status, out.splitlines()[-1]) == (1, f"pod/a deferred: no room{words}")
     report = json.loads(call("a -c app --cpu 1 --revert-on-failure -o json")[1])
     assert (report["outcome"], report["revert"]["restored"]) == ("deferred", restored)
+    summary = call("deploy/web -c app --cpu 1 --revert-on-failure")[1].splitlines()[-1]
+    assert summary.endswith(f"1 deferred, 1 done; 1 {'not ' * (not restored)}reverted")
 
 
 def test_ctrl_c_still_gives_the_summary(cluster, call):

@@ -8,14 +8,13 @@ import asyncio
 import bisect
 import contextlib
 import tempfile
-import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from pathlib import Path
 
 from kubeletkit.cluster import ClusterOptions, local_cluster
-from kubeletkit.core import KubeletKitError, KubeletPaths
+from kubeletkit.core import KubeletPaths
 from kubeletkit.dra.protocol import RESOURCE_API
-from kubeletkit.internal.kube import Informer, connect, url
+from kubeletkit.internal.kube import Client, Informer, connect, url
 from kubeletkit.internal.kube.client import WATCH_SECONDS
 from kubeletkit.internal.rpc import channel
 from kubeletkit.internal.tasks import Tasks
@@ -27,7 +26,7 @@ from tools.qa.benchmarks.library_driver import Widgets
 _COUNT = 200
 _SLICES = url("resourceslices", api=RESOURCE_API)
 _SECONDS_A_SAMPLE = 3
-_RECOVERY_SECONDS = 20
+_RECOVERY_SECONDS = 14
 
 
 async def idle_drivers(samples: int) -> AsyncIterator[Figure]:
@@ -45,31 +44,36 @@ async def idle_drivers(samples: int) -> AsyncIterator[Figure]:
         tasks = await enter(Tasks())
         for node, client in clients.items():
             tasks.spawn(Informer(client, _SLICES, fieldSelector=f"spec.nodeName={node}").run())
-        async with asyncio.timeout(120):
-            while len(await admin.list(_SLICES)) < _COUNT:  # noqa: ASYNC110
-                await asyncio.sleep(1)
-        await asyncio.sleep(max(WATCH_SECONDS) + 1)  # A driver's first watch is a short one.
+        await _published(admin)
+        await asyncio.sleep(max(WATCH_SECONDS) + 3)  # A driver's first watch is a short one.
 
-        sides = our_requests, plain_requests
-        for requests in sides:
-            requests.clear()
-        await asyncio.sleep(seconds := samples * _SECONDS_A_SAMPLE)
-        name = f"requests of {_COUNT} idle drivers in {seconds} s"
-        yield Figure(name, "", [len(our_requests)], "plain informers", [len(plain_requests)])
-        others = sum(request.verb != "WATCH" for request in our_requests)
-        yield Figure("  of those, not watches", "", [others], "drivers", [_COUNT])
+        async def during(work: Awaitable[None]) -> tuple[list[Request], list[Request]]:
+            starts = len(our_requests), len(plain_requests)
+            await work
+            made = our_requests[starts[0] :], plain_requests[starts[1] :]
+            await admin.delete(_SLICES)  # Only a driver whose watch works puts its slice back.
+            await _published(admin)
+            return made
 
-        for requests in sides:
-            requests.clear()
-        await cluster.restart("apiserver")
-        back = time.monotonic()
-        await asyncio.sleep(_RECOVERY_SECONDS)
-        if len(our_requests) < _COUNT:
-            raise KubeletKitError("not every driver has come back to the API server")
-        for name, since in (("through", 0.0), ("after", back)):
-            peak, plain_peak = ([_peak(requests, since)] for requests in sides)
-            name = f"their busiest second {name} an API server restart"
-            yield Figure(name, "requests", peak, "plain informers", plain_peak)
+        async def restart() -> None:
+            await cluster.restart("apiserver")
+            await asyncio.sleep(_RECOVERY_SECONDS)
+
+        idle, plain_idle = await during(asyncio.sleep(seconds := samples * _SECONDS_A_SAMPLE))
+        rush, plain_rush = await during(restart())
+    name = f"requests of {_COUNT} idle drivers in {seconds} s"
+    yield Figure(name, "", [len(idle)], "plain informers", [len(plain_idle)])
+    others = sum(request.verb != "WATCH" for request in idle)
+    yield Figure("  of those, not watches", "", [others], "drivers", [_COUNT])
+    name = "their busiest second when the API server restarts"
+    yield Figure(name, "requests", [_peak(rush)], "plain informers", [_peak(plain_rush)])
+
+
+async def _published(client: Client) -> None:
+    async with asyncio.timeout(120):
+        while len(await client.list(_SLICES)) < _COUNT:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+    await asyncio.sleep(2)  # Each reads back what it wrote.
 
 
 @contextlib.asynccontextmanager
@@ -84,7 +88,7 @@ async def _driver(node: str, root: Path, kubeconfig: Path) -> AsyncIterator[None
         yield
 
 
-def _peak(requests: Sequence[Request], since: float) -> int:
+def _peak(requests: Sequence[Request]) -> int:
     """The most that fall within any one second."""
-    times = [request.time for request in requests if request.time >= since]
+    times = [request.time for request in requests]
     return max((bisect.bisect(times, at + 1) - index for index, at in enumerate(times)), default=0)

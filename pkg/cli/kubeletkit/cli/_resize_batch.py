@@ -70,8 +70,12 @@ class Batch:
             rows, lines = entries[0].get("changes", []), [_line(results[0], dry_run)]
         else:
             counts = Counter(entry["outcome"] for entry in entries)
-            counts.update(_reverted(r.revert) for r in results if r.revert is not None)
-            tally = ", ".join(f"{count} {word}" for word, count in counts.items())
+            reverts = Counter(_reverted(r.revert) for r in results if r.revert is not None)
+            tally = "; ".join(
+                ", ".join(f"{count} {word}" for word, count in each.items())
+                for each in (counts, reverts)
+                if each
+            )
             report |= {
                 "dryRun": dry_run,
                 "outcome": "done" if self.succeeded else "incomplete",
