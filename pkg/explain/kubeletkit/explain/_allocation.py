@@ -4,14 +4,15 @@ Each node is judged in two steps. First each request alone: are enough devices u
 together, by a short search; if that fails, the rule whose removal lets it succeed is the cause.
 The node that came nearest speaks for the cluster.
 
-The scheduler has quirks that depend on the order in which it tries devices. Where one could
-change the outcome, the answer carries a doubt, and only the scheduler's own word settles it.
+Where a quirk of the scheduler could change the outcome, the answer carries a doubt, and only the
+scheduler's own word settles it.
 """
 
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+from kubeletkit.explain import _quirks as quirks
 from kubeletkit.explain import _wording as wording
 from kubeletkit.explain._findings import Cause, Finding, cannot_tell, some
 from kubeletkit.explain._nodes import group_devices, reach
@@ -22,7 +23,8 @@ from kubeletkit.explain._snapshot import Snapshot
 from kubeletkit.explain._wording import Miss
 from kubeletkit.internal.model import Json, name
 
-_STEPS, _STEPS_A_NODE = 200_000, 200
+_STEPS, _STEPS_A_NODE = 20_000, 200
+_UNREAD = "not everything could be read"
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Allocation:
         cluster: Snapshot,
         requests: Sequence[Request],
         constraints: Sequence[Constraint],
-        served: Callable[[Ask, Json], bool] = lambda ask, node: False,
+        served: Callable[[Ask, Json], bool],
     ) -> None:
         self._cluster, self._requests, self._constraints = cluster, requests, constraints
         self._asks = [ask for request in requests for ask in request]
@@ -78,18 +80,21 @@ class Allocation:
         misses = {
             name(node): judge(
                 tuple(key for key in reached[name(node)] if self._matters(key)),
-                frozenset(ask for ask in self._asks if self._served(ask, node)),
+                frozenset(ask for ask in self._asks if not ask.claim and self._served(ask, node)),
             )
             for node in nodes
         }
-        hazard = self._hazard(overall, keys, misses.values())
+        hazard, minor = self._hazard(overall, keys, misses.values()), self._cluster.minor
         if fits := [node for node, miss in misses.items() if not miss]:
-            return Outlook(fits, None, hazard, self._doubt_of_fit(overall))
+            doubt = quirks.against_fit(minor, overall, self._constraints)
+            return Outlook(fits, None, hazard, _UNREAD if self._cluster.unread else doubt)
         missed = {node: miss for node, miss in misses.items() if miss}
         refusal = wording.refusal(missed, overall, self._sieve)
         if hazard and (hazard.cause is Cause.SELECTOR_ERROR or refusal.cause is Cause.UNKNOWN):
             return Outlook(refusal=hazard)
-        return Outlook((), refusal, hazard, self._doubt_of_refusal(overall, missed.values()))
+        by_constraint = any(miss.cause is Cause.CONSTRAINT for miss in missed.values())
+        doubt = quirks.against_refusal(minor, overall, self._constraints, by_constraint)
+        return Outlook((), refusal, hazard, doubt)
 
     def _sifted(self, ask: Ask, keys: Sequence[str]) -> Sifted:
         return Sifted.joined(self._sift(ask, key) for key in keys)
@@ -187,25 +192,3 @@ class Allocation:
             summary = f"{wants_all} wants all devices, and one of them breaks {bound[0]}"
             return Finding(Cause.CONSTRAINT, summary, fix=wording.FIXES[Cause.CONSTRAINT])
         return None
-
-    def _doubt_of_fit(self, overall: dict[Ask, Sifted]) -> str:
-        if self._cluster.unread:
-            return "not everything could be read"
-        for ask, sifted in overall.items():
-            tainted = any(each.cause is Cause.TAINT for each in sifted.blocked)
-            for device in filter(lambda device: device.consumes, sifted.in_class):
-                if tainted or device.shareable or ask.admin or self._constraints:
-                    return "the scheduler can miscount the counters of a device that it passes over"
-        return ""
-
-    def _doubt_of_refusal(self, overall: dict[Ask, Sifted], misses: Collection[Miss]) -> str:
-        for ask, sifted in overall.items():
-            if ask.count == 1:
-                continue
-            if any(device.shareable for device in sifted.usable) and self._cluster.minor < 36:
-                return "this scheduler may give one request a shared device twice"
-            distinct = any(c.distinct and c.binds(ask) for c in self._constraints)
-            several = len(self._requests) > 1 or ask.count != 2
-            if distinct and several and any(miss.cause is Cause.CONSTRAINT for miss in misses):
-                return "the scheduler checks distinctAttribute only in part within one request"
-        return ""

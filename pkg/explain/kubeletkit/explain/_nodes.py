@@ -9,6 +9,8 @@ from kubeletkit.explain._snapshot import status
 from kubeletkit.internal.model import Json, name
 from kubeletkit.internal.model.devices import Device, DeviceIndex, selects
 
+WIDEN = "change the pod's nodeSelector, affinity or tolerations, or the node"
+
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kubeletkit.core import Quantity
 from kubeletkit.explain._allocation import Allocation, Outlook
 from kubeletkit.explain._binding import binding
 from kubeletkit.explain._findings import SHOWN, Cause, Finding, cannot_tell, count, some
-from kubeletkit.explain._nodes import exclusion
-from kubeletkit.explain._plugins import lack_of_plugin_devices
+from kubeletkit.explain._nodes import WIDEN, exclusion
+from kubeletkit.explain._plugins import lack_of_plugin_devices, offered
 from kubeletkit.explain._requests import Ask, constraints_of, requests_of
 from kubeletkit.explain._snapshot import Snapshot, condition, status
 from kubeletkit.internal.model import Json, extended, name, namespace, pod_requests, uid
@@ -99,39 +99,48 @@ def _not_made(pod: Json, entry: str, cluster: Snapshot) -> Finding:
 def outlook_of(claims: Sequence[Json], pod: Json | None, cluster: Snapshot) -> Outlook:
     """Where the claims could be allocated: for that pod, or else for any."""
     wanted = [claim for claim in claims if not status(claim).get("allocation")]
-    requests, plugins = requests_of(wanted), {}
-    for resource, amount in extended_resources(pod).items() if pod else ():
-        if device_class := _class_of(resource, cluster):
-            requests.append([Ask("", resource, {"deviceClassName": device_class, "count": amount})])
-        else:
-            plugins[resource] = amount
-    needed = (
-        {"DeviceClasses": cluster.classes, "ResourceSlices": cluster.slices} if requests else {}
-    )
-    for kind, objects in (needed | {"nodes": cluster.nodes}).items():
+    amounts = extended_resources(pod) if pod else {}
+    by_dra = {key: found for key in amounts if (found := _class_of(key, cluster))}
+    requests = requests_of(wanted) + [
+        [Ask("", key, {"deviceClassName": by_dra[key], "count": amounts[key]})] for key in by_dra
+    ]
+    needed = {"DeviceClasses": cluster.classes, "ResourceSlices": cluster.slices}
+    for kind, objects in ((needed if requests else {}) | {"nodes": cluster.nodes}).items():
         if objects is None:
             return Outlook(refusal=cannot_tell(f"the {kind} could not be read"))
     nodes = cluster.nodes or ()
     excluded = {name(n): why for n in nodes if pod and (why := exclusion(pod, n, claims))}
     if not (allowed := [node for node in nodes if name(node) not in excluded]):
         return Outlook(refusal=_no_node(excluded, claims))
-    for resource, amount in plugins.items():
-        allowed, lack = lack_of_plugin_devices(resource, amount, allowed, cluster)
-        if lack:
-            return Outlook(refusal=lack)
-    allocation = Allocation(cluster, requests, constraints_of(wanted), _has_plugin)
+    plugins_lack = None
+    for resource, amount in amounts.items():
+        # Only a node whose plugin does not offer the resource gets it from a DRA driver.
+        without = [n for n in allowed if resource in by_dra and not _offers(n, resource)]
+        if len(without) < len(allowed):
+            rest = [n for n in allowed if resource not in by_dra or _offers(n, resource)]
+            roomy, lack = lack_of_plugin_devices(resource, amount, rest, cluster)
+            allowed, plugins_lack = roomy + without, lack or plugins_lack
+        if not allowed:
+            return Outlook(refusal=plugins_lack)
+    allocation = Allocation(
+        cluster, requests, constraints_of(wanted), lambda ask, node: _offers(node, ask.name)
+    )
     outlook = allocation.on(allowed)
-    refusal = outlook.refusal
-    if not refusal or not excluded or refusal.cause.step < Cause.NO_DRIVER.step:
+    if not (refusal := outlook.refusal) or refusal.cause.step < Cause.NO_DRIVER.step:
         return outlook
-    if not (fits := allocation.on([node for node in nodes if name(node) in excluded]).fits):
+    if plugins_lack and refusal.cause is Cause.NO_DRIVER:
+        return Outlook(refusal=plugins_lack)
+    barred = [node for node in nodes if name(node) in excluded]
+    barred = [
+        node for node in barred if all(key in by_dra or _offers(node, key) for key in amounts)
+    ]
+    if not barred or not (fits := allocation.on(barred).fits):
         return outlook
     lines = [f"{node} has the devices, but {excluded[node]}" for node in fits[:SHOWN]]
     if refusal.cause.step > Cause.TOO_FEW.step:
-        return Outlook(refusal=refusal.noting(lines[0]), doubt=outlook.doubt)
+        return replace(outlook, refusal=refusal.noting(lines[0]))
     summary = f"its devices are available only on {count(len(fits), 'node')} that it cannot use"
-    fix = "change the pod's nodeSelector, affinity or tolerations, or the node"
-    return Outlook(refusal=Finding(Cause.NODE_EXCLUDED, summary, lines, fix), doubt=outlook.doubt)
+    return replace(outlook, refusal=Finding(Cause.NODE_EXCLUDED, summary, lines, WIDEN))
 
 
 def _no_node(excluded: dict[str, str], claims: Sequence[Json]) -> Finding:
@@ -140,7 +149,7 @@ def _no_node(excluded: dict[str, str], claims: Sequence[Json]) -> Finding:
         by_reason.setdefault(why, []).append(node)
     lines = [f"{some(nodes, 2)}: {why}" for why, nodes in by_reason.items()][: SHOWN + 2]
     summary = f"it can use none of the cluster's {count(len(excluded), 'node')}"
-    fix = "change the pod's nodeSelector, affinity or tolerations, or a node"
+    fix = WIDEN
     if any(status(claim).get("allocation") for claim in claims):
         fix += ", or give the pod a claim of its own"
     return Finding(Cause.NODE_EXCLUDED, summary, lines, fix)
@@ -158,8 +167,8 @@ def _class_of(resource: str, cluster: Snapshot) -> str | None:
     return name(newest) if newest else None
 
 
-def _has_plugin(ask: Ask, node: Json) -> bool:
-    return not ask.claim and bool(Quantity(status(node).get("allocatable", {}).get(ask.name, 0)))
+def _offers(node: Json, resource: str) -> bool:
+    return offered(node, "allocatable", resource) > 0
 
 
 def _despite_fit(pod: Json, outlook: Outlook, scheduled: Json, cluster: Snapshot) -> Finding:

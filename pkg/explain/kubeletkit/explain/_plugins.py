@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kubeletkit.core import Quantity
 from kubeletkit.explain._findings import SHOWN, Cause, Finding, cannot_tell, count, some
+from kubeletkit.explain._nodes import WIDEN
 from kubeletkit.explain._snapshot import Snapshot, full_name, status
 from kubeletkit.internal.model import Json, all_containers, is_finished, name, pod_requests
 
@@ -60,8 +61,7 @@ def _not_offered(resource: str, nodes: Sequence[Json], cluster: Snapshot) -> Fin
     everyone = cluster.nodes or ()
     if others := [name(node) for node in everyone if offered(node, "allocatable", resource)]:
         summary = f"{resource} is only on nodes that it cannot use: {some(others)}"
-        fix = "change the pod's nodeSelector, affinity or tolerations, or the node"
-        return Finding(Cause.NODE_EXCLUDED, summary, fix=fix)
+        return Finding(Cause.NODE_EXCLUDED, summary, fix=WIDEN)
     if cluster.classes is None:
         return cannot_tell(f"no node lists {resource}, and the DeviceClasses could not be read")
     known = sorted(

@@ -115,6 +115,7 @@ def _unprepared(pod: Json, cluster: Snapshot) -> Finding | None:
     if not event or when(cluster.last_event("FailedCreatePodSandBox") or {}) > when(event):
         return None
     said = str(event.get("message")).removeprefix("Failed to prepare dynamic resources: ")
+    said = said.removeprefix("prepare dynamic resources: ")
     last = f"last reported at {when(event)}; the node keeps trying"
     if match := _UNREGISTERED.search(said):
         summary = f"the DRA driver {match[1] or match[2]} is not registered on {node}"

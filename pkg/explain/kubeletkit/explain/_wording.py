@@ -136,8 +136,8 @@ def _no_driver(ask: Ask, sieve: Sieve) -> tuple[str, list[str]]:
     devices = list(sieve.index.devices.values())
     if elsewhere := sieve.sift(ask, devices).in_class:
         places = some(device.node or f"pool {device.id.pool}" for device in elsewhere)
-        summary = f"{ask} needs class {ask.device_class}, which no node that suits the pod has"
-        return summary, [f"its {count(len(elsewhere), 'device')} are on {places}"]
+        summary = f"{ask} needs class {ask.device_class}, which no usable node has"
+        return summary, [f"{count(len(elsewhere), 'such device')} published for {places}"]
     drivers = Counter(device.id.driver for device in devices).most_common()
     return f"no driver publishes a device of class {ask.device_class}, which {ask} needs", [
         *(
