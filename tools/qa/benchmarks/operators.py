@@ -21,7 +21,7 @@ _NODES = 1000
 _DEVICES_A_NODE = 8
 _WRITERS = 16
 
-_COMMANDS = {"resources list": ("resources", "list")}
+_COMMANDS = {"resources list": ("resources", "list"), "explain": ("explain", "waiting")}
 
 
 async def operators(samples: int) -> AsyncIterator[Figure]:
@@ -52,7 +52,31 @@ async def _populated(count: int) -> AsyncIterator[Cluster]:
                     await _add_node(client, f"node-{number}")
 
             await asyncio.gather(*(write() for _ in range(_WRITERS)))
+            await _add_waiting_pod(client)
         yield cluster
+
+
+async def _add_waiting_pod(client: Client) -> None:
+    """Each node has enough devices for it, but not on one NUMA node, so each must be searched."""
+    metadata = {"name": "waiting"}
+    large = f'device.capacity["{_DRIVER}"].memory.isGreaterThan(quantity("40Gi"))'
+    exactly = {
+        "deviceClassName": _DRIVER,
+        "count": 3,
+        "selectors": [{"cel": {"expression": large}}],
+    }
+    devices = {
+        "requests": [{"name": "gpus", "exactly": exactly}],
+        "constraints": [{"matchAttribute": "resource.kubernetes.io/numaNode"}],
+    }
+    pod_spec = {
+        "containers": [{"name": "main", "image": "kubeletkit.invalid/host"}],
+        "resourceClaims": [{"name": "gpus", "resourceClaimName": "waiting"}],
+        "tolerations": [{"operator": "Exists"}],  # Nothing reports these nodes ready.
+    }
+    claim = {"metadata": metadata, "spec": {"devices": devices}}
+    await client.create(url("resourceclaims", "default", api=_DRA), claim)
+    await client.create(url("pods", "default"), {"metadata": metadata, "spec": pod_spec})
 
 
 async def _add_node(client: Client, node: str) -> None:
