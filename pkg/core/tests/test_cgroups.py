@@ -135,3 +135,14 @@ def test_limits_read_back_as_written(tmp_path, hierarchies, files, limited, unli
 def test_a_failed_write_names_the_file_and_the_value(tmp_path):
     with pytest.raises(CgroupError, match=r"cannot write '4096' to .*memory\.max"):
         Cgroup({"": tmp_path}).apply(Limits(memory=4096))
+
+
+@pytest.mark.parametrize(("hierarchy", "suffix"), [("", "max"), ("hugetlb", "limit_in_bytes")])
+def test_huge_pages_are_limited_by_size_and_also_in_reserve_where_possible(
+    tmp_path, hierarchy, suffix
+):
+    files = [tmp_path / f"hugetlb.{name}.{suffix}" for name in ("64KB", "2MB", "2MB.rsvd", "1GB")]
+    for file in files:
+        file.touch()
+    Cgroup({hierarchy: tmp_path}).limit_hugepages({2**16: 0, 2**21: 4194304, 2**30: 0})
+    assert [file.read_text() for file in files] == ["0", "4194304", "4194304", "0"]

@@ -8,7 +8,7 @@ from kubeletkit.core import KubeletKitError, Quantity, Rejection, UsageError
 from kubeletkit.internal.model import all_containers, quantities
 from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.store import Checkpoint
-from kubeletkit.machine._take import take
+from kubeletkit.machine._take import CpuPicker
 from kubeletkit.machine.config import ResourceConfig, allocatable
 from kubeletkit.machine.cpu_manager import CpuManager
 from kubeletkit.machine.hardware import Machine, Place, discover, simulate
@@ -29,7 +29,7 @@ def pod(uid, *cpus, init=()):
 
 def admit(manager, pod, affinity=None):
     for member in all_containers(pod):
-        asyncio.run(manager.allocate(pod, member, affinity))
+        asyncio.run(manager.assign(pod, member, Hint(affinity, True)))
     return [manager.exclusive(pod["metadata"]["uid"], c["name"]) for c in all_containers(pod)]
 
 
@@ -59,8 +59,9 @@ def test_a_whole_socket_is_taken_if_it_fits_and_otherwise_the_fullest_is_used(st
 
 def test_with_several_numa_nodes_a_socket_the_socket_is_the_upper_level():
     machine = Machine({n: Place(n // 2, n // 4, n) for n in range(8)}, 0, (0, 1, 2, 3))
-    assert take(machine, machine.cpus - {7}, 2) == {4, 5}
-    assert take(machine, machine.cpus - {0}, 5) == {1, 4, 5, 6, 7}
+    take = CpuPicker(machine, ResourceConfig()).take
+    assert take(machine.cpus - {7}, 2) == {4, 5}
+    assert take(machine.cpus - {0}, 5) == {1, 4, 5, 6, 7}
 
 
 def test_a_reserved_amount_is_rounded_up_and_taken_in_the_same_order(start):
@@ -115,6 +116,11 @@ def test_a_shortage_is_worded_as_the_kubelet_words_it(start):
     assert caught.value.reason == "UnexpectedAdmissionError"
 
 
+def test_a_shortage_counts_only_what_the_hinted_nodes_could_not_give(start):
+    with pytest.raises(Rejection, match="requested=2, available=1"):
+        admit(start(shape="2x2x1"), pod("a", 4), frozenset({1}))
+
+
 @pytest.mark.parametrize(
     ("count", "message"),
     [
@@ -128,9 +134,11 @@ def test_whole_cores_only_refuses_a_part_of_a_core(start, count, message):
     assert caught.value.reason == "SMTAlignmentError"
 
 
-def test_whole_cores_only_never_hands_out_a_reserved_cpus_sibling(start):
+def test_whole_cores_only_counts_the_siblings_of_reserved_cpus_out_but_may_use_them(start):
     manager = start(STATIC | WHOLE_CORES | {"reserved_system_cpus": frozenset({0, 1})}, "2x2x2")
-    assert admit(manager, pod("a", 2), frozenset({0})) == [{2, 6}]
+    with pytest.raises(Rejection, match="available physical CPUs = 4"):
+        admit(manager, pod("a", 6))
+    assert admit(manager, pod("b", 2), frozenset({0})) == [{4, 5}]
 
 
 def test_a_restart_does_not_move_a_container(start):

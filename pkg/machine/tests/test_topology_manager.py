@@ -1,70 +1,55 @@
-"""The topology manager over the real CPU and device managers, with a plugin on real gRPC."""
+"""The topology manager over the real CPU, memory and device managers, and a plugin on gRPC."""
 
 import asyncio
 import contextlib
 import itertools
 import tempfile
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kubeletkit.core import KubeletPaths, Rejection, UsageError
+from kubeletkit.core import KubeletPaths, Quantity, Rejection, UsageError
 from kubeletkit.deviceplugin import Allocation, Device, DevicePlugin
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.internal.model import all_containers, is_sidecar, uid
-from kubeletkit.internal.model.hints import Hint
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.cpu_manager import CpuManager
-from kubeletkit.machine.hardware import simulate
-from kubeletkit.machine.topology_manager import TopologyManager, align
+from kubeletkit.machine.hardware import NumaNode, assemble, simulate
+from kubeletkit.machine.memory_manager import MemoryManager
+from kubeletkit.machine.topology_manager import TopologyManager
 
 NIC = "example.com/nic"
 NICS = {"n0": 0, "n1": 1, "n2": 1, "n3": 1}
-MACHINE = simulate("2x3x2")
-POLICIES = ["none", "best-effort", "restricted", "single-numa-node"]
-REFUSED = "refused"
-
-
-def hints(text):
-    """`01` is NUMA nodes 0 and 1, and a star marks a preferred hint."""
-    return [Hint(frozenset(map(int, w.rstrip("*"))), w.endswith("*")) for w in text.split()]
-
-
-@pytest.mark.parametrize(
-    ("offers", "best_effort", "restricted", "single"),
-    [
-        ([], {0, 1, 2}, {0, 1, 2}, None),
-        ([None, "1* 01"], {1}, {1}, {1}),
-        (["0* 1* 01", "1* 01"], {1}, {1}, {1}),
-        (["2* 1*"], {1}, {1}, {1}),
-        (["0*", "1*"], {0, 1, 2}, REFUSED, REFUSED),
-        (["0* 01", "1* 01"], {0}, REFUSED, REFUSED),
-        (["01* 012"], {0, 1}, {0, 1}, REFUSED),
-        (["0* 01", "01*"], {0, 1}, REFUSED, REFUSED),
-        (["", "1*"], {1}, REFUSED, REFUSED),
-    ],
+MI, PAGES = 2**20, "hugepages-2Mi"
+MACHINE = assemble(
+    [NumaNode(28 * MI, {2 * MI: 3}, (10, 21)), NumaNode(28 * MI, {2 * MI: 4}, (21, 10))],
+    sockets=2,
+    cores=3,
+    threads=2,
 )
-def test_each_policy_merges_hints_as_the_kubelet_does(offers, best_effort, restricted, single):
-    def outcome(policy):
-        try:
-            return align(policy, [0, 1, 2], [o if o is None else hints(o) for o in offers])
-        except Rejection:
-            return REFUSED
-
-    assert [outcome(policy) for policy in POLICIES[1:]] == [best_effort, restricted, single]
-
-
-def test_many_resources_on_eight_numa_nodes_do_not_multiply():
-    sets = [frozenset(s) for n in range(1, 9) for s in itertools.combinations(range(8), n)]
-    offer = [Hint(nodes, len(nodes) == 1) for nodes in sets]
-    assert align("restricted", range(8), [offer] * 5) == {0}
+POOLS = {(0, "memory"): 20 * MI, (0, PAGES): 6 * MI, (1, "memory"): 20 * MI, (1, PAGES): 8 * MI}
+POLICIES = ["none", "best-effort", "restricted", "single-numa-node"]
 
 
 def test_more_than_eight_numa_nodes_are_refused():
     with pytest.raises(UsageError, match="more than 8 NUMA Nodes"):
         TopologyManager(simulate("9x1x1"), configured("restricted", "pod"), [])
+
+
+def test_an_option_allows_more_numa_nodes_up_to_a_limit_of_our_own():
+    config = replace(configured("restricted", "pod"), max_allowable_numa_nodes=64)
+    TopologyManager(simulate("16x1x1"), config, [])
+    with pytest.raises(UsageError, match="up to 16, and this machine has 17"):
+        TopologyManager(simulate("17x1x1"), config, [])
+
+
+class Devices(DeviceManager):
+    async def assign(self, pod, container, hint, *, running):
+        await self.allocate(pod, container, hint.numa, running=running)
 
 
 class Nics(DevicePlugin):
@@ -81,16 +66,21 @@ def configured(policy, scope):
     return ResourceConfig(
         cpu_manager_policy="static",
         reserved_system_cpus=frozenset({0}),
+        memory_manager_policy="Static",
+        eviction_memory=Quantity("2Mi"),
+        reserved_memory={(0, "memory"): Quantity("2Mi")},
         topology_manager_policy=policy,
         topology_manager_scope=scope,
     )
 
 
 def pod(name, *asks):
-    """Each ask is a role (init, sidecar or app), a number of CPUs and a number of devices."""
+    """Each ask is a role (init, sidecar or app), CPUs, devices, and perhaps MiB and pages."""
     spec = {"initContainers": [], "containers": []}
-    for index, (role, cpus, nics) in enumerate(asks):
-        limits = {"cpu": cpus or "100m", "memory": "1Mi"} | ({NIC: nics} if nics else {})
+    for index, (role, cpus, nics, *memory) in enumerate(asks):
+        mebibytes, pages = memory or (1, 0)
+        limits = {"cpu": cpus or "100m", "memory": mebibytes * MI}
+        limits |= {key: n for key, n in {NIC: nics, PAGES: pages * 2 * MI}.items() if n}
         container = {"name": f"{role}{index}", "resources": {"limits": limits}}
         if role == "sidecar":
             container["restartPolicy"] = "Always"
@@ -108,11 +98,13 @@ class Node(contextlib.AsyncExitStack):
         """Pods are admitted again before the plugin is back, as on a real node."""
         await self.aclose()
         listed = asyncio.Event()
-        self.devices = DeviceManager(self.paths, on_capacity=listed.set)
+        self.devices = Devices(self.paths, on_capacity=listed.set)
         await self.enter_async_context(self.devices)
         self.cpus = CpuManager(MACHINE, self.config, self.paths.root)
-        self.topology = TopologyManager(MACHINE, self.config, [self.devices, self.cpus])
-        for manager in (self.cpus, self.devices):
+        self.memory = MemoryManager(MACHINE, self.config, self.paths.root)
+        self.managers = [self.devices, self.cpus, self.memory]
+        self.topology = TopologyManager(MACHINE, self.config, self.managers)
+        for manager in self.managers:
             manager.retain({uid(each) for each in survivors})
         for each in survivors:
             await self.topology.admit(each, [c["name"] for c in all_containers(each)])
@@ -128,6 +120,9 @@ class Node(contextlib.AsyncExitStack):
             | {device.id for device in self.devices.assigned(uid(pod), name)}
             for name in (container["name"] for container in all_containers(pod))
         }
+
+    def blocks(self, pod):
+        return {c["name"]: self.memory.blocks(uid(pod), c["name"]) for c in all_containers(pod)}
 
 
 def numa_nodes(held):
@@ -159,10 +154,12 @@ async def test_a_pod_that_cannot_be_aligned_is_rejected_and_holds_nothing(short_
             await node.topology.admit(wide)
         assert caught.value.reason == "TopologyAffinityError"
         assert not any(node.holds(wide).values())
+        assert not any(node.blocks(wide).values())
 
 
 def _ask(*roles):
-    return st.tuples(st.sampled_from(roles), st.integers(0, 4), st.integers(0, 2))
+    mebibytes, pages = st.sampled_from([1, 2, 5, 9, 21]), st.sampled_from([0, 0, 1, 2, 5])
+    return st.tuples(st.sampled_from(roles), st.integers(0, 4), st.integers(0, 2), mebibytes, pages)
 
 
 _ASKS = st.builds(
@@ -172,11 +169,13 @@ _ASKS = st.builds(
 )
 _STEPS = st.one_of(
     st.tuples(st.just("admit"), _ASKS),
-    st.tuples(st.sampled_from(["remove", "restart", "remove while down"]), st.integers(0, 9)),
+    st.tuples(
+        st.sampled_from(["start", "remove", "restart", "remove while down"]), st.integers(0, 9)
+    ),
 )
 
 
-@settings(max_examples=30, suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, suppress_health_check=list(HealthCheck))
 @given(
     policy=st.sampled_from(POLICIES),
     scope=st.sampled_from(["container", "pod"]),
@@ -196,24 +195,39 @@ async def _play(node, steps):
                 new = pod(f"p{number}", *detail)
                 with contextlib.suppress(Rejection):
                     await node.topology.admit(new)
-                    live[uid(new)] = new, node.holds(new)
+                    live[uid(new)] = new, node.holds(new), node.blocks(new)
                     _check_pod(node, new, detail)
+            elif step == "start" and live:
+                started, held, blocks = live[list(live)[detail % len(live)]]
+                node.memory.starting(started, started["spec"]["containers"][0]["name"])
+                blocks = {name: () if "init" in name else own for name, own in blocks.items()}
+                live[uid(started)] = started, held, blocks
             elif step != "restart" and live:
-                gone, _ = live.pop(list(live)[detail % len(live)])
+                gone, *_ = live.pop(list(live)[detail % len(live)])
                 if step == "remove":
-                    node.cpus.release(uid(gone))
-                    node.devices.release(uid(gone))
+                    for manager in node.managers:
+                        manager.release(uid(gone))
             if step in ("restart", "remove while down"):
-                await node.restart([each for each, _ in live.values()])
+                await node.restart([each for each, *_ in live.values()])
             await _check_node(node, live.values())
+            _check_memory(node, live.values())
 
 
 def _check_pod(node, pod, asks):
     holds = node.holds(pod)
-    for (_, cpus, nics), held in zip(asks, holds.values(), strict=True):
+    for (_, cpus, nics, *_), held in zip(asks, holds.values(), strict=True):
         assert (len(held - NICS.keys()), len(held & NICS.keys())) == (cpus, nics)
         if node.config.topology_manager_policy == "single-numa-node":
             assert len(numa_nodes(held)) <= 1
+    for (role, *_, mebibytes, pages), (name, blocks) in zip(
+        asks, node.blocks(pod).items(), strict=True
+    ):
+        (nodes,) = {block.numa_nodes for block in blocks}
+        if node.config.topology_manager_policy == "single-numa-node":
+            assert len(nodes | numa_nodes(holds[name])) == 1
+        if role != "init":
+            sizes = Counter({block.type: block.size for block in blocks})
+            assert sizes == Counter({"memory": mebibytes * MI, PAGES: pages * 2 * MI})
     running = set()
     for container in all_containers(pod):
         assert running.isdisjoint(holds[container["name"]])
@@ -223,7 +237,7 @@ def _check_pod(node, pod, asks):
 
 async def _check_node(node, live):
     owned = {0}  # reserved
-    for each, at_admission in live:
+    for each, at_admission, _ in live:
         assert node.holds(each) == at_admission
         own = set().union(*at_admission.values())
         assert owned.isdisjoint(own)
@@ -236,3 +250,29 @@ async def _check_node(node, live):
     node.cpus.release("rest")
     node.devices.release("rest")
     assert node.cpus.cpuset("any", "shared") == cpus | {0}
+
+
+def _check_memory(node, live):
+    owned = Counter()
+    for each, _, expected in live:
+        assert node.blocks(each) == expected
+        for block in itertools.chain(*expected.values()):
+            owned[block.numa_nodes, block.type] += block.size
+    groups = {nodes for nodes, _ in owned}
+    assert all(a.isdisjoint(b) for a, b in itertools.combinations(groups, 2))
+    groups |= {frozenset({n}) for n in MACHINE.numa_nodes if not any(n in g for g in groups)}
+    # Nothing is owned twice or leaked if one more container can take just what is left.
+    for nodes in groups:
+        memory, huge = (
+            sum(POOLS[n, t] for n in nodes) - owned[nodes, t] for t in ("memory", PAGES)
+        )
+        assert min(memory, huge) >= 0
+        mebibytes, pages = memory // MI, huge // (2 * MI)
+        assert not _offered(node, nodes, mebibytes + 1, 0)
+        assert not _offered(node, nodes, 1, pages + 1)
+        assert _offered(node, nodes, mebibytes, pages) or not memory
+
+
+def _offered(node, nodes, mebibytes, pages):
+    rest = pod("rest", ("app", 0, 0, mebibytes, pages))
+    return any(hint.numa == nodes for hint in node.memory.pod_hints(rest).get("memory") or ())

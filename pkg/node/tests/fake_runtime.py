@@ -87,6 +87,8 @@ class FakeRuntime:
     async def create_tmpfs(self, path, _size):
         path.mkdir(parents=True, exist_ok=True)
 
+    create_hugetlbfs = create_tmpfs
+
     def pod_ip(self, uid):
         return None
 

@@ -128,6 +128,14 @@ def test_the_eviction_threshold_follows_the_kubelets_defaulting(text, expected):
         ("featureGates: {GenericWorkload: maybe}", r"featureGates\.GenericWorkload: expected true"),
         ("failSwapOn: sometimes", "failSwapOn: expected true or false"),
         ("syncFrequency: soon", "syncFrequency: expected a duration"),
+        ("memoryManagerPolicy: static", "expected one of None, Static"),
+        ("reservedMemory: [{numaNode: 0, limits: {memory: 0}}]", "may not be zero for NUMA node 0"),
+        ("reservedMemory: [{numaNode: 0, limits: {cpu: 1}}]", r"\[0\]\.limits\.cpu: only memory"),
+        ("reservedMemory: [{node: 0}]", r"reservedMemory\[0\]\.node: unknown key"),
+        ("reservedMemory: [&a {limits: {memory: 1}}, *a]", r"\[1\].* has a duplicate value"),
+        ("cpuManagerPolicyOptions: {full-pcpu-only: 1}", "Policy option; did you mean full-pcpus"),
+        ("topologyManagerPolicyOptions: {x: 1}", "unknown Topology Manager Policy option"),
+        ("topologyManagerPolicyOptions: {max-allowable-numa-nodes: '7'}", "not be less than 8"),
         ("[a, b]", "expected keys and values"),
     ],
 )
@@ -139,20 +147,63 @@ def test_a_wrong_value_names_its_key(text, message):
 @pytest.mark.parametrize(
     "text",
     [
-        "memoryManagerPolicy: Static",
         "cgroupDriver: systemd",
         "cpuCFSQuota: false",
         "cpuCFSQuotaPeriod: 10ms",
         "staticPodPath: /etc/kubernetes/manifests",
         "memorySwap: {swapBehavior: LimitedSwap}",
         "featureGates: {PodLevelResourceManagers: true}",
-        "topologyManagerPolicyOptions: {prefer-closest-numa-nodes: 'true'}",
-        "cpuManagerPolicyOptions: {align-by-socket: 'true'}\ncpuManagerPolicy: static",
     ],
 )
 def test_an_option_that_is_not_implemented_is_refused(text):
     with pytest.raises(UsageError, match=f"{text.partition(':')[0]}.* does not implement"):
         parse_config(yaml.safe_load(text))
+
+
+def with_options(*options, alpha=True, beta=True, **fields):
+    gates = {"CPUManagerPolicyAlphaOptions": alpha, "CPUManagerPolicyBetaOptions": beta}
+    on = dict.fromkeys(options, "true")
+    return parse_config(
+        {"cpuManagerPolicy": "static", "cpuManagerPolicyOptions": on, **fields}, gates
+    )
+
+
+def test_the_options_and_the_memory_policy_are_read():
+    config = with_options(
+        "align-by-socket",
+        "distribute-cpus-across-numa",
+        memoryManagerPolicy="Static",
+        reservedMemory=[{"numaNode": 1, "limits": {"memory": "1Gi"}}],
+        topologyManagerPolicyOptions={
+            "prefer-closest-numa-nodes": "true",
+            "max-allowable-numa-nodes": "12",
+        },
+    )
+    assert config == KubeletConfig(
+        feature_gates=config.feature_gates,
+        cpu_manager_policy="static",
+        align_by_socket=True,
+        distribute_cpus_across_numa=True,
+        memory_manager_policy="Static",
+        reserved_memory={(1, "memory"): Quantity("1Gi")},
+        prefer_closest_numa_nodes=True,
+        max_allowable_numa_nodes=12,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ("align-by-socket", {"alpha": False}, "Alpha-level Options not enabled"),
+        ("distribute-cpus-across-numa", {"beta": False}, "Beta-level Options not enabled"),
+        ("align-by-socket", {"topologyManagerPolicy": "single-numa-node"}, "is incompatible"),
+        ("distribute-cpus-across-cores full-pcpus-only", {}, "only and distribute-cpus-across-c"),
+        ("prefer-align-cpus-by-uncorecache distribute-cpus-across-numa", {}, "at the same time"),
+    ],
+)
+def test_an_option_needs_its_gate_and_must_suit_the_others(options, settings, message):
+    with pytest.raises(UsageError, match=f"cpuManagerPolicyOptions: .*{message}"):
+        with_options(*options.split(), **settings)
 
 
 _INNER_KEYS = st.sampled_from(["cpu", "memory.available", "x509", "GenericWorkload", "x"])

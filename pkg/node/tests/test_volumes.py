@@ -50,6 +50,7 @@ async def manager(tmp_path):
             fs_group=None,
             memory_limit=memory_limit,
             create_tmpfs=create_tmpfs,
+            create_hugetlbfs=None,
             node=NODE,
             client=client,
             objects=None,

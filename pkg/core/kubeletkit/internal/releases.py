@@ -31,6 +31,7 @@ VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.9", "1.36.2"
 # Features that no gate tells of, by their first release.
 FACTS: Mapping[str, Release] = {
     "CountersInOwnSlices": (1, 35),
+    "DistributesWithinSocket": (1, 37),  # With both CPU options: across NUMA nodes, and by socket.
     "DRAHealthStream": (1, 34),
     "DRAShareID": (1, 35),
     "DRATolerationsInAllocation": (1, 35),  # Before, a tolerated NoExecute taint evicts too.
@@ -172,6 +173,8 @@ GATES: Mapping[str, Gate] = {
     "TranslateStreamCloseWebsocketRequests": Gate({29: ALPHA, 30: BETA}),
     # The rest of the node
     "ContainerRestartRules": Gate({34: ALPHA, 35: BETA}),
+    "CPUManagerPolicyAlphaOptions": Gate({23: ALPHA}, _NODE),
+    "CPUManagerPolicyBetaOptions": Gate({23: BETA}, _NODE),
     "DisableCPUQuotaWithExclusiveCPUs": Gate(
         {33: BETA, 36: DEPRECATED, 37: LOCKED}, _NODE, backported=True
     ),

@@ -1,1 +1,1 @@
-"""The machine, and how its CPUs and NUMA nodes are shared out among pods."""
+"""The machine, and how its CPUs, memory and NUMA nodes are shared out among pods."""

@@ -1,6 +1,8 @@
 """The CPU policies as pure decisions: who gets exclusive CPUs, which, and when to refuse."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Collection, Mapping
 
 from kubeletkit.core import Quantity, Rejection, UsageError
 from kubeletkit.internal.model import (
@@ -9,15 +11,15 @@ from kubeletkit.internal.model import (
     init_containers,
     is_sidecar,
     pod_requests,
-    qos_class,
     requests,
     uid,
 )
 from kubeletkit.internal.model.cpuset import format_cpus
 from kubeletkit.internal.model.hints import Hint, numa_hints
-from kubeletkit.machine._take import take
+from kubeletkit.machine._take import CpuPicker
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
+from kubeletkit.machine.topology_manager import may_be_pinned
 
 Cpus = frozenset[int]
 Assignments = Mapping[str, Mapping[str, Cpus]]  # by pod UID, then container name
@@ -34,6 +36,13 @@ class CpuPolicy:
         self.name = config.cpu_manager_policy
         self.whole_cores_only = config.full_pcpus_only
         self.strict_reservation = config.strict_cpu_reservation
+        self.by_socket = config.align_by_socket
+        self.picker = CpuPicker(machine, config)
+        if self.by_socket and self.picker.sockets > len(self.picker.on_node):
+            raise UsageError(
+                "cpuManagerPolicyOptions: align by socket is not compatible with hardware where "
+                "number of sockets are more than number of NUMA"
+            )
         reserved = config.reserved_system_cpus
         if not reserved <= machine.cpus:
             raise UsageError(
@@ -54,7 +63,7 @@ class CpuPolicy:
                 f"[cpumanager] unable to reserve the required amount of CPUs: kubeReserved and "
                 f"systemReserved ask for {count}, and the machine has {len(machine.cpus)}"
             )
-        self.reserved = reserved or take(machine, machine.cpus, count)
+        self.reserved = reserved or self.picker.take(machine.cpus, count)
 
     def allocatable(self) -> Cpus:
         return self.machine.cpus - self.reserved if self.name == "static" else NO_CPUS
@@ -68,7 +77,7 @@ class CpuPolicy:
 
     def wanted(self, pod: Json, container: Json) -> int:
         """How many exclusive CPUs the container is entitled to."""
-        if self.name != "static" or pod["spec"].get("resources") or qos_class(pod) != "Guaranteed":
+        if self.name != "static" or not may_be_pinned(pod):
             return 0
         cpus, fraction = divmod(requests(container)["cpu"].milli, 1000)
         return 0 if fraction else cpus
@@ -101,18 +110,15 @@ class CpuPolicy:
             return held
         if not (count := self.wanted(pod, container)):
             return NO_CPUS
-        candidates = self._free(assignments) | _reusable(pod, own)
+        free = self._free(assignments)
         if self.whole_cores_only:
-            candidates -= self.machine.whole_cores(self.machine.cpus - candidates)
-            _check_whole_cores(count, len(candidates), self.machine.threads_per_core)
-        if len(candidates) < count:
-            raise Rejection.unexpected(
-                "not enough cpus available to satisfy request: "
-                f"requested={count}, available={len(candidates)}"
-            )
-        near = candidates & self.machine.cpus_on(affinity or ())
-        chosen = take(self.machine, near, min(count, len(near)))
-        return chosen | take(self.machine, candidates - chosen, count - len(chosen))
+            # The kubelet only counts. It may still hand out the sibling of a reserved CPU.
+            physical = free - self.machine.whole_cores(self.reserved)
+            _check_whole_cores(count, len(physical), self.machine.threads_per_core)
+        candidates = free | _reusable(pod, own)
+        near = candidates & self._near(affinity or ())
+        chosen = self.picker.take(near, min(count, len(near)))
+        return chosen | self.picker.take(candidates - chosen, count - len(chosen))
 
     def conflict(self, shared: Cpus, assignments: Assignments) -> str | None:
         """Why a saved state cannot be carried on with this machine and reservation, if so."""
@@ -141,6 +147,13 @@ class CpuPolicy:
     def _free(self, assignments: Assignments) -> Cpus:
         return self.allocatable() - in_use(assignments)
 
+    def _near(self, nodes: Collection[int]) -> Cpus:
+        if self.by_socket:
+            socket_of = self.picker.socket_of
+            sockets = {socket_of.get(node) for node in nodes}
+            nodes = [node for node, socket in socket_of.items() if socket in sockets]
+        return self.machine.cpus_on(nodes)
+
     def _peak(self, pod: Json) -> int:
         counts = {c["name"]: self.wanted(pod, c) for c in all_containers(pod)}
         exclusive_only = {
@@ -153,15 +166,26 @@ class CpuPolicy:
         return pod_requests({"spec": exclusive_only}).get("cpu", Quantity(0)).value
 
     def _hints(self, count: int, free: Cpus, required: Cpus) -> list[Hint]:
-        def fits_now(nodes: frozenset[int]) -> bool:
-            there = self.machine.cpus_on(nodes)
-            return required <= there and len((free | required) & there) >= count
-
-        return numa_hints(
-            self.machine.numa_nodes,
-            fits_when_empty=lambda nodes: len(self.machine.cpus_on(nodes)) >= count,
-            fits_now=fits_now,
+        on_node = self.picker.on_node
+        room = {node: len(cpus & (free | required)) for node, cpus in on_node.items()}
+        needed = {self.machine.places[cpu].numa_node for cpu in required}
+        hints = numa_hints(
+            on_node,
+            fits_when_empty=lambda nodes: sum(len(on_node[node]) for node in nodes) >= count,
+            fits_now=lambda nodes: needed <= nodes and sum(room[node] for node in nodes) >= count,
         )
+        return self._prefer_sockets(hints, count) if self.by_socket else hints
+
+    def _prefer_sockets(self, hints: list[Hint], count: int) -> list[Hint]:
+        """Also prefers any hint within as few sockets as the narrowest could be."""
+        on_node, socket_of = self.picker.on_node, self.picker.socket_of
+        largest_first = sorted(map(len, on_node.values()), reverse=True)
+        narrowest = 1 + sum(total < count for total in itertools.accumulate(largest_first))
+        sockets = math.ceil(narrowest / (len(on_node) // self.picker.sockets))
+        return [
+            Hint(h.numa, h.preferred or len({socket_of[node] for node in h.numa or ()}) == sockets)
+            for h in hints
+        ]
 
 
 def in_use(assignments: Assignments) -> Cpus:

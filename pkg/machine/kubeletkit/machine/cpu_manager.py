@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from kubeletkit.core import KubeletKitError, Rejection
 from kubeletkit.internal.convert import Via
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
+from kubeletkit.internal.model.hints import Hint
+from kubeletkit.internal.releases import Release, has
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
+from kubeletkit.machine._checkpoints import restoring, saving_grant, saving_release
 from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
@@ -29,16 +31,14 @@ class CpuManager(HintProvider):
     def __init__(self, machine: Machine, config: ResourceConfig, root: Path) -> None:
         self._policy = CpuPolicy(machine, config)
         self._checkpoint = Checkpoint(root / "cpu_manager_state", kind="cpu-manager", version=1)
-        try:
+        with restoring("CPU", self._checkpoint.path):
             self._adopt(self._restore())
-        except (CorruptCheckpoint, OSError) as cause:
-            raise KubeletKitError(
-                f"could not restore state from checkpoint: {cause}, please drain this node and "
-                f'delete the CPU manager checkpoint file "{self._checkpoint.path}" '
-                "before restarting Kubelet"
-            ) from cause
         if machine.simulated and self._policy.name == "static":
             _log.warning("the machine is simulated: exclusive CPUs are accounted, not applied")
+
+    def follow(self, release: Release) -> None:
+        """Choose CPUs as the kubelet of this release does."""
+        self._policy.picker.distributes_within_socket = has("DistributesWithinSocket", release)
 
     def exclusive(self, pod_uid: str, container_name: str) -> Cpus:
         return self._assignments.get(pod_uid, {}).get(container_name, NO_CPUS)
@@ -59,19 +59,16 @@ class CpuManager(HintProvider):
     def pod_hints(self, pod: Json, numa_nodes: Sequence[int] = ()) -> Hints:
         return {"cpu": self._policy.pod_hints(self._assignments, pod)}
 
-    async def allocate(
-        self, pod: Json, container: Json, affinity: frozenset[int] | None, *, running: bool = False
+    async def assign(
+        self, pod: Json, container: Json, hint: Hint, *, running: bool = False
     ) -> None:
-        cpus = self._policy.choose(self._assignments, pod, container, affinity)
+        cpus = self._policy.choose(self._assignments, pod, container, hint.numa)
         if cpus == self.exclusive(uid(pod), container["name"]):
             return
         own = {**self._assignments.get(uid(pod), {}), container["name"]: cpus}
         assignments = {**self._assignments, uid(pod): own}
-        try:
+        with saving_grant("CPU"):
             self._save(assignments)
-        except OSError as error:
-            # CPUs that a restart would forget could be handed out twice.
-            raise Rejection.unexpected(f"could not save the CPU checkpoint: {error}") from error
         self._adopt(assignments)
 
     def release(self, pod_uid: str) -> None:
@@ -83,11 +80,8 @@ class CpuManager(HintProvider):
         if len(kept) == len(self._assignments):
             return
         self._adopt(kept)
-        try:
+        with saving_release("CPU"):
             self._save(kept)
-        except OSError as error:
-            # Harmless: the next save, or the `retain` after a restart, drops the entry.
-            _log.warning("could not save the CPU checkpoint: %s", error)
 
     def _adopt(self, assignments: Assignments) -> None:
         self._assignments = assignments

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kubeletkit.core import Rejection, UsageError
-from kubeletkit.internal.model import Json, all_containers, uid
+from kubeletkit.internal.model import Json, all_containers, has_pod_level, qos_class, uid
 from kubeletkit.internal.model.hints import Hint
+from kubeletkit.machine._merge import merge
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
 
-MAX_NUMA_NODES = 8
-"""The kubelet's limit: there is a hint for every subset of the nodes."""
+MAX_NUMA_NODES = 16
+"""The most for which hints are made, since there is one for every subset of the nodes."""
 
-_NO_OPINION = Hint(None, preferred=True)
-_NOWHERE = Hint(None, preferred=False)
+UNALIGNED = Hint(None, preferred=False)
 
 Hints = Mapping[str, Sequence[Hint] | None]
 """By resource, the sets of NUMA nodes that it could come from. None is "no opinion"."""
@@ -22,16 +22,14 @@ class HintProvider:
     """A manager of resources that may lie on NUMA nodes. The defaults do nothing."""
 
     def hints(self, pod: Json, container: Json, numa_nodes: Sequence[int], /) -> Hints:
-        """Called right before `allocate`, in container scope."""
+        """Called right before `assign`, in container scope."""
         return {}
 
     def pod_hints(self, pod: Json, numa_nodes: Sequence[int], /) -> Hints:
         """Called once a pod, in pod scope, for the most that the pod needs at one time."""
         return {}
 
-    async def allocate(
-        self, pod: Json, container: Json, affinity: frozenset[int] | None, /, *, running: bool
-    ) -> None:
+    async def assign(self, pod: Json, container: Json, hint: Hint, /, *, running: bool) -> None:
         """Called for each container in start order. May repeat. `Rejection` refuses the pod."""
 
     def release(self, pod_uid: str, /) -> None:
@@ -46,11 +44,19 @@ class TopologyManager:
         self._scope = None if self._policy == "none" else config.topology_manager_scope
         self._nodes = machine.numa_nodes
         self._providers = providers
-        if self._scope and len(self._nodes) > MAX_NUMA_NODES:
-            raise UsageError(
-                f"topologyManagerPolicy: {self._policy} is unsupported on machines with more than "
-                f"{MAX_NUMA_NODES} NUMA Nodes, and this one has {len(self._nodes)}"
-            )
+        if self._scope:
+            if len(self._nodes) > config.max_allowable_numa_nodes:
+                raise UsageError(
+                    f"topologyManagerPolicy: {self._policy} is unsupported on machines with more "
+                    f"than {config.max_allowable_numa_nodes} NUMA Nodes, and this one has "
+                    f"{len(self._nodes)}; the option max-allowable-numa-nodes raises the limit"
+                )
+            check_width(machine, f"topologyManagerPolicy: {self._policy}")
+        self._distances = {
+            number: dict(zip(self._nodes, node.distances, strict=True))
+            for number, node in machine.numa.items()
+            if config.prefer_closest_numa_nodes
+        }
 
     async def admit(self, pod: Json, running: Collection[str] = ()) -> None:
         """Allocates for every container, or raises Rejection. Admit one pod at a time.
@@ -70,69 +76,30 @@ class TopologyManager:
         # A running pod was aligned when it was admitted. Its plugins may not be back yet, and
         # their silence must not count against it.
         scope = None if running else self._scope
-        providers, affinity = self._providers, None
+        providers, hint = self._providers, UNALIGNED
         if scope == "pod":
-            affinity = self._align(each.pod_hints(pod, self._nodes) for each in providers)
+            hint = self._align(each.pod_hints(pod, self._nodes) for each in providers)
         for container in all_containers(pod):
             if scope == "container":
-                affinity = self._align(p.hints(pod, container, self._nodes) for p in providers)
+                hint = self._align(p.hints(pod, container, self._nodes) for p in providers)
             is_running = container["name"] in running
             for provider in providers:
-                await provider.allocate(pod, container, affinity, running=is_running)
+                await provider.assign(pod, container, hint, running=is_running)
 
-    def _align(self, hints: Iterable[Hints]) -> frozenset[int] | None:
+    def _align(self, hints: Iterable[Hints]) -> Hint:
         offers = (offer for by_resource in hints for offer in by_resource.values())
-        return align(self._policy, self._nodes, offers)
+        return merge(self._policy, self._nodes, offers, self._distances)
 
 
-def align(
-    policy: str, numa_nodes: Collection[int], offers: Iterable[Sequence[Hint] | None]
-) -> frozenset[int] | None:
-    """The NUMA nodes to allocate from, or None for any. Raises Rejection if the policy refuses.
+def may_be_pinned(pod: Json) -> bool:
+    """Whether the static policies give the pod's containers CPUs and memory of their own."""
+    return not has_pod_level(pod) and qos_class(pod) == "Guaranteed"
 
-    There is one offer for each resource: None for no opinion, and empty if it fits nowhere.
-    """
-    choices = [[_NO_OPINION] if offer is None else offer or [_NOWHERE] for offer in offers]
-    if policy == "single-numa-node":
-        choices = [
-            [hint for hint in hints if hint.preferred and (not hint.numa or len(hint.numa) == 1)]
-            for hints in choices
-        ]
-    everywhere = frozenset(numa_nodes)
-    best = _best(choices, everywhere)
-    if not best.preferred and policy != "best-effort":
-        raise Rejection(
-            "TopologyAffinityError", "Resources cannot be allocated with Topology locality"
+
+def check_width(machine: Machine, setting: str) -> None:
+    """Raises UsageError, naming the `setting` that needs hints, if there would be too many."""
+    if len(machine.numa_nodes) > MAX_NUMA_NODES:
+        raise UsageError(
+            f"{setting}: the built-in node weighs every set of NUMA nodes, which it does for up to "
+            f"{MAX_NUMA_NODES}, and this machine has {len(machine.numa_nodes)}"
         )
-    return None if policy == "single-numa-node" and best.numa == everywhere else best.numa
-
-
-def _best(choices: Sequence[Sequence[Hint]], everywhere: frozenset[int]) -> Hint:
-    # Merging one resource at a time keeps at most two hints for each set of nodes, where trying
-    # every combination would grow exponentially with the number of resources.
-    merged = {_NO_OPINION}
-    for hints in choices:
-        merged = {both for a in merged for b in hints if (both := _merge(a, b))}
-    # No narrower result can serve the resource that needs the most nodes.
-    target = max(
-        (min((len(hint.numa) for hint in hints if hint.numa), default=0) for hints in choices),
-        default=0,
-    )
-
-    def rank(hint: Hint) -> tuple[bool, bool, int, int]:
-        nodes = hint.numa or everywhere
-        mask = sum(1 << node for node in nodes)
-        if hint.preferred:
-            return False, False, len(nodes), mask
-        return True, len(nodes) > target, abs(len(nodes) - target), mask
-
-    best = min(merged, key=rank, default=_NOWHERE)
-    return Hint(best.numa or everywhere, best.preferred)
-
-
-def _merge(a: Hint, b: Hint) -> Hint | None:
-    preferred = a.preferred and b.preferred
-    if a.numa is None or b.numa is None:
-        return Hint(a.numa or b.numa, preferred)
-    common = a.numa & b.numa
-    return Hint(common, preferred and a.numa == b.numa) if common else None

@@ -109,6 +109,7 @@ async def running_node(
         boot = Boot(options.runtime_dir)
         images.loaded.add_host_image()
         release = await _await_api_server(client, options.name)
+        manager.follow(release)
         await enter(runtime)
         had_checkpoint = await enter(manager.serve_plugins())
 
@@ -122,6 +123,7 @@ async def running_node(
             allocatable=for_pods,
             enforces_limits=runtime.enforces_limits,
             features=declared_features(config, release),
+            simulated=machine.simulated,
         )
         node_status: NodeStatusManager = NodeStatusManager(
             client,

@@ -45,6 +45,7 @@ class NodeInfo:
     enforces_limits: bool
     cluster_domain: str = "cluster.local"
     features: tuple[str, ...] = ()
+    simulated: bool = False
 
 
 def declared_features(config: KubeletConfig, release: releases.Release) -> tuple[str, ...]:

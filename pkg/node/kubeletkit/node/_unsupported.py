@@ -60,10 +60,7 @@ def _of_pod(spec: Json) -> Iterator[str]:
 
 
 def _of_volume(volume: Json) -> Iterator[str]:
-    empty_dir = volume.get("emptyDir") or {}
-    yield from _others(empty_dir, "medium sizeLimit")
-    if empty_dir.get("medium", "").startswith("HugePages"):
-        yield "medium"
+    yield from _others(volume.get("emptyDir"), "medium sizeLimit")
     for source in (volume.get("projected") or {}).get("sources") or ():
         yield from _others(source, _PROJECTION)
 
@@ -76,9 +73,8 @@ def _of(container: Json) -> Iterator[str]:
         yield from _others(mount, _MOUNT)
     for variable in container.get("env") or ():
         yield from _others(variable.get("valueFrom"), _VALUE_FROM, "env.valueFrom.")
-    for resource in (container.get("resources") or {}).get("limits") or ():
-        if resource == "ephemeral-storage" or resource.startswith("hugepages-"):
-            yield f"the {resource} limit"
+    if "ephemeral-storage" in ((container.get("resources") or {}).get("limits") or ()):
+        yield "the ephemeral-storage limit"
 
 
 def _others(holder: Json | None, known: str, prefix: str = "") -> Iterator[str]:

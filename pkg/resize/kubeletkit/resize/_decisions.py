@@ -33,6 +33,7 @@ def objection(
     allocatable: Mapping[str, Quantity],
     others: Iterable[Json],
     static_cpu_policy: bool,
+    static_memory_policy: bool = False,
     resizes_pod_level: bool = True,
 ) -> Objection | None:
     """Says why a pod cannot go from `allocated` to `desired`, or None if it can.
@@ -45,11 +46,17 @@ def objection(
             "InPlacePodLevelResourcesVerticalScaling is disabled",
             "plr_feature_gate_off",
         )
-    if static_cpu_policy and _moves_pinned_cpus(allocated, desired):
+    if static_cpu_policy and _moves_pinned("cpu", allocated, desired):
         return Objection(
             INFEASIBLE,
             'Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static"',
             "guaranteed_pod_cpu_manager_static_policy",
+        )
+    if static_memory_policy and _moves_pinned("memory", allocated, desired):
+        return Objection(
+            INFEASIBLE,
+            'Resize is infeasible for Guaranteed Pods alongside Memory Manager policy "Static"',
+            "guaranteed_pod_memory_manager_static_policy",
         )
     requests = pod_requests(desired)
     for resource in ("memory", "cpu"):
@@ -84,8 +91,8 @@ def retry_rank(allocated: Json, desired: Json) -> tuple[bool, int, bool]:
     return grows, -(desired["spec"].get("priority") or 0), qos_class(desired) != "Guaranteed"
 
 
-def _moves_pinned_cpus(allocated: Json, desired: Json) -> bool:
-    def cpus(pod: Json) -> list[Quantity | None]:
-        return [amounts(b, "requests").get("cpu") for n, b in sizes_of(pod).items() if n != POD]
+def _moves_pinned(resource: str, allocated: Json, desired: Json) -> bool:
+    def asked(pod: Json) -> list[Quantity | None]:
+        return [amounts(b, "requests").get(resource) for n, b in sizes_of(pod).items() if n != POD]
 
-    return qos_class(desired) == "Guaranteed" and cpus(allocated) != cpus(desired)
+    return qos_class(desired) == "Guaranteed" and asked(allocated) != asked(desired)

@@ -38,6 +38,7 @@ def plan(
     node: object = None,
     node_pods: Iterable[object] = (),
     static_cpu_policy: bool = False,
+    static_memory_policy: bool = False,
     feature_gates: Mapping[str, bool] | None = None,
 ) -> Plan:
     """Forecasts resizing `pod` to the resources of `desired`, a changed copy of it.
@@ -59,6 +60,7 @@ def plan(
             allocatable=allocatable,
             others=[_as_allocated(other) for other in others if not model.is_finished(other)],
             static_cpu_policy=static_cpu_policy,
+            static_memory_policy=static_memory_policy,
         )
         fit = Verdict(Outcome.DONE)
         if objection:

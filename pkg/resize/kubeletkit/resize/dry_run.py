@@ -28,6 +28,7 @@ class _Node:
     node: Json
     pods: dict[str, Json]
     pins_cpus: bool
+    pins_memory: bool
 
 
 class Planner:
@@ -51,6 +52,7 @@ class Planner:
             node=host.node,
             node_pods=host.pods.values(),
             static_cpu_policy=host.pins_cpus,
+            static_memory_policy=host.pins_memory,
         )
         if planned.fit and (key := (pod.get("metadata") or {}).get("uid")):
             host.pods[key] = desired | {"status": {}}  # With no status, the spec is what it holds.
@@ -66,13 +68,15 @@ class Planner:
             return None
         with expected_shape():
             by_uid = {uid(pod): pod for pod in pods}
-        return _Node(node, by_uid, await self._pins_cpus(name))
+        return _Node(node, by_uid, *await self._pins(name))
 
-    async def _pins_cpus(self, node: str) -> bool:
-        """The Node object does not tell, and few callers may ask the kubelet."""
+    async def _pins(self, node: str) -> tuple[bool, bool]:
+        """CPUs, and memory. The Node object does not tell, and few callers may ask the kubelet."""
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(2):
                 reply = await self._client.get(url("nodes", None, node, "proxy/configz"))
                 with expected_shape():
-                    return bool(reply["kubeletconfig"]["cpuManagerPolicy"] == "static")
-        return False
+                    config = reply["kubeletconfig"]
+                    cpus, memory = config["cpuManagerPolicy"], config.get("memoryManagerPolicy")
+                    return cpus == "static", memory == "Static"
+        return False, False

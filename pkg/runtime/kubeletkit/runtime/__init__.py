@@ -59,6 +59,10 @@ class RunContainerOptions:
     annotations: Mapping[str, str] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     cpus: frozenset[int] | None = None
+    mems: frozenset[int] | None = None
+    """The NUMA nodes whose memory it may use."""
+    hugepages: Mapping[int, int] = field(default_factory=dict)
+    """The most bytes of huge pages, by the bytes in a page."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,7 @@ class SandboxConfig:
     limits: Limits
     relay: tuple[str, int]
     """A host and port that a pod with its own network reaches at that port of its loopback."""
+    hugepages: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +162,9 @@ class Runtime(AbstractAsyncContextManager[object], Protocol):
 
     async def create_tmpfs(self, path: Path, size: int) -> None:
         """Make `path`, in a pod's directory in memory, hold `size` bytes at most. May repeat."""
+
+    async def create_hugetlbfs(self, path: Path, page_size: int) -> None:
+        """Likewise, make the files in `path` consist of huge pages."""
 
     def pod_ip(self, uid: str) -> str | None:
         """The address of a sandbox that is up, if it has a network of its own with one."""

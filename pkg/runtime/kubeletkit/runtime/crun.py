@@ -126,7 +126,10 @@ class CrunRuntime(Runtime):
             await self._serialized(sandbox, self._remove(sandbox))
 
     async def create_tmpfs(self, path: Path, size: int) -> None:
-        await self._blocking(mounts.create_tmpfs, path, size)
+        await self._blocking(mounts.create_filesystem, path, "tmpfs", f"size={size}")
+
+    async def create_hugetlbfs(self, path: Path, page_size: int) -> None:
+        await self._blocking(mounts.create_filesystem, path, "hugetlbfs", f"pagesize={page_size}")
 
     def pod_ip(self, uid: str) -> str | None:
         return self._networks.ip(uid) if self._networks else None

@@ -186,7 +186,8 @@ async def execute(
             console.setblocking(False)
             argv += ["--tty", f"--console-socket={scratch / 'console'}"]
         if cgroup:
-            files = [str(directory / "cgroup.procs") for directory in cgroup.directories.values()]
+            # A container that the node adopted may be in fewer hierarchies than a new one.
+            files = [f"{d}/cgroup.procs" for d in cgroup.directories.values() if d.is_dir()]
             argv = ["/bin/sh", "-c", _JOIN, "sh", *files, "--", *argv]
         with ExitStack() as their_ends:
             theirs = {}

@@ -57,7 +57,9 @@ class Launcher:
                     path.write_text(text)
                     path.chmod(0o644)
             if self.cgroups:
-                sandbox.cgroup = self.cgroups.create_pod(config.pod, config.limits)
+                sandbox.cgroup = self.cgroups.create_pod(
+                    config.pod, config.limits, config.hugepages
+                )
             sandbox.namespaces.open(config.pod, config.hostname, member, network)
             if member is None:
                 sysctls.apply(config.pod, sandbox.namespaces.for_spec())
@@ -82,7 +84,7 @@ class Launcher:
             discard(run.files)
             run.files.directory.mkdir(parents=True)
             if self.cgroups and cgroup:
-                self.cgroups.create_container(cgroup, config.options.limits, config.options.cpus)
+                self.cgroups.create_container(cgroup, config.options)
             plan = self.assembler.plan(config, sandbox, run.files, cgroup)
             shortfalls = plan.security.shortfalls
             try:

@@ -28,12 +28,12 @@ def create_sources(mounts: Sequence[Mount]) -> None:
             os.makedirs(mount.host_path, 0o755, exist_ok=True)
 
 
-def create_tmpfs(path: Path, size: int) -> None:
+def create_filesystem(path: Path, kind: str, options: str) -> None:
     """A directory that exists is left alone: it was made before the node restarted."""
     if not path.exists():
         path.mkdir(parents=True)
         try:
-            linux.mount(path, "tmpfs", "tmpfs", options=f"size={size}")
+            linux.mount(path, kind, kind, options=options)
         except OSError:
             path.rmdir()
             raise

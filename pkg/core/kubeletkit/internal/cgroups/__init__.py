@@ -18,6 +18,7 @@ from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
 
 _UNIFIED = ""  # /proc/PID/cgroup lists the v2 hierarchy with no controllers.
 _V1_UNLIMITED = 1 << 62  # v1 shows no limit as the largest whole number of pages.
+_PAGE_UNITS = (("GB", 30), ("MB", 20), ("KB", 10))
 _PROC = Path("/proc")
 
 
@@ -146,6 +147,21 @@ class Cgroup:
     def set_cpus(self, cpus: Collection[int]) -> None:
         """Confines its processes to `cpus`."""
         self._write("cpuset", "cpuset.cpus", format_cpus(frozenset(cpus)))
+
+    def set_mems(self, numa_nodes: Collection[int]) -> None:
+        """Confines its processes to the memory of `numa_nodes`."""
+        self._write("cpuset", "cpuset.mems", format_cpus(frozenset(numa_nodes)))
+
+    def limit_hugepages(self, limits: Mapping[int, int]) -> None:
+        """Sets the most bytes of huge pages, by the bytes in a page."""
+        suffix = "max" if self.version == 2 else "limit_in_bytes"
+        for page, limit in limits.items():
+            unit, shift = next(each for each in _PAGE_UNITS if page >> each[1])
+            used, reserved = (f"hugetlb.{page >> shift}{unit}.{k}{suffix}" for k in ("", "rsvd."))
+            self._write("hugetlb", used, limit)
+            # From Linux 5.7. With it, asking for too much fails `mmap`, and not a later access.
+            if (self.directory("hugetlb") / reserved).exists():
+                self._write("hugetlb", reserved, limit)
 
     def cpus(self) -> frozenset[int]:
         """The CPUs that its processes may use."""

@@ -33,7 +33,7 @@ class Cpus(CpuManager, ResourceManager):
         return replace(options, cpus=cpus) if self._pins else options
 
     def reconcile(
-        self, runtime: Runtime, pods: Iterable[Json], started: tuple[str, str] | None = None
+        self, runtime: Runtime, pods: Iterable[Json], started: tuple[str, str] | None
     ) -> None:
         """Move each container whose CPU set has changed, and the one that has just `started`."""
         if not self._pins:

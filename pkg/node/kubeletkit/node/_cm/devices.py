@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from kubeletkit.deviceplugin.kubelet import DeviceManager
 from kubeletkit.dra.kubelet import ClaimManager
 from kubeletkit.internal.model import Json, uid
+from kubeletkit.internal.model.hints import Hint
 from kubeletkit.node._cm.resource_manager import ResourceManager
 from kubeletkit.runtime import RunContainerOptions
 
 
 class Devices(DeviceManager, ResourceManager):
+    async def assign(self, pod: Json, container: Json, hint: Hint, *, running: bool) -> None:
+        await self.allocate(pod, container, hint.numa, running=running)
+
     async def add_run_options(
         self, pod: Json, container: Json, options: RunContainerOptions
     ) -> RunContainerOptions:

@@ -36,9 +36,11 @@ from kubeletkit.internal.releases import Release, has
 from kubeletkit.internal.rpc.watcher import PluginWatcher
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.machine.hardware import Machine
+from kubeletkit.machine.memory_manager import Block
 from kubeletkit.machine.topology_manager import TopologyManager
 from kubeletkit.node._cm.cpus import Cpus
 from kubeletkit.node._cm.devices import Claims, Devices
+from kubeletkit.node._cm.memory import HugePages, Memory
 from kubeletkit.node._cm.resource_manager import ResourceManager
 from kubeletkit.node._sysctls import admit_sysctls
 from kubeletkit.node.config import KubeletConfig
@@ -85,13 +87,26 @@ class ContainerManager:
         self._devices = Devices(paths, on_capacity=self.capacity_changed.set, on_health=wake)
         self._claims = claims
         self._cpus = Cpus(machine, config, paths.root)
-        self._managers: list[ResourceManager] = [self._devices, Claims(claims), self._cpus]
+        self._memory = Memory(machine, config, paths.root)
+        hugepages = HugePages(machine, self.event)
+        self._managers: list[ResourceManager] = [
+            self._devices,
+            Claims(claims),
+            self._cpus,
+            self._memory,
+            hugepages,
+        ]
         self._topology = TopologyManager(machine, config, self._managers)
-        pod_level = self._gates["InPlacePodLevelResourcesVerticalScaling"]
-        self._resizer = resizer = Resizer(paths.root, self, pod_level=pod_level)
+        self._resizer = resizer = Resizer(
+            paths.root,
+            self,
+            pod_level=self._gates["InPlacePodLevelResourcesVerticalScaling"],
+            static_memory_policy=config.memory_manager_policy == "Static",
+        )
 
         # The calls that one part answers alone.
         self.device_capacity = self._devices.capacity
+        self.pod_hugepages = hugepages.pod_limits
         self.prepare_claims = claims.prepare
         self.unprepare_claims = claims.unprepare
         self.retain_claims = claims.retain
@@ -103,6 +118,11 @@ class ContainerManager:
         self.resize_conditions = resizer.conditions
         self.pod_status = resizer.pod_status
         self.metrics = [*self._devices.metrics, *claims.metrics, *resizer.metrics]
+
+    def follow(self, release: Release) -> None:
+        """Before the first admission: where kubelets differ, behave as that of `release`."""
+        for manager in self._managers:
+            manager.follow(release)
 
     @contextlib.asynccontextmanager
     async def serve_plugins(self) -> AsyncIterator[bool]:
@@ -117,7 +137,9 @@ class ContainerManager:
     def serve_pod_resources(
         self, pods: Callable[[], Iterable[Json]], release: Release
     ) -> PodResourcesServer:
-        source = _Holdings(pods, self.active_pods, self._devices, self._cpus, self._claims)
+        source = _Holdings(
+            pods, self.active_pods, self._devices, self._cpus, self._memory, self._claims
+        )
         hides = has("GetHidesFinishedPods", release)
         return PodResourcesServer(self._paths, source, gates=self._gates, get_hides_finished=hides)
 
@@ -156,7 +178,7 @@ class ContainerManager:
             )
             self.event(pod, "Warning", "ExtendedResourceNotProvided", message)
         self._active[uid(pod)] = pod
-        self._cpus.reconcile(self._runtime, self._active.values())
+        self._reconcile()
 
     def update(self, pod: Json) -> None:
         """Take note of a newer version of a pod, which may ask for a resize."""
@@ -179,7 +201,7 @@ class ContainerManager:
         for manager in self._managers:
             manager.release(pod_uid)
         self._resizer.release(pod_uid)
-        self._cpus.reconcile(self._runtime, self._active.values())
+        self._reconcile()
 
     def retain(self, pod_uids: Collection[str]) -> None:
         """Before the first admission: release the pods that ended while the node was down."""
@@ -201,7 +223,7 @@ class ContainerManager:
 
     def started(self, pod: Json, name: str) -> None:
         """Call it after each start, during which the shared pool of CPUs may have changed."""
-        self._cpus.reconcile(self._runtime, self._active.values(), started=(uid(pod), name))
+        self._reconcile(started=(uid(pod), name))
 
     def container_status(self, pod: Json, container: Json, running: bool) -> Json:
         """The fields of a container's status that are about its resources."""
@@ -222,6 +244,10 @@ class ContainerManager:
 
     def memory_usage(self, pod: Json, name: str | None) -> int | None:
         return self._runtime.memory_usage(uid(pod), name)
+
+    def _reconcile(self, started: tuple[str, str] | None = None) -> None:
+        for manager in self._managers:
+            manager.reconcile(self._runtime, self._active.values(), started)
 
     def _enforced(self, pod: Json, name: str | None, limits: Limits) -> Limits:
         """The limits of a container, or of the pod for None. Exclusive CPUs need no quota."""
@@ -259,21 +285,26 @@ def _charged(pod: Json) -> Resources:
 
 @dataclass
 class _Holdings:
-    """The pod resources server's `Source`."""
+    """The pod resources server's `Source` and `MemorySource`."""
 
     pods: Callable[[], Iterable[Json]]
     active_pods: Callable[[], Iterable[Json]]
     _devices: Devices
     _cpus: Cpus
+    _memory: Memory
     _claims: ClaimManager
 
     def __post_init__(self) -> None:
         self.claims = self._claims.claims
         self.allocatable_devices = self._devices.allocatable
         self.allocatable_cpus = self._cpus.allocatable
+        self.allocatable_memory = self._memory.allocatable
 
     def devices(self, pod: Json, container: Json) -> Sequence[DeviceRecord]:
         return self._devices.assigned(uid(pod), container["name"])
 
     def cpus(self, pod: Json, container: Json) -> frozenset[int]:
         return self._cpus.exclusive(uid(pod), container["name"])
+
+    def memory(self, pod: Json, container: Json) -> Sequence[Block]:
+        return self._memory.blocks(uid(pod), container["name"])

@@ -27,6 +27,7 @@ def volume_host(deps: Dependencies, pod: Json) -> VolumeHost:
         fs_group=None if deps.runtime.rootless else fs_group,
         memory_limit=deps.container_manager.pod_limits(pod).memory,
         create_tmpfs=deps.runtime.create_tmpfs,
+        create_hugetlbfs=deps.runtime.create_hugetlbfs,
         node=deps.node,
         client=deps.client,
         objects=deps.objects,
@@ -48,6 +49,7 @@ def sandbox_config(deps: Dependencies, pod: Json) -> SandboxConfig:
         resolv_conf=resolver,
         limits=deps.container_manager.pod_limits(pod),
         relay=deps.api_server,
+        hugepages=deps.container_manager.pod_hugepages(pod),
     )
 
 

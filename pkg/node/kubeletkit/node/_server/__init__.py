@@ -120,7 +120,7 @@ async def _configz(config: KubeletConfig, _request: web.Request) -> web.Response
     """The settings that decide what a pod gets, under the kubelet's names."""
     settings = {
         "cpuManagerPolicy": config.cpu_manager_policy,
-        "memoryManagerPolicy": "None",
+        "memoryManagerPolicy": config.memory_manager_policy,
         "topologyManagerPolicy": config.topology_manager_policy,
         "topologyManagerScope": config.topology_manager_scope,
         "maxPods": config.max_pods,

@@ -14,6 +14,7 @@ from kubeletkit.core import KubeletKitError, Quantity
 from kubeletkit.internal import model
 from kubeletkit.internal.kube import Client, url
 from kubeletkit.internal.model import Json
+from kubeletkit.internal.model.hugepages import by_page_size
 from kubeletkit.internal.tasks import Signal
 from kubeletkit.node._node_status import NodeInfo
 from kubeletkit.node._volumes import projection
@@ -44,6 +45,7 @@ class VolumeHost:
     memory_limit: int | None
     """That of the whole pod, in bytes."""
     create_tmpfs: Callable[[Path, int], Awaitable[None]]
+    create_hugetlbfs: Callable[[Path, int], Awaitable[None]]
     node: NodeInfo
     client: Client
     objects: ObjectCache
@@ -93,8 +95,13 @@ class EmptyDir(Volume):
     async def set_up(self) -> Path:
         host, source = self.host, self.spec.get("emptyDir") or {}
         path: Path = host.on_disk / "volumes/kubernetes.io~empty-dir" / self.spec["name"]
-        mode = 0o777
-        if source.get("medium"):
+        mode, medium = 0o777, source.get("medium") or ""
+        page_size = huge_page_size(host.pod, medium) if medium.startswith("HugePages") else None
+        # Simulated huge pages stay on disk. In a tmpfs they would count against the memory limit.
+        if page_size and not host.node.simulated:
+            path = host.in_memory / "volumes" / self.spec["name"]
+            await host.create_hugetlbfs(path, page_size)
+        elif medium and not page_size:
             path, mode = host.in_memory / "volumes" / self.spec["name"], mode | stat.S_ISVTX
             asked = Quantity(source.get("sizeLimit") or 0).value
             bounds = (asked, host.memory_limit, host.node.allocatable["memory"].value)
@@ -147,6 +154,24 @@ VOLUME_PLUGINS: dict[str, type[Volume]] = {
     **dict.fromkeys(projection.KINDS, Projected),
 }
 """By the field of a pod's volume that asks for it. Any other kind becomes an empty directory."""
+
+
+def huge_page_size(pod: Json, medium: str) -> int:
+    """The bytes in a page of the medium `HugePages` or `HugePages-<size>`."""
+    holders = [pod["spec"], *model.all_containers(pod)]
+    sizes = {size for holder in holders for size in by_page_size(model.requests(holder))}
+    if medium != "HugePages":
+        sizes &= {Quantity(medium.removeprefix("HugePages-")).value}
+    if len(sizes) > 1:
+        raise KubeletKitError(
+            f"medium: {medium} can't be used if container requests multiple huge page sizes"
+        )
+    if not sizes:
+        raise KubeletKitError(
+            f"medium {medium}: hugePages storage requested, "
+            "but there is no resource request for huge pages"
+        )
+    return sizes.pop()
 
 
 def check_host_path(path: Path, kind: str) -> None:

@@ -8,11 +8,13 @@ from pathlib import Path
 from kubeletkit.core import Quantity, UsageError
 from kubeletkit.internal.documents import Fields, load_document
 from kubeletkit.internal.model.cpuset import parse_cpus
+from kubeletkit.internal.model.hugepages import is_memory
 from kubeletkit.internal.text import parse_duration
 from kubeletkit.node.config._gates import DEFAULTS, read_gates
+from kubeletkit.node.config._options import cpu_options, topology_options
 from kubeletkit.node.config._settings import KubeletConfig
 from kubeletkit.node.config._unused import UNUSED_KEYS, check_unused
-from kubeletkit.node.config._values import amount, not_implemented, threshold
+from kubeletkit.node.config._values import amount, threshold
 from kubeletkit.runtime import sysctls
 
 _USED_KEYS = """
@@ -20,17 +22,12 @@ _USED_KEYS = """
     cgroupRoot clusterDNS clusterDomain crashLoopBackOff maxPods podsPerCore kubeReserved
     systemReserved evictionHard cpuManagerPolicy cpuManagerPolicyOptions reservedSystemCPUs
     topologyManagerPolicy topologyManagerScope topologyManagerPolicyOptions allowedUnsafeSysctls
+    memoryManagerPolicy reservedMemory
 """
 _EVICTION_SIGNALS = """
     memory.available allocatableMemory.available pid.available nodefs.available nodefs.inodesFree
     imagefs.available imagefs.inodesFree containerfs.available containerfs.inodesFree
 """
-_OTHER_CPU_OPTIONS = (
-    "align-by-socket",
-    "distribute-cpus-across-cores",
-    "distribute-cpus-across-numa",
-    "prefer-align-cpus-by-uncorecache",
-)
 _TOPOLOGY_POLICIES = ("none", "best-effort", "restricted", "single-numa-node")
 _MAX_INT32 = 2**31 - 1
 _DEFAULT = KubeletConfig()
@@ -61,7 +58,6 @@ def parse_config(
     fields.choice("apiVersion", ["kubelet.config.k8s.io/v1beta1"], None)
     fields.only([*_USED_KEYS.split(), *sorted(UNUSED_KEYS)])
     check_unused(fields)
-    _check_topology_options(fields.section("topologyManagerPolicyOptions"))
 
     def file(section: Fields, key: str) -> Path | None:
         given = section.text(key, "")
@@ -72,11 +68,14 @@ def parse_config(
     x509 = authentication.section("x509")
     x509.only(["clientCAFile"])
     cpu_policy = _choice(fields, "cpuManagerPolicy", ("none", "static"))
-    cpu_options = _cpu_options(fields, cpu_policy)
-    return KubeletConfig(
-        feature_gates=DEFAULTS
+    topology_policy = _choice(fields, "topologyManagerPolicy", _TOPOLOGY_POLICIES)
+    feature_gates = (
+        DEFAULTS
         | read_gates(fields.section("featureGates"))
-        | read_gates(Fields(gates, "--feature-gates")),
+        | read_gates(Fields(gates, "--feature-gates"))
+    )
+    return KubeletConfig(
+        feature_gates=feature_gates,
         address=fields.parsed("address", _address, "") or _DEFAULT.address,
         port=_count(fields, "port", most=65535) or _DEFAULT.port,
         tls_cert_file=file(fields, "tlsCertFile"),
@@ -94,10 +93,12 @@ def parse_config(
         eviction_memory=_eviction_memory(fields),
         cpu_manager_policy=cpu_policy,
         reserved_system_cpus=fields.parsed("reservedSystemCPUs", parse_cpus, frozenset[int]()),
-        full_pcpus_only=cpu_options.get("full-pcpus-only", bool, False),
-        strict_cpu_reservation=cpu_options.get("strict-cpu-reservation", bool, False),
-        topology_manager_policy=_choice(fields, "topologyManagerPolicy", _TOPOLOGY_POLICIES),
+        **cpu_options(fields, cpu_policy, topology_policy, feature_gates),
+        memory_manager_policy=_choice(fields, "memoryManagerPolicy", ("None", "Static")),
+        reserved_memory=_reserved_memory(fields),
+        topology_manager_policy=topology_policy,
         topology_manager_scope=_choice(fields, "topologyManagerScope", ("container", "pod")),
+        **topology_options(fields.section("topologyManagerPolicyOptions")),
     )
 
 
@@ -158,20 +159,18 @@ def _eviction_memory(fields: Fields) -> Quantity | Fraction:
     return thresholds.get("memory.available", unset)
 
 
-def _cpu_options(fields: Fields, policy: str) -> Fields:
-    options = fields.section("cpuManagerPolicyOptions")
-    options.only(["full-pcpus-only", "strict-cpu-reservation", *_OTHER_CPU_OPTIONS])
-    if options.raw and policy != "static":
-        raise fields.error("cpuManagerPolicyOptions", "these need cpuManagerPolicy: static")
-    for option in _OTHER_CPU_OPTIONS:
-        if options.get(option, bool, False):
-            raise not_implemented(options, option, "this option")
-    return options
-
-
-def _check_topology_options(options: Fields) -> None:
-    options.only(["prefer-closest-numa-nodes", "max-allowable-numa-nodes"])
-    if options.get("prefer-closest-numa-nodes", bool, False):
-        raise not_implemented(options, "prefer-closest-numa-nodes", "this option")
-    if options.get("max-allowable-numa-nodes", int, 8) != 8:
-        raise not_implemented(options, "max-allowable-numa-nodes", "a limit other than 8")
+def _reserved_memory(fields: Fields) -> dict[tuple[int, str], Quantity]:
+    reserved: dict[tuple[int, str], Quantity] = {}
+    for entry in fields.sections("reservedMemory"):
+        entry.only(["numaNode", "limits"])
+        node, limits = _count(entry, "numaNode"), entry.section("limits")
+        for kind in limits:
+            where = f'for NUMA node {node} and resource "{kind}"'
+            if not is_memory(kind):
+                raise limits.error(kind, "only memory and hugepages-<size> can be reserved")
+            if (node, kind) in reserved:
+                raise limits.error(kind, f"the reserved memory has a duplicate value {where}")
+            reserved[node, kind] = limits.parsed(kind, amount)
+            if not reserved[node, kind]:
+                raise limits.error(kind, f"reserved memory may not be zero {where}")
+    return reserved

@@ -46,7 +46,7 @@ _IGNORED: dict[Any, str] = {
         staticPodURLHeader authorization evictionSoft evictionSoftGracePeriod
         evictionMinimumReclaim logging tracing userNamespaces
     """,
-    list[dict[str, Any]]: "shutdownGracePeriodByPodPriority reservedMemory",
+    list[dict[str, Any]]: "shutdownGracePeriodByPodPriority",
 }
 
 
@@ -56,10 +56,6 @@ def _is_on(fields: Fields, key: str) -> bool:
 
 # For each field: whether it asks for nothing but what the node does anyway, and what else it is.
 _REFUSED: dict[str, tuple[Callable[[Fields, str], bool], str]] = {
-    "memoryManagerPolicy": (
-        lambda f, key: f.choice(key, ("None", "Static")) == "None",
-        "the Static memory manager",
-    ),
     "cgroupDriver": (
         lambda f, key: f.choice(key, ("cgroupfs", "systemd")) == "cgroupfs",
         "the systemd cgroup driver",

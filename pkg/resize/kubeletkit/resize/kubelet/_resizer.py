@@ -65,12 +65,16 @@ class Resizer:
     For one pod, calls of `actuate` and `starting` must not overlap. A full disk makes `admit`
     and `starting` raise `OSError`; it defers or fails a resize.
 
-    `pod_level` is the gate `InPlacePodLevelResourcesVerticalScaling`.
+    `pod_level` is the gate `InPlacePodLevelResourcesVerticalScaling`. `static_memory_policy`
+    says that Guaranteed pods are pinned to NUMA nodes, which rules out resizing their memory.
     """
 
-    def __init__(self, root: Path, host: Host, *, pod_level: bool = True) -> None:
+    def __init__(
+        self, root: Path, host: Host, *, pod_level: bool = True, static_memory_policy: bool = False
+    ) -> None:
         self._host = host
         self._pod_level = pod_level
+        self._static_memory_policy = static_memory_policy
         self._state = AllocationState(root / "allocated_pods")
         self._pending: dict[str, _Pending] = {}  # The one that has waited longest is first.
         self._progress: dict[str, _Condition] = {}
@@ -168,6 +172,7 @@ class Resizer:
             allocatable=self._host.allocatable,
             others=(other for other in self.allocated_pods() if uid(other) != uid(pod)),
             static_cpu_policy=self._host.static_cpu_policy,
+            static_memory_policy=self._static_memory_policy,
             resizes_pod_level=self._pod_level,
         )
         if refusal is None:
