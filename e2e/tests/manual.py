@@ -71,7 +71,8 @@ class Shell:
             "KUBECACHEDIR": f"{folder}/kubectl-cache",
         }
         self._point_at(folder / "nowhere")
-        (folder / "examples").symlink_to(ROOT / "examples")
+        for name in ("deploy", "examples"):
+            (folder / name).symlink_to(ROOT / name)
         self.program("bin/python", shlex.quote(sys.executable))
         self.program("bin/kubeletkit", "python -P -m kubeletkit.cli")
 

@@ -24,6 +24,7 @@ from .manual import BLOCKS, PAGES, PATIENCE, ROOT, block, commands, new_shell, p
 WAIT = f"kubectl wait --timeout={PATIENCE}s"
 WAYS = {
     *("", "text", "mermaid", "starlark"),  # These hold no program.
+    "tutorial",  # These run together.
     *("conftest.py", "kubelet.yaml", "driver"),  # These and the next set the scene for others.
     *("starts the cluster with pinned CPUs", "starts the cluster with pod groups"),
     *("starts the cluster with simulated devices", "cards.yaml", "half.yaml"),
@@ -86,6 +87,11 @@ def shell():
         yield opened
 
 
+def save(shell, example):
+    """Writes a block to the file that its first line names."""
+    return shell.write(re.match(r"# (\S+)\n", example.text)[1], example.text)
+
+
 def allocate_one(shell, source, resource):
     shell.write("plugin.py", source)
     with Kubelet(timeout=PATIENCE) as kubelet:
@@ -120,6 +126,19 @@ def test_a_plugin_configuration_is_read(example, shell):
     shell.run("kubeletkit plugin --config plugin.yaml --dry-run")
 
 
+@examples("chart values")
+def test_the_chart_takes_these_values(example, shell):
+    assert "kind: DaemonSet" in shell.run(f"helm template deploy/chart -f {save(shell, example)}")
+
+
+@examples("chart commands")
+def test_each_helm_command_makes_a_daemon_set(example, shell):
+    for values in (each for each in BLOCKS if each.way == "chart values"):
+        save(shell, values)
+    made = shell.run(example.text.replace("helm install", "helm template"))
+    assert made.count("kind: DaemonSet") == example.text.count("helm install")
+
+
 @examples("part of a driver")
 def test_a_part_of_a_driver_runs(example):
     names = {"vendor": mock.Mock()}
@@ -147,11 +166,21 @@ def test_a_workflow_checks_a_plugin_and_keeps_the_report(example):
 @examples("sh")
 def test_a_walk_through_runs_and_prints_what_its_comments_say(example, shell):
     shell.program("my-plugin", "python examples/device-plugin/plugin.py")
-    shell.program("my-driver", "python examples/dra-driver/driver.py")
-    shell.write("claim.yaml", (ROOT / "examples/dra-driver/pod.yaml").read_text())
-    shell.write("crds.yaml", (ROOT / "examples/dra-driver/deviceclass.yaml").read_text())
     printed = shell.run(example.text)
     assert set(re.findall(r"kubectl logs .*# (.*)", example.text)) <= set(printed.splitlines())
+
+
+def test_the_tutorial_runs_from_top_to_bottom(shell):
+    script = ""
+    for step in (each for each in BLOCKS if each.way == "tutorial"):
+        if step.language == "sh":
+            script += step.text
+        else:
+            save(shell, step)
+    printed = shell.run(script)
+    promised = re.findall(r"# prints: (.*)", script)
+    assert promised
+    assert [text for text in promised if text not in printed] == []
 
 
 @examples("with simulated devices")
