@@ -316,7 +316,8 @@ def _summary(report: Report) -> str:
     cores = len({cpu.core for cpu in report.cpus if cpu.core is not None})
     facts = [f"{len(report.cpus)} CPUs" + f" on {cores} cores" * bool(cores)] * bool(report.cpus)
     if report.topology_policy:
-        facts.append(f"topology policy {report.topology_policy} ({report.topology_scope} scope)")
+        facts.append(f"topology policy {report.topology_policy}")
+        facts += ["pod scope"] * (report.topology_scope == "pod")
     return printable(f"  {', '.join(facts)}".rstrip())
 
 
