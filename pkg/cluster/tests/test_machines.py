@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubeletkit.cluster import ClusterOptions, _machines
+from kubeletkit.cluster import ClusterOptions, _cgroups, _machines
 from kubeletkit.cluster.folder import Folder
 from kubeletkit.core import UsageError
 from kubeletkit.machine import file
@@ -38,3 +38,14 @@ def test_an_error_names_the_users_file(tmp_path):
     (mine := tmp_path / "mine.yaml").write_text("version: 1")
     with pytest.raises(UsageError, match="mine.yaml: coresPerSocket: is required"):
         kept(Folder(tmp_path), machine=mine)
+
+
+def test_the_real_kubelet_gets_no_page_size_that_it_could_not_limit(tmp_path, monkeypatch):
+    odd = tmp_path / "odd.yaml"
+    odd.write_text("{version: 1, coresPerSocket: 1, hugepages: {128Ki: 1}}")
+    monkeypatch.setattr(_cgroups, "choose", lambda: {"memory": "/memory/new"})
+    assert kept(Folder(tmp_path), node="kubelet", machine=odd).machine
+    monkeypatch.setattr(_cgroups, "choose", lambda: {"hugetlb": "/hugetlb/new"})
+    assert kept(Folder(tmp_path), node="builtin", machine=odd).machine
+    with pytest.raises(UsageError, match="hugepages.128Ki: this host's kernel knows no such pages"):
+        kept(Folder(tmp_path), node="kubelet", machine=odd)

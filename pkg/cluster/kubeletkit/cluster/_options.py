@@ -84,7 +84,7 @@ class ClusterOptions:
 
 def _machine(spec: object) -> str | None:
     if isinstance(spec, os.PathLike):
-        return os.path.abspath(os.fspath(spec))  # Never to be taken for a shape or a name.
+        return str(Path(spec).absolute())  # Never to be taken for a shape or a name.
     if spec is None or isinstance(spec, str):
         return spec
     raise UsageError(f"a machine is a shape, a name or a path, not a {type(spec).__name__}")
