@@ -14,6 +14,7 @@ from kubeletkit.core import UsageError
 from kubeletkit.e2e.runner.command import run_under_absl
 from kubeletkit.internal.tasks.program import run_until_terminated
 from tools.qa.benchmarks import (
+    admission,
     comeback,
     drivers,
     first_release,
@@ -41,6 +42,7 @@ _GROUPS = {
     "drivers": drivers.drivers,
     "commands": startup.commands,
     "scale": scale.scale,
+    "admission": admission.admission,
     "resize_many": resize_many.resize_many,
     "idle_drivers": idle_drivers.idle_drivers,
     "operators": operators.operators,
