@@ -79,7 +79,8 @@ def run(short_tmp):
         (short_tmp / f"{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
     path = os.pathsep.join([str(short_tmp), *map(os.path.abspath, sys.path)])
     folders = ("HOME", "KUBELETKIT_CACHE", "XDG_STATE_HOME", "KUBELET_ROOT")
-    env = os.environ | dict.fromkeys(folders, str(short_tmp)) | {"PYTHONPATH": path}
+    env = os.environ | dict.fromkeys(folders, str(short_tmp))
+    env |= {"PYTHONPATH": path, "KUBECONFIG": str(short_tmp / "no-cluster")}
 
     def call(line):
         words = [sys.executable, "-m", "kubeletkit.cli", *line.split()]
@@ -88,7 +89,9 @@ def run(short_tmp):
     return call
 
 
-@pytest.mark.parametrize("line", ["cluster up", "e2e pod_resize", "check dra-driver -- true"])
+@pytest.mark.parametrize(
+    "line", ["cluster up", "e2e pod_resize", "check dra-driver -- true", "explain claim/a"]
+)
 def test_a_command_whose_dependency_is_absent_says_so_in_a_sentence(run, line):
     done = run(line)
     assert done.returncode == 1
