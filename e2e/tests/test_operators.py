@@ -133,7 +133,7 @@ def check(cluster):
     assert "NUMA 0: 2 CPUs free, 3 needed" in why
     assert "no example.com/card free" in why
     assert "may not" not in why
-    assert "jammed" in reader("explain", "jammed").replace("/jammed", "")
+    assert f"jammed{SPELT}" in reader("explain", "jammed")
 
     smaller = as_member_of(cluster, "no-proxy")
     missing = "you may not get pods/proxy in namespace kube-system"

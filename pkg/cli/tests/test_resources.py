@@ -160,4 +160,4 @@ async def test_a_node_with_only_dra_devices_is_not_called_empty(short_tmp, resou
 
 async def test_map_draws_what_the_socket_knows(pods, resources):
     result = await resources("map")
-    assert all(text in result.out for text in ("NUMA 1", "A nic0", "A ml/train", "· k0"))
+    assert all(text in result.out for text in ("NUMA 1", "A nic0", "1 held", "A ml/train", "· k0"))

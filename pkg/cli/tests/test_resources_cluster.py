@@ -161,7 +161,7 @@ async def test_free_counts_partitions_shares_and_admin_access_as_the_scheduler_d
         a 1 e.io/nic 0 1 -
         b - d.io     1 2 g1"""
     )
-    assert "not free: 1 partitions whose counters others use" in result.err
+    assert "not free: 1 overlapping a held partition" in result.err
 
 
 async def test_one_node_has_only_what_its_own_pods_hold_of_the_network(resources):

@@ -19,9 +19,9 @@ from kubeletkit.podresources.overview import Gap, Overview, Use, read_overview
 
 _NODES_NAMED = 5
 _WHY_NOT_FREE = {
-    "overlapped": "partitions whose counters others use",
+    "overlapped": "overlapping a held partition",
     "tainted": "tainted",
-    "incomplete": "in a pool that is not wholly published",
+    "incomplete": "in an incomplete pool",
 }
 
 
@@ -87,7 +87,7 @@ def _free(args: argparse.Namespace, overview: Overview) -> None:
         _note(f"There are no devices, exclusive CPUs or pinned memory{but} to hand out.")
     states = [overview.state(device) for device in devices]
     if idle := [f"{states.count(s)} {why}" for s, why in _WHY_NOT_FREE.items() if s in states]:
-        _note(f"DRA devices that are not used up, and yet not free: {', '.join(idle)}.")
+        _note(f"Besides the held ones, some DRA devices are not free: {', '.join(idle)}.")
 
 
 def _map(_args: argparse.Namespace, overview: Overview) -> None:

@@ -41,7 +41,11 @@ _STATES = {
 
 
 class Slot(NamedTuple):
-    """A CPU or a device. `state` is `held`, `shared` (held, with some left), or in `_STATES`."""
+    """A CPU or a device.
+
+    `state` is in `_STATES`, or is `held`, `shared` (held, with some left) or `prepared` (held,
+    among others that are not known).
+    """
 
     place: Place
     resource: str
@@ -66,7 +70,7 @@ def prepared_devices(report: Report) -> list[Slot]:
         for claim in (claim for container in pod.containers for claim in container.claims):
             for d in claim.devices:
                 holders[d.driver, d.pool, d.device][f"{pod.namespace}/{pod.name}"] = None
-    return [Slot((), key[0], key[2], "held", (*holders[key],)) for key in sorted(holders)]
+    return [Slot((), key[0], key[2], "prepared", (*holders[key],)) for key in sorted(holders)]
 
 
 def draw(title: str, report: Report | None, dra_devices: Sequence[Slot]) -> None:
@@ -256,7 +260,7 @@ class _Pen:
         marks = [self._marks[holder] for holder in slot.holders[:_MOST_SHARERS]]
         if len(slot.holders) > _MOST_SHARERS:
             marks.append(Text(f"+{len(slot.holders) - _MOST_SHARERS}"))
-        if slot.state != "held":
+        if slot.state not in ("held", "prepared"):
             marks.append(self._state("free" if slot.state == "shared" else slot.state))
         return Text().join(marks)
 
@@ -300,6 +304,8 @@ def _heading(resource: str, figure: str, width: int) -> Text:
 
 def _free_of(slots: Iterable[Slot]) -> str:
     states = Counter(slot.state for slot in slots)
+    if states["prepared"]:
+        return f"{states.total()} held"
     free = "?" if states["unknown"] else states["free"] + states["shared"]
     return f"{free} of {states.total() - states['reserved']} free"
 

@@ -227,7 +227,8 @@ def selects(selector: Json, node: Json) -> bool:
 
 
 def _meets(requirement: Json, value: str | None) -> bool:
-    operator, values = requirement["operator"], requirement.get("values") or ()
+    operator: str = requirement["operator"]
+    values: list[str] = requirement.get("values") or []
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")
     if operator in ("Exists", "DoesNotExist"):
