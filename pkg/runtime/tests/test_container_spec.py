@@ -80,13 +80,14 @@ def test_a_capability_that_the_node_lacks_is_reported():
 
 @pytest.fixture
 def assemble(tmp_path):
+    sandbox = Sandbox("u", tmp_path / "disk", tmp_path / "memory")
+
     def assemble(subject, options=None, env=None, privileges=None, mounts=(), score=1000):
         host = HostImage(
             (str(tmp_path / "usr"), str(tmp_path / "deleted")), {}, {}, {"WHO": "image"}
         )
         (tmp_path / "usr").mkdir()
         image = ImageStore(tmp_path / "images").add_host_image(host)
-        sandbox = Sandbox("u", tmp_path / "disk", tmp_path / "memory")
         files = sandbox.files("c", 0)
         files.directory.mkdir(parents=True)
         config = ContainerConfig(
@@ -103,7 +104,8 @@ def assemble(tmp_path):
         spec = oci_spec(assembler.plan(config, sandbox, files, None))
         return spec | {"mounts": {mount["destination"]: mount for mount in spec["mounts"]}}
 
-    return assemble
+    yield assemble
+    sandbox.remove_files()
 
 
 def test_plugin_and_cdi_edits_reach_the_specification(assemble, tmp_path):
