@@ -51,7 +51,7 @@ def test_a_pipe_gets_the_whole_picture_in_letters(drawn):
     link = Slot((0,), "d.io", "link", "shared", ("ml/db", "ml/train"))
     assert drawn(SMALL, link) == textwrap.dedent(
         """\
-        n  16 CPUs on 8 cores
+        n: 16 CPUs on 8 cores
         ╭─ NUMA 0 socket 0 ────────────────────╮╭─ NUMA 1 socket 0 ────────────────────╮
         │ cpu                      5 of 7 free ││ cpu                      7 of 8 free │
         │    0 #· BB│·· ··│                    ││    4 B· ··│·· ··│                    │

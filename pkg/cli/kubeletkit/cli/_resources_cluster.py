@@ -110,7 +110,7 @@ def _map(_args: argparse.Namespace, overview: Overview) -> None:
         if report and not (slots and overview.knows_claims):
             slots = prepared_devices(report) or slots
         print(end="\n" * bool(count))
-        draw(node, report, slots)
+        draw(f"Node {node}", report, slots)
     if not overview.nodes:
         _note("There is no node to draw.")
 

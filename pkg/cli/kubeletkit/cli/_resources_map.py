@@ -324,7 +324,7 @@ def _summary(report: Report) -> str:
     if report.topology_policy:
         facts.append(f"topology policy {report.topology_policy}")
         facts += ["pod scope"] * (report.topology_scope == "pod")
-    return printable(f"  {', '.join(facts)}".rstrip())
+    return printable(f": {', '.join(facts)}") if facts else ""
 
 
 def _natural(name: str) -> str:
