@@ -51,7 +51,8 @@ def prose(page):
 
 def commands(text):
     """The arguments of each call of `kubeletkit` in shell text."""
-    start = r"(?m)(?:^|\$ |\$\(|; |sudo |run: |=yes )kubeletkit ([^\n;)|&>]*)"
+    # Followed by several spaces, it is the node's name in a printed table.
+    start = r"(?m)(?:^|\$ |\$\(|; |sudo |run: |=yes )kubeletkit (?! )([^\n;)|&>]*)"
     calls = re.findall(start, text.replace("\\\n", " "))
     return [shlex.split(call, comments=True) for call in calls]
 
