@@ -7,7 +7,7 @@ import aiohttp
 
 from kubeletkit.deviceplugin import Device
 
-from .harness import WIDGET, Gadgets, condition, container, until
+from .harness import STATIC, WIDGET, Gadgets, condition, container, until
 
 
 async def get(node, path):
@@ -119,3 +119,39 @@ async def test_a_resize_is_counted_from_its_request_to_its_end(node):
     assert await samples(node, "kubelet_pod_resize_") == {
         'duration_milliseconds_count{success="true"}': 2
     }
+
+
+async def test_pinning_and_alignment_are_counted(stopped_node):
+    node = stopped_node
+    await node.start(
+        **STATIC,
+        topologyManagerPolicy="single-numa-node",
+        memoryManagerPolicy="Static",
+        evictionHard={"memory.available": "100Mi"},
+        reservedMemory=[{"numaNode": 0, "limits": {"memory": "100Mi"}}],
+    )
+    await node.run("pinned", container(cpu=2), container("shared", cpu="500m"))
+    await node.rejected("wide", container(cpu=2))
+    assert await samples(node, "kubelet_cpu_manager_") == {
+        "pinning_requests_total": 1,
+        "pinning_errors_total": 0,
+        "exclusive_cpu_allocation_count": 2,
+        "shared_pool_size_millicores": 1000,
+        'allocation_per_numa{numa_node="1"}': 2,
+    }
+    assert await samples(node, "kubelet_memory_manager_pinning_") == {
+        "requests_total": 2,
+        "errors_total": 0,
+    }
+    assert await samples(node, "kubelet_topology_manager_admission_") == {
+        "requests_total": 2,
+        "errors_total": 1,
+        "duration_ms_count": 2,
+    }
+    aligned = await samples(node, "kubelet_container_aligned_compute_resources_")
+    assert {series: count for series, count in aligned.items() if count} == {
+        'count{boundary="numa_node",scope="container"}': 2,
+        'count{boundary="uncore_cache",scope="container"}': 1,
+        'failure_count{boundary="numa_node",scope="container"}': 1,
+    }
+    assert (await get(node, "/metrics")).count("# TYPE kubelet_container_aligned_") == 2

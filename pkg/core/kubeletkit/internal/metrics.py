@@ -8,6 +8,7 @@ import abc
 import bisect
 import contextlib
 import itertools
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -110,10 +111,11 @@ class Histogram(Family):
 
 
 def exposition(families: Iterable[Family]) -> str:
-    """The families that have samples, by name, as a kubelet writes them."""
+    """The families that have samples, by name. Two of one name must have different series."""
     page = []
-    for family in sorted(families, key=lambda each: each.name):
-        if lines := list(family.lines()):
-            name = family.name
-            page += [f"# HELP {name} {family.help}", f"# TYPE {name} {family.kind}", *lines]
+    by_name = operator.attrgetter("name")
+    for name, group in itertools.groupby(sorted(families, key=by_name), by_name):
+        parts = list(group)
+        if lines := [line for part in parts for line in part.lines()]:
+            page += [f"# HELP {name} {parts[0].help}", f"# TYPE {name} {parts[0].kind}", *lines]
     return "".join(f"{line}\n" for line in page)

@@ -31,6 +31,7 @@ VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.9", "1.36.2"
 # Features that no gate tells of, by their first release.
 FACTS: Mapping[str, Release] = {
     "CountersInOwnSlices": (1, 35),
+    "DeviceHintsSkipBareNodes": (1, 36),  # The NUMA nodes that have none of a resource.
     "DistributesWithinSocket": (1, 37),  # With both CPU options: across NUMA nodes, and by socket.
     "DRAHealthStream": (1, 34),
     "DRAShareID": (1, 35),

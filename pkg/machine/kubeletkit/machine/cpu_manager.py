@@ -1,5 +1,6 @@
 """Keeps the record of exclusive CPUs, in memory and in `cpu_manager_state`."""
 
+import collections
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from pathlib import Path
 from typing import Annotated
 
 from kubeletkit.internal.convert import Via
+from kubeletkit.internal.metrics import Gauge
 from kubeletkit.internal.model import Json, uid
 from kubeletkit.internal.model.cpuset import format_cpus, parse_cpus
 from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.releases import Release, has
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.machine._checkpoints import restoring, saving_grant, saving_release
-from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus
+from kubeletkit.machine._cpu_policy import NO_CPUS, Assignments, CpuPolicy, Cpus, in_use
+from kubeletkit.machine._metrics import Alignments, Attempts
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
 from kubeletkit.machine.topology_manager import HintProvider, Hints
@@ -35,6 +38,12 @@ class CpuManager(HintProvider):
             self._adopt(self._restore())
         if machine.simulated and self._policy.name == "static":
             _log.warning("the machine is simulated: exclusive CPUs are accounted, not applied")
+        self._pinning = Attempts("cpu_manager_pinning", "give a container exclusive CPUs")
+        self._alignments = Alignments()
+        if self._policy.name == "static":
+            self._alignments.declare("container", "physical_cpu")
+            self._alignments.kept.add("container", "uncore_cache", amount=0)
+        self.metrics = (*self._pinning.families, *self._alignments.families, *self._gauges())
 
     def follow(self, release: Release) -> None:
         """Choose CPUs as the kubelet of this release does."""
@@ -62,7 +71,14 @@ class CpuManager(HintProvider):
     async def assign(
         self, pod: Json, container: Json, hint: Hint, *, running: bool = False
     ) -> None:
-        cpus = self._policy.choose(self._assignments, pod, container, hint.numa)
+        if not self._policy.wanted(pod, container):
+            return
+        by_core = self._policy.whole_cores_only
+        with (
+            self._pinning.counting(),
+            self._alignments.counting("container", "physical_cpu", when=by_core),
+        ):
+            cpus = self._policy.choose(self._assignments, pod, container, hint.numa)
         if cpus == self.exclusive(uid(pod), container["name"]):
             return
         own = {**self._assignments.get(uid(pod), {}), container["name"]: cpus}
@@ -70,6 +86,8 @@ class CpuManager(HintProvider):
         with saving_grant("CPU"):
             self._save(assignments)
         self._adopt(assignments)
+        if len({self._policy.machine.places[cpu].cache for cpu in cpus}) == 1:
+            self._alignments.kept.add("container", "uncore_cache")
 
     def release(self, pod_uid: str) -> None:
         self.retain(self._assignments.keys() - {pod_uid})
@@ -82,6 +100,30 @@ class CpuManager(HintProvider):
         self._adopt(kept)
         with saving_release("CPU"):
             self._save(kept)
+
+    def _gauges(self) -> list[Gauge]:
+        def taken() -> Cpus:
+            return in_use(self._assignments)
+
+        places = self._policy.machine.places
+        return [
+            Gauge(
+                "kubelet_cpu_manager_shared_pool_size_millicores",
+                "The CPUs that are neither reserved nor exclusive, in thousandths.",
+                read=lambda: {(): 1000 * len(self.allocatable() - taken())},
+            ),
+            Gauge(
+                "kubelet_cpu_manager_exclusive_cpu_allocation_count",
+                "The CPUs that containers have to themselves.",
+                read=lambda: {(): len(taken())},
+            ),
+            Gauge(
+                "kubelet_cpu_manager_allocation_per_numa",
+                "The exclusive CPUs of each NUMA node that has any.",
+                "numa_node",
+                read=lambda: collections.Counter((str(places[c].numa_node),) for c in taken()),
+            ),
+        ]
 
     def _adopt(self, assignments: Assignments) -> None:
         self._assignments = assignments

@@ -10,9 +10,10 @@ from kubeletkit.internal.model.hints import Hint
 from kubeletkit.internal.store import Checkpoint, CorruptCheckpoint
 from kubeletkit.machine._checkpoints import restoring, saving_grant, saving_release
 from kubeletkit.machine._memory_policy import Block, MemoryPolicy, MemoryState
+from kubeletkit.machine._metrics import Attempts
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
-from kubeletkit.machine.topology_manager import HintProvider, Hints
+from kubeletkit.machine.topology_manager import HintProvider, Hints, may_be_pinned
 
 __all__ = ["Block", "MemoryManager"]
 
@@ -30,6 +31,8 @@ class MemoryManager(HintProvider):
         self._checkpoint = Checkpoint(path, kind="memory-manager", version=1)
         with restoring("memory", path):
             self._state = self._restore()
+        self._pinning = Attempts("memory_manager_pinning", "pin a container's memory")
+        self.metrics = self._pinning.families
 
     def blocks(self, pod_uid: str, container_name: str) -> Sequence[Block]:
         return self._state.entries.get(pod_uid, {}).get(container_name, ())
@@ -48,7 +51,10 @@ class MemoryManager(HintProvider):
     async def assign(
         self, pod: Json, container: Json, hint: Hint, *, running: bool = False
     ) -> None:
-        state = self._policy.allocate(self._state, pod, container, hint)
+        if self._policy.name != "Static" or not may_be_pinned(pod):
+            return
+        with self._pinning.counting():
+            state = self._policy.allocate(self._state, pod, container, hint)
         if state is not self._state:
             with saving_grant("memory"):
                 self._save(state)

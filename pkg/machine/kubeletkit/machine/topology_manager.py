@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kubeletkit.core import Rejection, UsageError
+from kubeletkit.internal.metrics import Counter, Family, Histogram
 from kubeletkit.internal.model import Json, all_containers, has_pod_level, qos_class, uid
 from kubeletkit.internal.model.hints import Hint
 from kubeletkit.machine._merge import merge
+from kubeletkit.machine._metrics import Alignments, Attempts
 from kubeletkit.machine.config import ResourceConfig
 from kubeletkit.machine.hardware import Machine
 
@@ -20,6 +22,8 @@ Hints = Mapping[str, Sequence[Hint] | None]
 
 class HintProvider:
     """A manager of resources that may lie on NUMA nodes. The defaults do nothing."""
+
+    metrics: Sequence[Family] = ()
 
     def hints(self, pod: Json, container: Json, numa_nodes: Sequence[int], /) -> Hints:
         """Called right before `assign`, in container scope."""
@@ -57,6 +61,16 @@ class TopologyManager:
             for number, node in machine.numa.items()
             if config.prefer_closest_numa_nodes
         }
+        self._admissions = Attempts("topology_manager_admission", "admit a pod")
+        self._duration = Histogram(
+            "kubelet_topology_manager_admission_duration_ms",
+            "How long it took to give a pod its devices, CPUs and memory.",
+            buckets=[0.05 * 2**step for step in range(15)],
+        )
+        self._alignments = Alignments()
+        for scope in ("container", "pod") if self._scope else ():
+            self._alignments.declare(scope, "numa_node")
+        self.metrics = (*self._admissions.families, self._duration, *self._alignments.families)
 
     async def admit(self, pod: Json, running: Collection[str] = ()) -> None:
         """Allocates for every container, or raises Rejection. Admit one pod at a time.
@@ -65,7 +79,12 @@ class TopologyManager:
         rejected pod holds nothing afterwards; with some, release it once they have stopped.
         """
         try:
-            await self._allocate(pod, running)
+            # Under the policy `none`, a kubelet counts no errors.
+            with (
+                self._admissions.counting(errors=bool(self._scope)),
+                self._duration.timing(unit=0.001),
+            ):
+                await self._allocate(pod, running)
         except Rejection:
             if not running:
                 for provider in self._providers:
@@ -85,10 +104,22 @@ class TopologyManager:
             is_running = container["name"] in running
             for provider in providers:
                 await provider.assign(pod, container, hint, running=is_running)
+            if scope == "container":
+                self._count(self._alignments.kept)
+        if scope == "pod":
+            self._count(self._alignments.kept)
 
     def _align(self, hints: Iterable[Hints]) -> Hint:
         offers = (offer for by_resource in hints for offer in by_resource.values())
-        return merge(self._policy, self._nodes, offers, self._distances)
+        try:
+            return merge(self._policy, self._nodes, offers, self._distances)
+        except Rejection:
+            self._count(self._alignments.failed)
+            raise
+
+    def _count(self, alignments: Counter) -> None:
+        if self._scope and self._policy == "single-numa-node":  # No other guarantees alignment.
+            alignments.add(self._scope, "numa_node")
 
 
 def may_be_pinned(pod: Json) -> bool:

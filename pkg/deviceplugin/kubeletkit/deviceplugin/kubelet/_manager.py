@@ -16,7 +16,7 @@ from kubeletkit.deviceplugin.kubelet._options import RunOptions, merge
 from kubeletkit.deviceplugin.kubelet._pod_devices import Grant, PodDevices
 from kubeletkit.deviceplugin.kubelet.connections import Connections, check_resource_name
 from kubeletkit.deviceplugin.protocol import HEALTHY, UNHEALTHY, VERSION
-from kubeletkit.internal.metrics import Histogram
+from kubeletkit.internal.metrics import Family, Histogram
 from kubeletkit.internal.model import Json, limits, pod_limits, uid
 from kubeletkit.internal.model.extended import unclaimed, unclaimed_pod
 from kubeletkit.internal.model.hints import Hint
@@ -57,13 +57,14 @@ class DeviceManager:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._turn = asyncio.Lock()
         self._allocating: str | None = None
+        self._skips_bare_nodes = False
         self._stack = contextlib.AsyncExitStack()
         self._allocations = Histogram(
             "kubelet_device_plugin_alloc_duration_seconds",
             "How long plugins took to answer Allocate.",
             "resource_name",
         )
-        self.metrics = self._connections.registrations, self._allocations
+        self.metrics: Sequence[Family] = self._connections.registrations, self._allocations
 
     async def __aenter__(self) -> Self:
         self._paths.device_plugins.mkdir(mode=0o750, parents=True, exist_ok=True)
@@ -242,6 +243,9 @@ class DeviceManager:
             reusable = ()
         else:
             available = Counter({place: len(ids) for place, ids in inventory.free.items()})
+        if self._skips_bare_nodes:
+            equipped = {node for place in inventory.sizes for node in place or ()}
+            numa_nodes = [node for node in numa_nodes if node in equipped] or numa_nodes
         return device_hints(
             count,
             numa_nodes,

@@ -117,7 +117,9 @@ class ContainerManager:
         self.retry_deferred_resizes = resizer.retry_deferred
         self.resize_conditions = resizer.conditions
         self.pod_status = resizer.pod_status
-        self.metrics = [*self._devices.metrics, *claims.metrics, *resizer.metrics]
+        self.metrics = [
+            m for part in (*self._managers, self._topology, resizer) for m in part.metrics
+        ]
 
     def follow(self, release: Release) -> None:
         """Before the first admission: where kubelets differ, behave as that of `release`."""
