@@ -39,7 +39,8 @@ def test_it_says_what_each_numa_node_lacks_and_who_has_it():
     _, text = why(rejected(container(cpu="2", memory="1Gi", gpu="1")), snapshot)
     assert text.splitlines()[:5] == [
         "pod ns/p is rejected: NUMA 0: no example.com/gpu free; NUMA 1: 1 CPU free, 2 needed",
-        "  TopologyAffinityError: it needs 2 CPUs, 1Gi memory, 1 example.com/gpu on one NUMA node of n",
+        "  TopologyAffinityError: it needs 2 CPUs, 1Gi memory, 1 example.com/gpu "
+        "on one NUMA node of n",
         "  example.com/gpu of NUMA 0: held by ns/h0 (1)",
         "  CPUs of NUMA 1: held by ns/h1 (3)",
         "  the state has changed since: ns/h1 started after the rejection",

@@ -64,6 +64,11 @@ def test_a_thousand_nodes_take_six_lines_with_the_nearest_first():
             "IncompletePool",
             "1 of its 2",
         ),
+        (
+            cluster([offer("n", device("a"), slices=2)], claim(ask(count=2)), minor=34),
+            "IncompletePool",
+            "2 needed: pool n of gpu.io has 1 of its 2",
+        ),
         (cluster([offer("n", slices=2)], claim(ask())), "NoDriver", "may be missing: pool n of"),
         (cluster([offer("n", part("a", "1"))], claim(ask())), "InvalidPool", "lacks the counter"),
         (cluster(ONE, claim(ask()), nodes=[obj("m")]), "NoDriver", "published for n"),

@@ -9,13 +9,14 @@ scheduler's own word settles it.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from kubeletkit.explain import _quirks as quirks
 from kubeletkit.explain import _wording as wording
-from kubeletkit.explain._findings import Cause, Finding, cannot_tell, some
+from kubeletkit.explain._findings import Cause, Finding
 from kubeletkit.explain._nodes import group_devices, reach
+from kubeletkit.explain._plugins import has_plugin
 from kubeletkit.explain._requests import MAX_DEVICES, Ask, Constraint, Request
 from kubeletkit.explain._search import Budget, Search, TooManyWays
 from kubeletkit.explain._sieve import SKIPS_BAD_POOLS, Obstacle, Sieve, Sifted
@@ -43,28 +44,18 @@ class Outlook:
 
 
 class Allocation:
-    """`served` says whether a node has a request's extended resource from a device plugin."""
+    """The requests of a pod's claims. What it learns of a device it keeps for other nodes."""
 
     def __init__(
-        self,
-        cluster: Snapshot,
-        requests: Sequence[Request],
-        constraints: Sequence[Constraint],
-        served: Callable[[Ask, Json], bool],
+        self, cluster: Snapshot, requests: Sequence[Request], constraints: Sequence[Constraint]
     ) -> None:
         self._cluster, self._requests, self._constraints = cluster, requests, constraints
         self._asks = [ask for request in requests for ask in request]
-        self._served = served
         self._sieve = Sieve(cluster)
         self._groups = group_devices(cluster.index)
         self._sift = functools.cache(lambda ask, key: self._sieve.sift(ask, self._groups[key]))
 
     def on(self, nodes: Sequence[Json]) -> Outlook:
-        for ask in self._asks:
-            if ask.device_class not in self._sieve.classes:
-                return Outlook(refusal=wording.no_class(ask, self._sieve.classes))
-            if ask.unknown_fields:
-                return Outlook(refusal=cannot_tell(f"{ask} sets {some(ask.unknown_fields)}"))
         reached = reach(nodes, self._groups)
         keys = list(dict.fromkeys(key for own in reached.values() for key in own))
         overall = {ask: self._sifted(ask, keys) for ask in self._asks}
@@ -80,7 +71,9 @@ class Allocation:
         misses = {
             name(node): judge(
                 tuple(key for key in reached[name(node)] if self._matters(key)),
-                frozenset(ask for ask in self._asks if not ask.claim and self._served(ask, node)),
+                frozenset(
+                    ask for ask in self._asks if not ask.claim and has_plugin(node, ask.name)
+                ),
             )
             for node in nodes
         }
@@ -116,10 +109,9 @@ class Allocation:
             best = max(worst, key=lambda miss: miss.nearness)
             return replace(best, unmet=len(unmet), others=[m for m in worst if m is not best])
         usable = {ask: found.usable for ask, found in sifted.items() if not alone[ask]}
+        search = Search(self._cluster.index, budget, requests, usable, self._constraints)
         try:
-            return self._together(
-                Search(self._cluster.index, budget, requests, usable, self._constraints)
-            )
+            return self._together(search)
         except TooManyWays:
             return Miss(Cause.UNKNOWN, "there are too many ways to combine its devices")
 
@@ -141,7 +133,10 @@ class Allocation:
         if spare >= 0:  # The obstacle at which too few remain.
             cause = blocked[spare].cause
         elif found.matching:
-            cause = Cause.TOO_FEW
+            # The rest may be in slices that are yet to come.
+            flaws = (self._sieve.flaw(self._sieve.index.pool_of(d)) for d in found.in_class)
+            flaw = next(filter(None, flaws), None)
+            cause, blocked = (flaw.cause, [flaw, *blocked]) if flaw else (Cause.TOO_FEW, blocked)
         else:
             cause = Cause.NO_MATCH if found.in_class else Cause.NO_DRIVER
         return Miss(cause, wording.shortfall(found, blocked, needed, cause), ask, len(found.usable))
@@ -180,10 +175,9 @@ class Allocation:
             if failed:
                 return wording.selector_error(ask, failed)
         wants_all = next((ask for ask in self._asks if ask.count is None), None)
+        skips = self._cluster.minor >= SKIPS_BAD_POOLS
         for flaw in self._flaws(keys):
-            if wants_all or (
-                flaw.cause is Cause.INVALID_POOL and self._cluster.minor < SKIPS_BAD_POOLS
-            ):
+            if wants_all or (flaw.cause is Cause.INVALID_POOL and not skips):
                 return wording.bad_pool(flaw, wants_all)
         for miss in filter(None, misses):
             if miss.cause is Cause.TOO_MANY:

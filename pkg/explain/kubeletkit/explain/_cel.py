@@ -148,8 +148,8 @@ class _Domains(_Watched):
         self._kind, self._read = kind, read
         for qualified, field in named.items():
             domain, _, name = map(lift, qualified.partition("/"))
-            value = Quantity(field["value"]) if kind == "capacity" else _attribute(field)
-            self.setdefault(domain, self[domain])[name] = value  # type: ignore[index, call-overload]
+            fields: Any = self.setdefault(domain, self[domain])
+            fields[name] = Quantity(field["value"]) if kind == "capacity" else _attribute(field)
 
     def __missing__(self, domain: str) -> _Domain:
         return _Domain(self._kind, domain, self._read)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from kubeletkit.explain._binding import binding, device_name, results
 from kubeletkit.explain._findings import Cause, Explanation, Finding, cannot_tell, some
-from kubeletkit.explain._pending import claim_names, outlook_of
+from kubeletkit.explain._outlook import outlook_of
+from kubeletkit.explain._pod_claims import claim_names
 from kubeletkit.explain._pods import explain_pod
 from kubeletkit.explain._snapshot import Snapshot, status
 from kubeletkit.internal.model import Json, extended, name, namespace

@@ -116,8 +116,9 @@ def cannot_tell(why: str, *details: str) -> Finding:
 def some(names: Iterable[object], most: int = SHOWN, between: str = ", ") -> str:
     """The first few, without repeats, and how many more there are."""
     unique = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(unique) - most} more" if len(unique) > most else ""
-    return between.join(unique[:most]) + more or "none"
+    if len(unique) > most:
+        unique[most:] = [f"{len(unique) - most} more"]
+    return between.join(unique) or "none"
 
 
 def count(number: int, noun: str) -> str:

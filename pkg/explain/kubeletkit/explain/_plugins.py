@@ -18,6 +18,11 @@ def offered(node: Json, side: str, resource: str) -> int:
     return Quantity(status(node).get(side, {}).get(resource, 0)).value
 
 
+def has_plugin(node: Json, resource: str) -> bool:
+    """Only without one does a node get an extended resource from a DRA driver."""
+    return offered(node, "allocatable", resource) > 0
+
+
 def lack_of_plugin_devices(
     resource: str, needed: int, nodes: Sequence[Json], cluster: Snapshot
 ) -> tuple[list[Json], Finding | None]:

@@ -4,8 +4,9 @@ import re
 
 from kubeletkit.explain._binding import results
 from kubeletkit.explain._findings import Cause, Explanation, Finding, cannot_tell, some
-from kubeletkit.explain._pending import claim_names, claims_of, explain_pending
+from kubeletkit.explain._pending import explain_pending
 from kubeletkit.explain._plugins import RESTART_PLUGIN
+from kubeletkit.explain._pod_claims import claim_names, claims_of
 from kubeletkit.explain._rejected import explain_rejected, is_rejected
 from kubeletkit.explain._resize import explain_resize
 from kubeletkit.explain._snapshot import Snapshot, condition, status, when
@@ -23,47 +24,46 @@ def explain_pod(pod: Json, cluster: Snapshot) -> Explanation:
 
 
 def _judge(pod: Json, cluster: Snapshot) -> tuple[str, Finding]:
-    reported, node = status(pod), pod["spec"].get("nodeName")
+    reported = status(pod)
     if is_rejected(pod):
         return "rejected", explain_rejected(pod, cluster)
+    if reported.get("phase") == "Succeeded":
+        return "finished", Finding(Cause.NONE, "all its containers succeeded")
     disruption = condition(reported, "DisruptionTarget")
-    why = reported.get("message") or (
-        disruption.get("status") == "True" and disruption.get("message")
-    )
+    why = disruption.get("message") if disruption.get("status") == "True" else None
     if is_finished(pod):
-        if reported["phase"] == "Succeeded":
-            return "finished", Finding(Cause.NONE, "all its containers succeeded")
-        return "failed", Finding(Cause.OTHER, why or some(_troubles(pod), between="; "))
+        why = reported.get("message") or why or some(_troubles(pod), between="; ")
+        return "failed", Finding(Cause.OTHER, why)
     if deleted := pod["metadata"].get("deletionTimestamp"):
-        return "terminating", Finding(
-            Cause.OTHER, why or f"it was deleted, to be gone by {deleted}"
-        )
-    if not node:
+        why = why or f"it was deleted, with a grace period until {deleted}"
+        return "terminating", Finding(Cause.OTHER, why)
+    if not pod["spec"].get("nodeName"):
         return "pending", explain_pending(pod, cluster)
-    state = "running" if reported.get("phase") == "Running" else "starting"
     finding = _unprepared(pod, cluster) or _device_trouble(pod) or explain_resize(pod, cluster)
-    if finding:
-        return state, finding
-    if troubles := _troubles(pod):
-        return state, Finding(
-            Cause.OTHER, f"nothing points at its resources: {troubles[0]}", troubles[1:4]
-        )
-    if state == "running":
-        return state, Finding(
-            Cause.NONE, f"it has its resources on {node}, and no resize is pending"
-        )
-    if not _statuses(pod):
-        return state, Finding(
-            Cause.OTHER,
-            f"{node} has not reported on it yet",
-            fix="if this lasts, check the node's kubelet",
-        )
-    warnings = [event for event in cluster.events or () if event.get("type") == "Warning"]
-    last = max((w for w in warnings if w.get("reason") != "FailedScheduling"), key=when, default={})
-    said = last and f"last warning: {last.get('reason')}: {last.get('message')}"
-    return state, Finding(
-        Cause.OTHER, f"nothing points at its resources: {node} is still setting it up"
-    ).noting(said or "")
+    if not finding or (finding.cause is Cause.NONE and _troubles(pod)):
+        finding = _not_ours(pod, cluster)
+    return "running" if reported.get("phase") == "Running" else "starting", finding
+
+
+def _not_ours(pod: Json, cluster: Snapshot) -> Finding:
+    node, troubles = pod["spec"]["nodeName"], _troubles(pod)
+    if not troubles and status(pod).get("phase") == "Running":
+        if (ready := condition(status(pod), "Ready")).get("status") != "False":
+            return Finding(Cause.NONE, f"it has its resources on {node}, and no resize is pending")
+        troubles = [_with_message("it is not ready", ready)]
+    if not troubles and not _statuses(pod):
+        fix = "if this lasts, check the node's kubelet"
+        return Finding(Cause.OTHER, f"{node} has not reported on it yet", fix=fix)
+    if not troubles:
+        warnings = [event for event in cluster.events or () if event.get("type") == "Warning"]
+        troubles = [f"{node} is still setting it up"]
+        if (last := max(warnings, key=when, default=None)) and last["reason"] != "FailedScheduling":
+            troubles.append(_with_message(f"last warning: {last['reason']}", last))
+    return Finding(Cause.OTHER, f"nothing points at its resources: {troubles[0]}", troubles[1:4])
+
+
+def _with_message(text: str, source: Json) -> str:
+    return f"{text}: {source['message']}" if source.get("message") else text
 
 
 def _statuses(pod: Json) -> list[Json]:
@@ -76,13 +76,7 @@ def _troubles(pod: Json) -> list[str]:
     for each in _statuses(pod):
         state, called = each.get("state") or {}, f"container {each['name']}"
         if (waiting := state.get("waiting")) and waiting.get("reason") not in _CREATING:
-            lines.append(
-                ": ".join(
-                    filter(
-                        None, [f"{called} waits in {waiting.get('reason')}", waiting.get("message")]
-                    )
-                )
-            )
+            lines.append(_with_message(f"{called} waits in {waiting.get('reason')}", waiting))
         elif (ended := state.get("terminated")) and ended.get("exitCode"):
             lines.append(f"{called} exited with {ended['exitCode']} ({ended.get('reason')})")
         elif "running" in state and not each.get("ready") and status(pod)["phase"] == "Running":
@@ -140,7 +134,7 @@ def _device_trouble(pod: Json) -> Finding | None:
                 Cause.PLUGIN_FAILED, f"container {each['name']}: {said}", fix=RESTART_PLUGIN
             )
     if sick := [
-        ": ".join(filter(None, [f"{device['resourceID']} ({held['name']})", device.get("message")]))
+        _with_message(f"{device['resourceID']} ({held['name']})", device)
         for each in _statuses(pod)
         for held in each.get("allocatedResourcesStatus") or ()
         for device in held.get("resources") or ()

@@ -31,6 +31,13 @@ def is_rejected(pod: Json) -> bool:
     )
 
 
+def needs_holdings(pod: Json) -> bool:
+    """Whether who holds what on the node bears on the rejection."""
+    said = status(pod).get("message", "")
+    shortage = any(pattern.search(said) for pattern in (_NO_CORES, _TOO_FEW, _TOO_FEW_CPUS))
+    return shortage or "[memorymanager]" in said or "Topology" in status(pod).get("reason", "")
+
+
 def explain_rejected(pod: Json, cluster: Snapshot) -> Finding:
     found = _finding(pod, cluster)
     fix = (

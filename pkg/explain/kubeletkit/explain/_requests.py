@@ -144,7 +144,7 @@ def _devices(claim: Json) -> Json:
 def _rounded(asked: Quantity | None, capacity: Json) -> Quantity:
     policy = capacity.get("requestPolicy") or {}
     if asked is None:
-        return Quantity(policy.get("default", capacity["value"]))
+        return Quantity(policy.get("default") or capacity["value"])
     if bounds := policy.get("validRange"):
         least, step = Quantity(bounds["min"]), Quantity(bounds.get("step", 0)).milli
         if asked <= least or not step:

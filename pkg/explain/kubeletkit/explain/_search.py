@@ -50,7 +50,7 @@ class Search:
     def _take(self, done: int, picks: Picks, ask: Ask, start: int, needed: int) -> bool:
         if not needed:
             return self.succeeds(done + 1, picks)
-        devices, tried = self.usable[ask], set()
+        devices, tried = self.usable[ask], set[Hashable]()
         for position in range(start, len(devices) - needed + 1):
             self.budget.steps -= 1
             if self.budget.steps < 0:

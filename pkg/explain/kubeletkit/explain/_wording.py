@@ -73,8 +73,11 @@ def refusal(misses: Mapping[str, Miss], overall: Mapping[Ask, Sifted], sieve: Si
         if cause is Cause.NO_DRIVER:
             summary, lines = _no_driver(ask, sieve)
         elif cause is Cause.NO_MATCH and not found.matching:
-            devices = count(len(found.in_class), "device")
-            summary = f"{ask} matches none of the {devices} of class {ask.device_class}"
+            size = len(found.in_class)
+            none = (
+                f"matches none of the {size} devices" if size > 1 else "does not match the device"
+            )
+            summary = f"{ask} {none} of class {ask.device_class}"
             lines = list(_what_devices_have(sieve.selectors(ask.spec), found.in_class))
         else:
             summary = _too_few(ask, found, cause)
@@ -115,13 +118,15 @@ def _too_few(ask: Ask, found: Sifted, cause: Cause) -> str:
     needs = "all of a node's matching devices" if ask.count is None else count(ask.count, "device")
     if cause.step <= Cause.TOO_FEW.step:
         return f"{ask} needs {needs} on one node, and too few match there"
-    tally = Counter(_BLOCKED[obstacle.cause] for obstacle in found.blocked).most_common()
-    parts = [f"{number} {'is' if number == 1 else 'are'} {word}" for word, number in tally]
+    tally = Counter(_BLOCKED[obstacle.cause] for obstacle in found.blocked)
+    if _BLOCKED[cause] not in tally:
+        return f"{ask} needs {needs}, and some may be missing {_BLOCKED[cause]}"
     if len(tally) == 1 and not found.usable:
         who = "the only match is" if found.matching == 1 else f"all {found.matching} that match are"
-        return f"{ask} needs {needs}, and {who} {tally[0][0]}"
+        return f"{ask} needs {needs}, and {who} {_BLOCKED[cause]}"
+    parts = [f"{n} {'is' if n == 1 else 'are'} {word}" for word, n in tally.most_common()]
     where = " on one node" if found.usable and ask.count else ""
-    return f"{ask} needs {needs}{where}; of {found.matching} matching, {' and '.join(parts)}"
+    return f"{ask} needs {needs}{where}; of {found.matching} matching, {', '.join(parts)}"
 
 
 def shortfall(found: Sifted, blocked: Sequence[Obstacle], needed: int, cause: Cause) -> str:
@@ -139,11 +144,9 @@ def _no_driver(ask: Ask, sieve: Sieve) -> tuple[str, list[str]]:
         summary = f"{ask} needs class {ask.device_class}, which no usable node has"
         return summary, [f"{count(len(elsewhere), 'such device')} published for {places}"]
     drivers = Counter(device.id.driver for device in devices).most_common()
+    selectors = sieve.selectors(sieve.classes[ask.device_class])
     return f"no driver publishes a device of class {ask.device_class}, which {ask} needs", [
-        *(
-            f"the class selects: {_code(s)}"
-            for s in sieve.selectors(sieve.classes[ask.device_class])
-        ),
+        *(f"the class selects: {_code(selector)}" for selector in selectors),
         f"drivers that publish devices: {some((f'{name} ({n})' for name, n in drivers), 5)}",
     ]
 

@@ -9,9 +9,10 @@ from typing import Any
 from kubeletkit.core import KubeletKitError
 from kubeletkit.explain._claims import explain_claim, waiting_user
 from kubeletkit.explain._findings import Explanation
-from kubeletkit.explain._pending import claim_names, extended_resources
+from kubeletkit.explain._outlook import extended_resources
+from kubeletkit.explain._pod_claims import claim_names
 from kubeletkit.explain._pods import explain_pod
-from kubeletkit.explain._rejected import is_rejected
+from kubeletkit.explain._rejected import is_rejected, needs_holdings
 from kubeletkit.explain._snapshot import Snapshot, condition, status
 from kubeletkit.internal.kube import ApiError, Client, expected_shape, url
 from kubeletkit.internal.model import Json, is_finished, namespace, uid
@@ -64,7 +65,7 @@ class _Reader:
         on_node = f"spec.nodeName={node},{_ACTIVE}"
         if is_rejected(pod):
             reads = {"nodes": self._node(node), "pods": self.list("pods", fieldSelector=on_node)}
-            if not status(pod).get("reason", "").startswith("OutOf"):
+            if needs_holdings(pod):
                 reads["report"] = self._report(node)
             return reads
         if is_finished(pod) or pod["metadata"].get("deletionTimestamp"):
