@@ -19,6 +19,15 @@ def test_a_node_without_device_state_zeroes_what_was_advertised():
     assert status["capacity"] == {"cpu": "2", "a.b/dev": "0", "a.b/hand": "0"}
 
 
+def test_a_page_size_that_the_machine_has_lost_is_removed():
+    pages = quantities({"hugepages-2Mi": "4Mi"})
+    before = {"hugepages-2Mi": "2Mi", "hugepages-1Gi": "1Gi"}
+    node = replace(NODE, capacity=pages, allocatable=pages)
+    status = node_status(node, {}, {"capacity": before, "allocatable": before})
+    assert status["capacity"] == {"hugepages-2Mi": "4Mi", "hugepages-1Gi": None}
+    assert status["allocatable"] == status["capacity"]
+
+
 def test_a_node_without_cgroups_says_so():
     ready = node_status(replace(NODE, enforces_limits=False), {}, {})["conditions"][-1]
     assert "limits are not enforced" in ready["message"]

@@ -68,6 +68,8 @@ def node_status(
         if "/" in resource
     }
     withdrawn = dict.fromkeys(key for key in published.get("allocatable") or () if "/" in key)
+    # The machine may have lost a size of huge pages.
+    sizes = dict.fromkeys(k for k in published.get("capacity") or () if k.startswith("hugepages-"))
     capacity = info.capacity | quantities({key: n.capacity for key, n in devices.items()})
     allocatable = info.allocatable | quantities({key: n.allocatable for key, n in devices.items()})
     ready = "kubeletkit's built-in test node is ready"
@@ -75,8 +77,11 @@ def node_status(
         ready += "; it cannot write cgroups, so CPU and memory limits are not enforced"
     conditions = _PRESSURES | {"Ready": ("True", "KubeletReady", ready)}
     return {
-        "capacity": foreign | {key: str(amount) for key, amount in capacity.items()},
-        "allocatable": withdrawn | foreign | {key: str(n) for key, n in allocatable.items()},
+        "capacity": sizes | foreign | {key: str(amount) for key, amount in capacity.items()},
+        "allocatable": sizes
+        | withdrawn
+        | foreign
+        | {key: str(n) for key, n in allocatable.items()},
         "addresses": [
             {"type": "InternalIP", "address": info.ip},
             {"type": "Hostname", "address": info.name},
