@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 makes a release. docs/deploy.md lists the settings that it reads.
+# A tag such as v0.1.0 makes a release. CONTRIBUTING.md lists the settings that it reads.
 name: release
 
 on:
