@@ -186,3 +186,31 @@ def test_what_is_no_machine_is_refused_with_the_choices(tmp_path):
         file.load("/dev/zero")
     with pytest.raises(UsageError, match="expected one machine, found 0"):
         file.load("/dev/null")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_default_addresses_keep_clear_of_those_that_the_file_gives(order):
+    # A cloud's virtual machine has each GPU in a domain of its own.
+    gpus = {"name": "gpu", "count": 2, "pciAddress": ["0002:00:00.0", "0001:00:00.0"]}
+    machine = read(devices=[gpus, {"name": "nic", "count": 2}][::order])
+    places = {m.name: (m.address, m.numa_node) for g in machine.devices for m in g.members}
+    assert places == {
+        "gpu-0": ("0002:00:00.0", 0),
+        "gpu-1": ("0001:00:00.0", 1),
+        "nic-0": ("0101:00:00.0", 0),
+        "nic-1": ("0102:00:00.0", 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("keys", "place"),
+    [
+        ({"memory": "64GB"}, "memory"),
+        ({"memory": ["1Gi", "64GB"]}, "memory[1]"),
+        ({"hugepages": {"2Mi": "1Gi"}}, "hugepages.2Mi"),
+    ],
+)
+def test_an_error_has_a_position_only_where_the_file_has_a_list(keys, place):
+    with pytest.raises(UsageError) as refusal:
+        read(**keys)
+    assert str(refusal.value).startswith(f"m.yaml: {place}: ")

@@ -11,7 +11,7 @@ from kubeletkit.machine.hardware import discover
 from kubeletkit.machine.sysfs import tree
 
 CPUINFO = "processor\t: 0\nmodel name\t: Host\nflags\t\t: sse avx\n\nprocessor\t: 1\n\n"
-MEMINFO = "MemTotal:  1024 kB\nSwapTotal:  7 kB\nHugePages_Total:  0\n"
+MEMINFO = "MemTotal:  1024 kB\nCached:  512 kB\nSwapTotal:  7 kB\nHugePages_Total:  0\n"
 
 
 @pytest.fixture
@@ -52,6 +52,7 @@ def test_proc_has_the_machines_figures_and_the_hosts_flags(written):
     assert [last[key] for key in ("processor", "physical id", "core id")] == ["63", "1", "15"]
     assert last["flags"] == "sse avx"
     assert (memory["MemTotal"], memory["SwapTotal"]) == (f"{128 * 2**20} kB", "7 kB")
+    assert (memory["MemFree"], memory["Cached"]) == (f"{92 * 2**20} kB", "0 kB")
     assert (memory["HugePages_Total"], memory["Hugepagesize"]) == ("2048", "2048 kB")
     assert (root / "sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages").read_text() == "32\n"
 

@@ -168,6 +168,11 @@ def with_options(*options, alpha=True, beta=True, **fields):
     )
 
 
+def test_an_option_that_is_off_needs_no_gate():
+    config = with_options(alpha=False, cpuManagerPolicyOptions={"align-by-socket": "false"})
+    assert not config.align_by_socket
+
+
 def test_the_options_and_the_memory_policy_are_read():
     config = with_options(
         "align-by-socket",

@@ -12,7 +12,7 @@ import re
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -119,9 +119,8 @@ def _compile(kind: Any, style: Style, within: tuple[type, ...]) -> _Reader:
         return lambda value: None if value is None else present(value)
     if origin in (list, frozenset, Sequence) or (origin is tuple and arguments[1:] == (...,)):
         item = inner(arguments[0] if arguments else Any)
-        return lambda value: (list if origin is Sequence else origin)(
-            _at((position,), item, entry) for position, entry in enumerate(_list(value, style))
-        )
+        whole = list if origin is Sequence else origin
+        return lambda value: whole(_at(path, item, entry) for path, entry in _list(value, style))
     if origin in (dict, Mapping) and arguments[:1] in ((), (str,)):
         item = inner(arguments[1] if arguments else Any)
         return lambda value: {k: _at((k,), item, v) for k, v in _object(value, style).items()}
@@ -178,10 +177,11 @@ def _at(path: _Path, read: Callable[[Any], T], value: object, source: str = "") 
         raise InvalidValue(error, *path, source=source) from error
 
 
-def _list(value: object, style: Style) -> Any:
+def _list(value: object, style: Style) -> Iterable[tuple[_Path, object]]:
     if style.lenient and not isinstance(value, list):
-        return [value]
-    return _expect(value, (list,), "a list")
+        # A lone entry with keys is numbered, as `Fields.sections` does.
+        return [((0,) if isinstance(value, Mapping) else (), value)]
+    return (((n,), entry) for n, entry in enumerate(_expect(value, (list,), "a list")))
 
 
 def _object(value: Any, style: Style) -> dict[str, Any]:

@@ -4,9 +4,10 @@ What a driver will publish is checked by `kubeletkit.dra` itself. That is import
 takes longer than all else here.
 """
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,13 +36,14 @@ def read_devices(machine: Fields, numa_nodes: Sequence[int]) -> tuple[DeviceGrou
     counts = [count(fields, "count", _MAX_DEVICES, 1) for fields in sections]
     if sum(counts) > _MAX_DEVICES:
         raise machine.error("devices", f"there are {sum(counts)}; the limit is {_MAX_DEVICES}")
-    bus, groups = _Bus(), []
+    given = list(map(_given_addresses, sections, counts))
+    bus, groups = _Bus(itertools.chain(*given)), []
     names: set[str] = set()
-    for fields, many in zip(sections, counts, strict=True):
+    for fields, many, own in zip(sections, counts, given, strict=True):
         fields.only(_KEYS)
         name = fields.parsed("name", _name)
         nodes = _numa_nodes(fields, numa_nodes, many)
-        addresses = bus.place(fields, nodes)
+        addresses = bus.place(fields, nodes, own)
         members = (PciDevice(f"{name}-{n}", nodes[n], addresses[n], "") for n in range(many))
         group = DeviceGroup(
             name,
@@ -82,21 +84,27 @@ def _numa_nodes(fields: Fields, known: Sequence[int], many: int) -> list[int | N
     return [chosen[n * len(chosen) // many] if chosen else None for n in range(many)]
 
 
+def _given_addresses(fields: Fields, many: int) -> Sequence[int]:
+    with blaming(fields, "pciAddress"):
+        given = [_parse_address(text) for text in fields.get("pciAddress", list[str], ())]
+        if len(given) == 1:  # The next functions follow, as an SR-IOV card's do.
+            return range(given[0], given[0] + many)
+        if given and len(given) != many:
+            raise ValueError(f"lists {len(given)}, but the count is {many}")
+    return given
+
+
 class _Bus:
     """Hands out PCI addresses. A NUMA node has one root complex in each domain that it uses."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[int]) -> None:
+        self._given_domains = {address >> 16 for address in given}
         self._taken: set[str] = set()
         self._node_of: dict[str, int | None] = {}  # by bus, such as 0000:3b
         self._chosen: Counter[int | None] = Counter()
 
-    def place(self, fields: Fields, nodes: Sequence[int | None]) -> list[str]:
+    def place(self, fields: Fields, nodes: Sequence[int | None], given: Sequence[int]) -> list[str]:
         with blaming(fields, "pciAddress"):
-            given = [_parse_address(text) for text in fields.get("pciAddress", list[str], ())]
-            if len(given) == 1:  # The next functions follow, as an SR-IOV card's do.
-                given = [given[0] + n for n in range(len(nodes))]
-            if given and len(given) != len(nodes):
-                raise ValueError(f"lists {len(given)}, but the count is {len(nodes)}")
             addresses = [_format_address(n) for n in given or map(self._choose, nodes)]
             for address, node in zip(addresses, nodes, strict=True):
                 if address in self._taken:
@@ -115,10 +123,12 @@ class _Bus:
         return replace(device, root=f"pci{first}")
 
     def _choose(self, node: int | None) -> int:
-        """In a domain of the node's own, so that it avoids the usual addresses in 0000."""
+        """In a domain of the node's own, so that it avoids the addresses that the file gives."""
         slot, bus = divmod(self._chosen[node], 256)
         self._chosen[node] += 1
-        return (0x100 if node is None else node + 1) << 16 | bus << 8 | slot << 3
+        domains = itertools.count(0x100 if node is None else node + 1, 0x100)
+        domain = next(each for each in domains if each not in self._given_domains)
+        return domain << 16 | bus << 8 | slot << 3
 
 
 def _parse_address(text: str) -> int:

@@ -150,6 +150,7 @@ def _meminfo(machine: Machine, real: str) -> str:
     huge = sum(size * count for size, count in machine.hugepages.items())
     usual, free = min(machine.hugepages, default=2**21), machine.memory - huge
     sizes = {"MemTotal": machine.memory, "MemFree": free, "MemAvailable": free}
+    sizes |= dict.fromkeys(("Buffers", "Cached", "SReclaimable", "Shmem"), 0)  # `free` adds them.
     sizes |= {"Hugepagesize": usual, "Hugetlb": huge}
     counts = dict.fromkeys(("HugePages_Total", "HugePages_Free"), machine.hugepages.get(usual, 0))
     kibibytes = {name: f"{size >> 10} kB" for name, size in sizes.items()}

@@ -40,14 +40,14 @@ def cpu_options(
     _check_known(options, list(_CPU_OPTIONS), "CPU")
     if options.raw and policy != "static":
         raise fields.error(key, "these need cpuManagerPolicy: static")
-    for option in options:
+    on = [option for option in options if options.get(option, bool, False)]
+    for option in on:
         if (stage := _CPU_OPTIONS[option]) and not gates[gate := f"CPUManagerPolicy{stage}Options"]:
             raise fields.error(
                 key,
                 f'CPU Manager Policy {stage}-level Options not enabled, but option "{option}" '
                 f"provided; turn on the feature gate {gate}",
             )
-    on = [option for option in options if options.get(option, bool, False)]
     for a, b in _CONFLICTS:
         if a in on and b in on:
             why = f"static policy options {a} and {b} can not be used at the same time"
