@@ -126,3 +126,9 @@ async def test_each_nodes_own_configuration_is_adapted():
 async def test_a_mistake_is_still_refused(adapted, config, cause):
     with pytest.raises(UsageError, match=cause):
         await adapted(config)
+
+
+async def test_a_policy_option_may_have_its_gate_from_the_cluster(adapted):
+    config = {"cpuManagerPolicy": "static", "cpuManagerPolicyOptions": {"align-by-socket": "true"}}
+    gates = {"CPUManagerPolicyAlphaOptions": True, "DRADeviceTaints": True}
+    assert await adapted(config | {"port": 1}, feature_gates=gates) == (config, {"port"})

@@ -1,10 +1,11 @@
 """What release 68e12c3 stored still opens whole. Those files are never rewritten."""
 
+import json
 import subprocess
 
 import pytest
 
-from kubeletkit.cluster import Cluster, ClusterOptions
+from kubeletkit.cluster import Cluster, ClusterError, ClusterOptions
 from kubeletkit.cluster._process import environment, python
 
 
@@ -26,6 +27,15 @@ def test_a_clusters_record(cluster):
     assert cluster.paths.root == cluster.directory / "kubelet"
     assert cluster.log("node") == cluster.directory / "logs/node.log"
     assert cluster.cgroup is not None
+
+
+@pytest.mark.parametrize(("node", "machine"), [("builtin", "telco"), ("kubelet", "2x4x2")])
+async def test_a_machine_that_its_supervisor_could_not_serve_is_refused(cluster, node, machine):
+    record = json.loads((path := cluster.directory / "cluster.json").read_text())
+    record["options"] |= {"node": node, "machine": None}
+    path.write_text(json.dumps(record))
+    with pytest.raises(ClusterError, match="an older kubeletkit started.*`down` and `up`"):
+        await cluster.restart_node(machine=machine)
 
 
 async def test_a_cluster_that_was_killed_can_be_cleared(cluster):

@@ -10,7 +10,7 @@ from kubeletkit.cluster._kubelet_config import CONFIGZ, Key, check_config, owned
 from kubeletkit.cluster._options import ClusterOptions
 from kubeletkit.cluster._process import run
 from kubeletkit.core import UsageError
-from kubeletkit.internal.releases import GATES
+from kubeletkit.internal.releases import GATES, for_ours
 from kubeletkit.internal.text import printable
 
 _log = logging.getLogger("kubeletkit.cluster")
@@ -45,7 +45,7 @@ async def adapt(
     if kubelet := programs.get("kubelet"):
         lacking = _kubelet_lacks(config, await _gates_of(kubelet), options.feature_gates)
     else:
-        lacking = _builtin_lacks(config)
+        lacking = _builtin_lacks(config, options.feature_gates)
     for key, reason in list(lacking):
         config, aside[key] = without(config, key), reason
     for reason in dict.fromkeys(aside.values()):
@@ -88,7 +88,9 @@ def _kubelet_lacks(
             yield (key,), f"the feature gate {gate} is off"
 
 
-def _builtin_lacks(config: Mapping[str, Any]) -> Iterator[tuple[Key, str]]:
+def _builtin_lacks(
+    config: Mapping[str, Any], chosen: Mapping[str, bool]
+) -> Iterator[tuple[Key, str]]:
     """A wrong value is no such lack, and raises `UsageError`."""
     from kubeletkit.node.config import Unimplemented, parse_config
 
@@ -98,7 +100,7 @@ def _builtin_lacks(config: Mapping[str, Any]) -> Iterator[tuple[Key, str]]:
             config = without(config, ("featureGates", gate))
     while True:
         try:
-            parse_config(config)
+            parse_config(config, for_ours(chosen, "node"))
             return
         except Unimplemented as error:
             key = tuple(map(str, error.path))

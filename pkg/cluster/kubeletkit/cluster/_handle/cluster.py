@@ -168,6 +168,13 @@ class Cluster:
         if machine is not None:
             options = with_setting(options, name, "machine", machine or None)
             options, machines = _machines.read(options, self._folder)
+            # The supervisor that writes version 1 shows no sysfs and serves no devices.
+            needs_more = machines or (machine and options.node == "kubelet")
+            if needs_more and self._running().folder.read()["version"] == 1:
+                raise ClusterError(
+                    "an older kubeletkit started this cluster, so it takes only a shape such as "
+                    "2x4x2, on the built-in node; `down` and `up` renew it"
+                )
             options = devices.with_their_gates(options, self._setup.release, machines)
             _machines.write(machines)
         prepare.check_nodes(options, node.cgroups)
