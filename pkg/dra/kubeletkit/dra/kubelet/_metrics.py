@@ -44,8 +44,8 @@ class ClaimMetrics:
 
     def _in_use(self) -> dict[Values, int]:
         prepared = [record for record in self._records() if record.prepared]
-        by_driver = collections.Counter((name,) for record in prepared for name in record.drivers)
-        return {("<any>",): len(prepared), **by_driver}
+        by_driver = collections.Counter(name for record in prepared for name in record.drivers)
+        return {(name,): count for name, count in {"<any>": len(prepared), **by_driver}.items()}
 
 
 def _status(error: BaseException | None) -> str:

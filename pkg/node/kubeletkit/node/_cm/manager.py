@@ -117,9 +117,8 @@ class ContainerManager:
         self.retry_deferred_resizes = resizer.retry_deferred
         self.resize_conditions = resizer.conditions
         self.pod_status = resizer.pod_status
-        self.metrics = [
-            m for part in (*self._managers, self._topology, resizer) for m in part.metrics
-        ]
+        self.metrics = [family for manager in self._managers for family in manager.metrics]
+        self.metrics += [*self._topology.metrics, *resizer.metrics]
 
     def follow(self, release: Release) -> None:
         """Before the first admission: where kubelets differ, behave as that of `release`."""
