@@ -19,6 +19,7 @@ from .objects import (
 
 MATCH = [{"matchAttribute": "gpu.io/numa"}]
 DISTINCT = [{"distinctAttribute": "gpu.io/numa"}]
+RULE = obj("r", {"deviceSelector": {"pool": "n"}, "taint": {"key": "k", "effect": "NoExecute"}})
 ONE = [offer("n", device("a"))]
 
 
@@ -92,6 +93,7 @@ def test_a_thousand_nodes_take_six_lines_with_the_nearest_first():
             "Capacity",
             "give 4G of speed, and has 3G of 10G left beside claim ns/of-n",
         ),
+        (cluster(ONE, claim(ask()), taint_rules=[RULE]), "Taint", "k:NoExecute from a DeviceTaint"),
         (cluster(ONE, claim(speed("1G"))), "Capacity", "has no capacity speed"),
         (cluster(ONE, claim(ask(), constraints=MATCH)), "Constraint", "numa is missing"),
     ],
