@@ -134,8 +134,8 @@ class Allocation:
             cause = blocked[spare].cause
         elif found.matching:
             # The rest may be in slices that are yet to come.
-            flaws = (self._sieve.flaw(self._sieve.index.pool_of(d)) for d in found.in_class)
-            flaw = next(filter(None, flaws), None)
+            pools = map(self._sieve.index.pool_of, found.in_class)
+            flaw = next(filter(None, map(self._sieve.flaw, pools)), None)
             cause, blocked = (flaw.cause, [flaw, *blocked]) if flaw else (Cause.TOO_FEW, blocked)
         else:
             cause = Cause.NO_MATCH if found.in_class else Cause.NO_DRIVER
