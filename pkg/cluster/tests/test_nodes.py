@@ -37,7 +37,7 @@ def networked(**options):
         ({"nodes": "3"}, "1 to 16 nodes"),
         ({"nodes": 2, "node": None}, "control plane alone"),
         ({"machines": {"kubeletkit-2": "1x1x1"}}, "no node 'kubeletkit-2', only kubeletkit$"),
-        ({"machines": {"kubeletkit": "1x1x1"}, "node": "kubelet"}, "only the built-in node"),
+        ({"machine": "1x1x1", "node": None}, "no node to simulate a machine"),
         ({"machines": ["1x1x1"]}, "must be mappings"),
         ({"configs": {"kubeletkit": {"port": 1}}}, "sets port itself"),
         ({"config": {"clusterDomain": "a {"}}, "not a DNS name"),

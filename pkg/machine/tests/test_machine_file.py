@@ -121,6 +121,7 @@ def test_a_file_reads_the_same_as_windows_saves_it_and_as_json(encoding):
         ({"hugepages": {"big": 1}}, "hugepages.big: "),
         ({"hugepages": {"2Mi": 1, "2048Ki": 1}}, "hugepages.2048Ki: this size is given twice"),
         ({"hugepages": {"2Mi": -1}}, "hugepages.2Mi: must not be negative"),
+        ({"devices": [{"partitions": [{}] * 4096}]}, "devices: the limit is 4096"),
         ({"hugepages": {"1Gi": [0, 4]}}, "hugepages.1Gi: huge pages take 4096Mi of NUMA node 1"),
         ({"hugepages": {"1Gi": "9" * 19}}, "hugepages.1Gi: huge pages take"),
         ({"distances": [[10, 20]]}, "distances: lists 1"),

@@ -312,7 +312,7 @@ def _free_of(slots: Iterable[Slot]) -> str:
 
 def _title(place: Place, cpus: Iterable[Cpu]) -> Text:
     if not place:
-        return Text("Network" if place is None else "No NUMA node", "bold default")
+        return Text("Network" if place is None else "No known NUMA node", "bold default")
     sockets = sorted({c.socket for c in cpus if (c.numa_node,) == place and c.socket is not None})
     beside = f" socket {','.join(map(str, sockets))}" if sockets else ""
     return Text.assemble((f"NUMA {','.join(map(str, place))}", "bold default"), (beside, "dim"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from kubeletkit.core import Quantity, UsageError
-from kubeletkit.internal.model.hugepages import resource_name
+from kubeletkit.internal.model.hugepages import resource_name, total_bytes
 from kubeletkit.machine.hardware import Machine
 
 
@@ -79,6 +79,6 @@ def allocatable(machine: Machine, config: ResourceConfig, storage: int = 0) -> d
                 f"of {reserved} but capacity of {total}. Expected capacity >= reservation"
             )
         left[resource] = total - reserved
-    huge = Quantity(sum(size * count for size, count in machine.hugepages.items()))
+    huge = Quantity(total_bytes(machine.hugepages))
     left["memory"] = max(left["memory"] - huge, Quantity(0))
     return left

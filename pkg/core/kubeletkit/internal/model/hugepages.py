@@ -11,6 +11,11 @@ def resource_name(page_size: int) -> str:
     return f"{PREFIX}{Quantity.from_bytes(page_size)}"
 
 
+def total_bytes(pages: Mapping[int, int]) -> int:
+    """Of so many pages of each size."""
+    return sum(size * count for size, count in pages.items())
+
+
 def is_memory(resource: str) -> bool:
     """Whether it is ordinary memory or huge pages."""
     return resource == "memory" or _is_huge(resource)

@@ -18,6 +18,7 @@ from kubeletkit.machine.hardware import DeviceGroup, Partition, PciDevice
 
 _MAX_DEVICES = 1024
 _MAX_WITH_PARTITIONS = 4096
+_TOO_MANY_PARTS = f"the limit is {_MAX_WITH_PARTITIONS} devices with their parts"
 _DRA_KEYS = ("attributes", "capacity", "shared", "partitions")
 _KEYS = (
     *("name", "count", "numaNodes", "resource", "driver"),
@@ -36,6 +37,8 @@ def read_devices(machine: Fields, numa_nodes: Sequence[int]) -> tuple[DeviceGrou
     counts = [count(fields, "count", _MAX_DEVICES, 1) for fields in sections]
     if sum(counts) > _MAX_DEVICES:
         raise machine.error("devices", f"there are {sum(counts)}; the limit is {_MAX_DEVICES}")
+    if sum(counts) + sum(len(f.sections("partitions")) for f in sections) > _MAX_WITH_PARTITIONS:
+        raise machine.error("devices", _TOO_MANY_PARTS)
     given = list(map(_given_addresses, sections, counts))
     bus, groups = _Bus(itertools.chain(*given)), []
     names: set[str] = set()
@@ -59,9 +62,7 @@ def read_devices(machine: Fields, numa_nodes: Sequence[int]) -> tuple[DeviceGrou
                 raise fields.error("name", f"two devices would be named {each}")
             names.add(each)
             if len(names) > _MAX_WITH_PARTITIONS:
-                raise fields.error(
-                    "partitions", f"the limit is {_MAX_WITH_PARTITIONS} devices with their parts"
-                )
+                raise fields.error("partitions", _TOO_MANY_PARTS)
     return tuple(replace(g, members=tuple(map(bus.with_root, g.members))) for g in groups)
 
 

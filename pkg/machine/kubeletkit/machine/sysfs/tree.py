@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path, PurePath
 
 from kubeletkit.internal.model.cpuset import format_cpus
+from kubeletkit.internal.model.hugepages import total_bytes
 from kubeletkit.machine.hardware import DeviceGroup, Machine, PciDevice, Place, physical_memory
 from kubeletkit.machine.sysfs import PCI_VIEW
 
@@ -120,7 +121,7 @@ def _numa_nodes(machine: Machine) -> _Entries:
         yield f"{_SYSTEM}/node/{name}", format_cpus(machine.numa_nodes)
     for number, node in machine.numa.items():
         folder, cpus = f"{_SYSTEM}/node/node{number}", machine.cpus_on([number])
-        huge = sum(size * count for size, count in node.hugepages.items())
+        huge = total_bytes(node.hugepages)
         sizes = {"MemTotal": node.memory, "MemFree": node.memory - huge, "MemUsed": huge}
         link = PurePath(f"../../../devices/system/node/node{number}")
         yield f"sys/bus/node/devices/node{number}", link
@@ -147,7 +148,7 @@ def _hugepages(parent: str, pages: Mapping[int, int]) -> _Entries:
 
 
 def _meminfo(machine: Machine, real: str) -> str:
-    huge = sum(size * count for size, count in machine.hugepages.items())
+    huge = total_bytes(machine.hugepages)
     usual, free = min(machine.hugepages, default=2**21), machine.memory - huge
     sizes = {"MemTotal": machine.memory, "MemFree": free, "MemAvailable": free}
     sizes |= dict.fromkeys(("Buffers", "Cached", "SReclaimable", "Shmem"), 0)  # `free` adds them.
