@@ -59,7 +59,8 @@ tolerations:
 # A plugin or driver must outlast the pods that need it. The exporter has no class by default.
 # priorityClassName: system-node-critical
 
-# The new pod registers before the old one stops, so the node keeps its devices.
+# The new pod registers before the old one stops, so the node keeps its devices. With a
+# maxUnavailable above 0, the old one stops first, and maxSurge is 0.
 updateStrategy:
   rollingUpdate:
     maxSurge: 1
@@ -70,7 +71,7 @@ minReadySeconds: 10
 terminationGracePeriodSeconds: 30
 
 # The port of /healthz and /metrics, which your own image finds in $STATUS_ADDRESS. With 0, there
-# are no probes. The exporter's is always 9402.
+# are no probes but your own. The exporter's is always 9402.
 statusPort: 8080
 readinessProbe:
   httpGet: {path: /healthz, port: metrics}

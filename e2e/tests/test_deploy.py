@@ -104,6 +104,22 @@ def test_each_mode_mounts_only_its_folders_of_another_root(render, mode, paths):
     assert host_paths(objects) == set(paths.split())
 
 
+@pytest.mark.parametrize("port", [0, 8080])
+@pytest.mark.parametrize("own", [{"grpc": {"port": 51515}}, {"httpGet": {"path": "/", "port": 81}}])
+def test_a_users_probe_replaces_the_default_one(render, own, port):
+    values = MODES["plugin"] | {"statusPort": port, "livenessProbe": own}
+    (container,) = pod(render(values))["containers"]
+    assert {k: v for k, v in container["livenessProbe"].items() if isinstance(v, dict)} == own
+    assert ("readinessProbe" in container) == bool(port)
+
+
+@pytest.mark.parametrize(("unavailable", "surge"), [(0, 1), (1, 0), ("10%", 0)])
+def test_a_rollout_surges_unless_pods_may_be_unavailable(render, unavailable, surge):
+    wanted = {"maxUnavailable": unavailable}
+    spec = render({"updateStrategy": {"rollingUpdate": wanted}})["DaemonSet"]["spec"]
+    assert spec["updateStrategy"]["rollingUpdate"] == wanted | {"maxSurge": surge}
+
+
 def test_a_privileged_container_may_escalate_as_kubernetes_demands(render):
     def allowed(**context):
         (container,) = pod(render({"securityContext": context}))["containers"]

@@ -29,13 +29,19 @@
 {{- $_ := set $security "allowPrivilegeEscalation" false -}}
 {{- end -}}
 
+{{- /* A DaemonSet cannot have both, and Helm would keep the default maxSurge. */ -}}
+{{- $strategy := deepCopy (.Values.updateStrategy | default dict) -}}
+{{- if not (has (dig "rollingUpdate" "maxUnavailable" 0 $strategy | toString) (list "0" "0%")) -}}
+{{- $_ := set $strategy.rollingUpdate "maxSurge" 0 -}}
+{{- end -}}
+
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "kubeletkit.metadata" . | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "kubeletkit.selector" . | nindent 6 }}
-  updateStrategy: {{ toJson .Values.updateStrategy }}
+  updateStrategy: {{ toJson $strategy }}
   minReadySeconds: {{ int .Values.minReadySeconds }}
   template:
     metadata:
@@ -85,10 +91,14 @@ spec:
           {{- if $port }}
           ports:
             - {name: metrics, containerPort: {{ $port }}}
-          {{- range $key := list "readinessProbe" "livenessProbe" }}
-          {{- with get $.Values $key }}
-          {{ $key }}: {{ toJson . }}
           {{- end }}
+          {{- range $key := list "readinessProbe" "livenessProbe" }}
+          {{- $probe := get $.Values $key | default dict }}
+          {{- /* Helm merges the user's handler with the default one, and a probe may have only one. */}}
+          {{- if or $probe.exec $probe.tcpSocket $probe.grpc }}
+          {{ $key }}: {{ omit $probe "httpGet" | toJson }}
+          {{- else if and $probe (or $port (ne (dig "httpGet" "port" "" $probe | toString) "metrics")) }}
+          {{ $key }}: {{ toJson $probe }}
           {{- end }}
           {{- end }}
           resources: {{ toJson .Values.resources }}
