@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from kubeletkit.cli import main
 from kubeletkit.core import KubeletPaths
 from kubeletkit.podresources import Claim, ClaimDevice, Device
 from kubeletkit.podresources.kubelet import PodResourcesServer
@@ -140,6 +141,12 @@ async def test_export_says_where_it_serves_and_stops_cleanly(pods, started):
 async def test_a_missing_socket_is_one_sentence(resources, short_tmp, command):
     [sentence] = (await resources(*command, status=1)).err.splitlines()
     assert f"{short_tmp}/pod-resources/kubelet.sock does not exist" in sentence
+
+
+def test_a_machine_without_a_kubelet_is_told_how_to_read_a_cluster(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["resources", "list", "--kubelet-root", str(tmp_path / "none")])
+    assert "for a cluster, give --context" in capsys.readouterr().err
 
 
 async def test_a_wrong_interval_is_a_wrong_call(resources):

@@ -212,6 +212,11 @@ async def test_a_missing_permission_is_named_and_the_rest_is_shown(api, resource
         assert result.out
 
 
+async def test_without_nodes_it_says_that_their_holdings_are_missing(api, resources):
+    api.replies["/api/v1/nodes"] = 403
+    assert "CPUs and memory on nodes without DRA devices" in (await resources("list")).err
+
+
 async def test_without_claims_no_dra_device_is_called_free(api, resources):
     api.replies[f"{DRA}/resourceclaims"] = 403
     assert ["b", "-", "d.io", "?", "2", "-"] in cells((await resources("free")).out)

@@ -14,7 +14,7 @@ from kubeletkit.cli._output import document, table
 from kubeletkit.core import KubeletPaths
 from kubeletkit.internal.model.cpuset import format_cpus
 from kubeletkit.internal.text import printable
-from kubeletkit.podresources import AsyncClient, Client, Event
+from kubeletkit.podresources import AsyncClient, Client, Event, Unavailable
 from kubeletkit.podresources.numa import cpu_topology, numa_node_of_cpus
 from kubeletkit.podresources.report import Report, plain, take_report
 
@@ -33,7 +33,15 @@ _WATCH_COLUMNS = {
 
 def run(args: argparse.Namespace) -> None:
     actions = {"list": _list, "free": _free, "map": _map, "watch": _watch, "export": _export}
-    actions[args.action](args, KubeletPaths(args.kubelet_root))
+    paths = KubeletPaths(args.kubelet_root)
+    try:
+        actions[args.action](args, paths)
+    except Unavailable as error:
+        if args.action in ("watch", "export") or paths.root.exists():
+            raise
+        raise Unavailable(
+            f"{error}; for a cluster, give --context, --kubeconfig or --node"
+        ) from error
 
 
 def _list(args: argparse.Namespace, paths: KubeletPaths) -> None:

@@ -125,7 +125,7 @@ async def read_overview(
 
     one = f"metadata.name={node_names[0]}" if len(node_names) == 1 else None
     claims_url = url("resourceclaims", claims_in, api=_DRA)
-    every_node = "nodes that have no DRA devices" if not node_names else "the Node objects"
+    every_node = "the Node objects" if node_names else f"{_HOLDINGS} on nodes without DRA devices"
     found = await listed("nodes", every_node, client.list(url("nodes"), fieldSelector=one))
     knows_nodes = not gaps
     slices, claims, rules = await asyncio.gather(
