@@ -170,3 +170,16 @@ def test_pods_in_the_way_count_by_what_they_hold_not_by_what_they_want():
         "Fix: free 1500m cpu on n, or ask for at most 1500m",
     ]
     assert why(deferred(), Snapshot(pods=others[:1]))[0] == "StateChanged"
+
+
+def test_the_room_for_a_resize_is_for_all_containers_together():
+    two = deferred()
+    two["spec"]["containers"].append(container("log", cpu="100m"))
+    assert why(two)[1].endswith("ask for at most 1500m for the pod as a whole")
+
+
+def test_a_rejected_pod_that_has_an_owner_is_not_for_the_user_to_create():
+    owned = rejected()
+    assert "Fix: create the pod again" in why(owned)[1]
+    owned["metadata"]["ownerReferences"] = [{"kind": "Job", "name": "j", "controller": True}]
+    assert "Fix: let Job j replace the pod" in why(owned)[1]

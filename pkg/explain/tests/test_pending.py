@@ -204,7 +204,29 @@ def test_a_mistyped_resource_is_shown_beside_those_on_offer():
 
 def test_a_pod_without_devices_gets_the_schedulers_words():
     cause, text = why(waiting("1 Insufficient cpu. preemption: no", resourceClaims=[]))
-    assert (cause, text.endswith("the scheduler says: 1 Insufficient cpu.")) == ("Other", True)
+    first = "pod ns/p is pending: the scheduler says: 1 Insufficient cpu."
+    assert (cause, text.splitlines()[0]) == ("Other", first)
+
+
+@pytest.mark.parametrize("spec", [{}, {"resourceClaims": []}])
+def test_a_pod_that_was_never_judged_points_at_the_scheduler(spec):
+    _, text = why(waiting(None, **spec), cluster(ONE, claim(ask())))
+    assert "has not judged it yet\nFix: if this lasts, check that the scheduler runs" in text
+
+
+def test_a_search_that_the_scheduler_gave_up_is_no_change_of_state():
+    said = "0/1 nodes are available: 1 timed out trying to allocate devices."
+    cause, text = why(waiting(said), cluster(ONE, claim(ask())))
+    assert (cause, "filterTimeout" in text) == ("Other", True)
+
+
+def test_a_selector_that_fails_on_some_devices_shows_the_values_of_the_others():
+    slices = [offer("n", device("whole"), device("a", slices=3), device("b", slices=3))]
+    cause, text = why(
+        waiting(), cluster(slices, claim(ask('device.attributes["gpu.io"].slices == 1')))
+    )
+    assert cause == "SelectorError"
+    assert "gpu.io/slices is 3 (2 devices), missing (1 device)" in text
 
 
 def test_a_claim_without_a_pod_says_whether_it_would_fit():

@@ -173,7 +173,7 @@ class Allocation:
                 if looks_at_all or not any(hold.exclusive for hold in holders(each.device))
             ]
             if failed:
-                return wording.selector_error(ask, failed)
+                return wording.selector_error(ask, failed, sifted.in_class)
         wants_all = next((ask for ask in self._asks if ask.count is None), None)
         skips = self._cluster.minor >= SKIPS_BAD_POOLS
         for flaw in self._flaws(keys):

@@ -15,6 +15,7 @@ _OTHER_FILTERS = re.compile(
     r"Insufficient (cpu|memory|ephemeral|hugepages)|Too many pods|affinity rules|free ports"
     r"|topology spread|[Vv]olume"
 )
+_CHECK_SCHEDULER = "if this lasts, check that the scheduler runs, and what its log says"
 
 
 def explain_pending(pod: Json, cluster: Snapshot) -> Finding:
@@ -25,7 +26,9 @@ def explain_pending(pod: Json, cluster: Snapshot) -> Finding:
         summary = f"it waits for the scheduling gates {some(gate['name'] for gate in gates)}"
         return Finding(Cause.OTHER, summary, fix="whatever set a gate has to remove it")
     if not claim_names(pod) and not extended_resources(pod):
-        return Finding(Cause.OTHER, "it asks for no device").noting(quote or _unseen(pod))
+        if not said:
+            return Finding(Cause.OTHER, _unseen(pod), fix=_CHECK_SCHEDULER)
+        return Finding(Cause.OTHER, quote, ["it asks for no device, so that is all that is known"])
     claims = claims_of(pod, cluster)
     if isinstance(claims, Finding):
         return claims.noting(quote * (claims.cause is Cause.UNKNOWN))
@@ -47,6 +50,9 @@ def _despite_fit(pod: Json, outlook: Outlook, scheduled: Json, cluster: Snapshot
     if "binding" in said.lower() and "DynamicResources" in said:
         summary = "a device did not meet its binding conditions, and the scheduler will try again"
         return Finding(Cause.BINDING, summary, fix="see the log of the driver's controller")
+    if "timed out trying to allocate devices" in said:
+        fix = "narrow the claim's selectors, or raise the scheduler's filterTimeout"
+        return Finding(Cause.OTHER, f"the scheduler gave up its search, though {fit}", fix=fix)
     if outlook.hazard and scheduled.get("reason") == "SchedulerError":
         return outlook.hazard
     if outlook.hazard:
@@ -60,7 +66,7 @@ def _despite_fit(pod: Json, outlook: Outlook, scheduled: Json, cluster: Snapshot
     if outlook.doubt:
         return cannot_tell(outlook.doubt, f"by the rules, {fit}")
     if not said:
-        return Finding(Cause.NONE, f"{fit}, and {_unseen(pod)}")
+        return Finding(Cause.NONE, f"{fit}, and {_unseen(pod)}", fix=_CHECK_SCHEDULER)
     since = scheduled.get("lastTransitionTime")
     return Finding(
         Cause.CHANGED,

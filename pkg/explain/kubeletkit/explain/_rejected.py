@@ -1,6 +1,7 @@
 """A pod that its node refused to admit. The node's words are of then, and our figures of now."""
 
 import re
+from dataclasses import replace
 
 from kubeletkit.explain._findings import Cause, Finding, count, some
 from kubeletkit.explain._numa import explain_topology, holders
@@ -8,6 +9,7 @@ from kubeletkit.explain._plugins import RESTART_PLUGIN, offered
 from kubeletkit.explain._resize import SHORTAGE, amount, largest_users
 from kubeletkit.explain._snapshot import Snapshot, status
 from kubeletkit.internal.model import Json
+from kubeletkit.resize.workloads import controller
 
 _PREFIX = re.compile(r"^Pod (was rejected: )?")
 _GONE = re.compile(
@@ -18,7 +20,6 @@ _TOO_FEW = re.compile(r"devices unavailable for (\S+)\. Requested: (\d+), Availa
 _TOO_FEW_CPUS = re.compile(r"not enough (cpu)s available .*requested=(\d+), available=(\d+)")
 _UNEVEN = re.compile(r"requested (\d+) cpus not multiple cpus per core = (\d+)")
 _NO_CORES = re.compile(r"physical CPUs = (\d+), requested CPUs = (\d+), CPUs per core = (\d+)")
-_AGAIN = "; then create the pod again, as a rejected one is never retried"
 
 
 def is_rejected(pod: Json) -> bool:
@@ -40,10 +41,11 @@ def needs_holdings(pod: Json) -> bool:
 
 def explain_rejected(pod: Json, cluster: Snapshot) -> Finding:
     found = _finding(pod, cluster)
-    fix = (
-        found.fix + _AGAIN if found.fix else "create the pod again; a rejected one is never retried"
-    )
-    return Finding(found.cause, found.summary, found.details, fix)
+    again = "create the pod again"
+    if owner := controller(pod):
+        again = f"let {owner['kind']} {owner['name']} replace the pod"
+    steps = "; then ".join(filter(None, (found.fix, again)))
+    return replace(found, fix=f"{steps}, as a rejected one is never retried")
 
 
 def _finding(pod: Json, cluster: Snapshot) -> Finding:

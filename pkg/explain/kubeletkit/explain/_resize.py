@@ -53,6 +53,8 @@ def explain_resize(pod: Json, cluster: Snapshot) -> Finding | None:
             Cause.CHANGED, f"{summary}, which is enough", lines, "wait: the node tries again"
         )
     fix = f"free {amount(resource, lack)} {resource} on {node}, or ask for at most {room}"
+    if len(model.all_containers(pod)) > 1 or pod["spec"].get("overhead"):
+        fix += " for the pod as a whole"
     return Finding(cause, summary, lines, fix)
 
 

@@ -200,7 +200,7 @@ def unevaluated(ask: Ask, failed: Failed) -> Finding:
     )
 
 
-def selector_error(ask: Ask, failed: Sequence[Failed]) -> Finding:
+def selector_error(ask: Ask, failed: Sequence[Failed], in_class: Sequence[Device]) -> Finding:
     device, selector, error = failed[0]
     devices = [each.device for each in failed if each.selector is selector]
     guard = 'guard the lookup, as in has(device.attributes["DOMAIN"].NAME) && ..., or correct it'
@@ -209,7 +209,7 @@ def selector_error(ask: Ask, failed: Sequence[Failed]) -> Finding:
         f'a selector for {ask} fails with "{error.message}" on {count(len(devices), "device")}, '
         f"such as {device.id}",
         [
-            *_what_devices_have([selector], devices),
+            *_what_devices_have([selector], [*{d.id: d for d in (*devices, *in_class)}.values()]),
             "one such error stops the scheduler on all nodes",
         ],
         guard if "key" in error.message else 'compare like with like, as with semver("1.2.3")',
