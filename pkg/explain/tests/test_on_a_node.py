@@ -183,3 +183,7 @@ def test_a_rejected_pod_that_has_an_owner_is_not_for_the_user_to_create():
     assert "Fix: create the pod again" in why(owned)[1]
     owned["metadata"]["ownerReferences"] = [{"kind": "Job", "name": "j", "controller": True}]
     assert "Fix: let Job j replace the pod" in why(owned)[1]
+
+
+def test_a_silent_node_may_be_held_up_by_a_plugin():
+    assert why(pod(nodeName="n", status={"phase": "Pending"}))[1].endswith("plugin there hangs")

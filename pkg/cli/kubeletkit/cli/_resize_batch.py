@@ -10,10 +10,9 @@ from kubeletkit.cli._resize_pod import KEPT, RETRIED
 from kubeletkit.cli._resize_request import Request
 from kubeletkit.cli._resize_rows import changes, print_rows
 from kubeletkit.core import UsageError
-from kubeletkit.internal.model import Json, name, namespace, uid
+from kubeletkit.internal.model import Json, controller_of, name, namespace, uid
 from kubeletkit.internal.text import printable
 from kubeletkit.resize import Client, Outcome, Result, Verdict, plan, refusals
-from kubeletkit.resize.workloads import controller
 
 _DONE = Verdict(Outcome.DONE)
 _NOT_BEGUN = Verdict(Outcome.INTERRUPTED, "its turn had not come")
@@ -103,7 +102,7 @@ class Batch:
         if not self._args.dry_run and any(result.revert is None for result in unfinished):
             kept = "Pods that did not complete keep the new values in their specs."
             print(kept if len(results) > 1 else KEPT, file=sys.stderr)
-        if any(map(controller, self._pods)):
+        if any(map(controller_of, self._pods)):
             print(_TEMPLATE, file=sys.stderr)
 
 

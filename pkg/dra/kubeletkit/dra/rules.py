@@ -7,6 +7,7 @@ Groups are compared by name, as upstream does: a kubelet never reads the PodGrou
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.internal.model import Json
+from kubeletkit.internal.model import controller_of as controller_of
 
 ENTRY_ANNOTATION = "resource.kubernetes.io/pod-claim-name"
 GROUP_GATE = "DRAWorkloadResourceClaims"
@@ -52,12 +53,6 @@ def claim_name(owner: Json, entry: Json) -> str | None:
     if entry["name"] not in (names := recorded(owner)):
         raise ClaimError(f'pod "{_key(owner)}": ResourceClaim not created yet')
     return names[entry["name"]]
-
-
-def controller_of(claim: Json) -> Json | None:
-    """The owner reference of `claim` that has `controller: true`."""
-    references: list[Json] = claim["metadata"].get("ownerReferences") or []
-    return next((reference for reference in references if reference.get("controller")), None)
 
 
 def is_owned_by(claim: Json, owner: Json) -> bool:

@@ -52,7 +52,7 @@ def _not_ours(pod: Json, cluster: Snapshot) -> Finding:
             return Finding(Cause.NONE, f"it has its resources on {node}, and no resize is pending")
         troubles = [_with_message("it is not ready", ready)]
     if not troubles and not _statuses(pod):
-        fix = "if this lasts, check the node's kubelet"
+        fix = "if this lasts, check the node's kubelet, and whether a device plugin there hangs"
         return Finding(Cause.OTHER, f"{node} has not reported on it yet", fix=fix)
     if not troubles:
         warnings = [event for event in cluster.events or () if event.get("type") == "Warning"]

@@ -8,8 +8,7 @@ from kubeletkit.explain._numa import explain_topology, holders
 from kubeletkit.explain._plugins import RESTART_PLUGIN, offered
 from kubeletkit.explain._resize import SHORTAGE, amount, largest_users
 from kubeletkit.explain._snapshot import Snapshot, status
-from kubeletkit.internal.model import Json
-from kubeletkit.resize.workloads import controller
+from kubeletkit.internal.model import Json, controller_of
 
 _PREFIX = re.compile(r"^Pod (was rejected: )?")
 _GONE = re.compile(
@@ -42,7 +41,7 @@ def needs_holdings(pod: Json) -> bool:
 def explain_rejected(pod: Json, cluster: Snapshot) -> Finding:
     found = _finding(pod, cluster)
     again = "create the pod again"
-    if owner := controller(pod):
+    if owner := controller_of(pod):
         again = f"let {owner['kind']} {owner['name']} replace the pod"
     steps = "; then ".join(filter(None, (found.fix, again)))
     return replace(found, fix=f"{steps}, as a rejected one is never retried")

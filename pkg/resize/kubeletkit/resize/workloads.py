@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kubeletkit.core import UsageError
 from kubeletkit.internal.kube import Client, expected_shape, url
-from kubeletkit.internal.model import Json, uid
+from kubeletkit.internal.model import Json, controller_of, uid
 
 
 class Kind(NamedTuple):
@@ -62,14 +62,8 @@ async def owned_pods(client: Client, kind: Kind, namespace: str, name: str) -> l
         return _owned(await client.list(url("pods", namespace), labelSelector=selector), owners)
 
 
-def controller(obj: Json) -> Json | None:
-    """The reference to the owner that manages `obj`."""
-    references = obj["metadata"].get("ownerReferences") or ()
-    return next((each for each in references if each.get("controller")), None)
-
-
 def _owned(objects: Iterable[Json], owners: Collection[str]) -> list[Json]:
-    return [obj for obj in objects if (controller(obj) or {}).get("uid") in owners]
+    return [obj for obj in objects if (controller_of(obj) or {}).get("uid") in owners]
 
 
 def _as_text(selector: Json) -> str:

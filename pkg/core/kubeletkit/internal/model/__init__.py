@@ -21,6 +21,12 @@ def uid(obj: Json) -> str:
     return str(obj["metadata"]["uid"])
 
 
+def controller_of(obj: Json) -> Json | None:
+    """The owner reference that has `controller: true`."""
+    references: list[Json] = obj["metadata"].get("ownerReferences") or []
+    return next((reference for reference in references if reference.get("controller")), None)
+
+
 def name(obj: Json) -> str:
     return str(obj["metadata"]["name"])
 
