@@ -10,11 +10,12 @@ from kubeletkit.internal.tasks.program import run_until_terminated
 from tools.qa.parity.differences import INTENDED
 from tools.qa.parity.rounds import Run
 from tools.qa.parity.subject import Subject
-from tools.qa.parity.subjects import claims, devices, pod_resources, probes, resizes
+from tools.qa.parity.subjects import claims, devices, placement, pod_resources, probes, resizes
 
 _SUBJECTS: dict[str, type[Subject]] = {
     "claims": claims.Claims,
     "devices": devices.Devices,
+    "placement": placement.Placement,
     "pod_resources": pod_resources.PodResources,
     "probes": probes.Probes,
     "resizes": resizes.Resizes,
@@ -40,7 +41,18 @@ def run(args: argparse.Namespace) -> int:
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
     parity = Run(seed, verbose=args.trace)
     print(f"seed {seed}", flush=True)
-    run_until_terminated(parity.go(kinds, args.operations, args.kubernetes_bin))
+    try:
+        run_until_terminated(parity.go(kinds, args.operations, args.kubernetes_bin))
+    finally:
+        if parity.operations:
+            _report(parity, seed)
+    return 1 if parity.differences else 0
+
+
+def _report(parity: Run, seed: int) -> None:
+    for row in sorted({row for row, _ in parity.tally}, key=str.lower):
+        cells = (f"{count} {what}" for (key, what), count in parity.tally.items() if key == row)
+        print(f"  {row}: {', '.join(cells)}")
     print("Intended differences:")
     for row in INTENDED:
         print(f"  {row.since or 'upstream bug'}: {row.what}")
@@ -49,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
         f"{parity.operations.total()} operations ({counts}) in {parity.seconds:.0f} s "
         f"with seed {seed}: {parity.differences} unexplained differences"
     )
-    return 1 if parity.differences else 0
 
 
 def main() -> None:

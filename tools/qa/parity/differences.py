@@ -36,6 +36,16 @@ INTENDED = (
         keys="pod/*/allocatedResourcesStatus",
     ),
     Intended(
+        "1.37",
+        "Admitted pods are counted by where they state their resources.",
+        keys="metric/kubelet_pod_level_resources_admission_total*",
+    ),
+    Intended(
+        "1.37",
+        "Deferred resizes are timed.",
+        keys="metric/kubelet_pod_deferred_resize_duration_seconds*",
+    ),
+    Intended(
         None,
         "A restart spares every running pod. Unless the plugin is back first, the kubelet kills "
         "one whose finished init container had a device (kubernetes/kubernetes#124345), or that "
@@ -45,6 +55,21 @@ INTENDED = (
         None,
         "A restart leaves a rejected pod as it is; the kubelet invents states for its containers.",
         keys="pod/*/rejected/*",
+    ),
+    Intended(
+        None,
+        "A restart keeps the pods that are placed. The kubelet admits them anew, and rejects some. "
+        "Here those are counted, and deleted on both nodes.",
+    ),
+    Intended(
+        None,
+        "CPUs are spread over the NUMA nodes that were found best. Where the kubelet picks four or "
+        "more, it overwrites its last pick with a later candidate. Here requests are smaller.",
+    ),
+    Intended(
+        None,
+        "The CPU manager's gauges show its state. The kubelet's count a reused CPU twice, and "
+        "never fall to 0 for a NUMA node. Here they are compared after each start.",
     ),
 )
 

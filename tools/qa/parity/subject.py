@@ -3,11 +3,12 @@
 import abc
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from random import Random
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kubeletkit.core import KubeletKitError
 from kubeletkit.e2e.harness import Case, pods
@@ -22,12 +23,14 @@ class Operation:
     """`run` acts, and waits until the node has reacted. What it returns is compared too.
 
     `text` must be the same on both nodes. An operation that competes with other lanes, as for the
-    node's free CPU, must run `alone`.
+    node's free CPU, must run `alone`. Where the results may differ, `then` is called on both nodes
+    with ours and the kubelet's, in place of comparing them.
     """
 
     text: str
     run: Callable[[], Awaitable[object]]
     alone: bool = False
+    then: Callable[[Any, Any], Awaitable[None]] | None = None
 
 
 class Subject(abc.ABC):
@@ -36,10 +39,15 @@ class Subject(abc.ABC):
     lanes: ClassVar[int] = 1
     """How many of these run side by side."""
 
+    owns_node: ClassVar[bool] = False
+    """It reconfigures and restarts the node, so no other lane runs beside it."""
+
     def __init__(self, case: Case, lane: int) -> None:
         self.case = case
         self.lane = lane
         self.numbers = itertools.count(1)
+        self.tally = Counter[tuple[str, str]]()
+        """Counts for the report, by row and column."""
 
     @property
     def running(self) -> list[str]:
@@ -56,16 +64,14 @@ class Subject(abc.ABC):
         """For pods whose containers run `until_signalled`."""
         chosen = random.choice(self.running)
         signal, how = random.choice([("USR1", "succeeds"), ("USR2", "fails")])
+        return Operation(f"{chosen} {how}", partial(self.finish, chosen, signal))
 
-        async def finish() -> None:
-            for member in self.case.pods.objects[chosen]["spec"]["containers"]:
-                # The container may end before the command does, and take it along.
-                with contextlib.suppress(KubeletKitError):
-                    command = f"kill -{signal} 1"
-                    await self.case.run(chosen, "sh", "-c", command, container=member["name"])
-            await self.case.until(chosen, has_ended, "at its end")
-
-        return Operation(f"{chosen} {how}", finish)
+    async def finish(self, pod: str, signal: str) -> None:
+        for member in self.case.pods.objects[pod]["spec"]["containers"]:
+            # The container may end before the command does, and take it along.
+            with contextlib.suppress(KubeletKitError):
+                await self.case.run(pod, "sh", "-c", f"kill -{signal} 1", container=member["name"])
+        await self.case.until(pod, has_ended, "at its end")
 
     def draw_delete(self, random: Random) -> Operation:
         chosen = random.choice(sorted(self.case.pods.objects))
