@@ -31,7 +31,7 @@ PACKAGES = [
     "resize.kubelet",
     "testing",
 ]
-COMMANDS = ["check", "cluster", "e2e", "plugin", "resize", "resources"]
+COMMANDS = ["check", "cluster", "e2e", "explain", "plugin", "resize", "resources"]
 PROGRAMS = {
     "python -m kubeletkit.dra.controller": "kubeletkit.dra.controller.__main__",
     "python -m kubeletkit.node": "kubeletkit.node.__main__",
