@@ -23,6 +23,7 @@ from tools.qa.guest.verdict import shortfalls
 _SUITES = ("device_plugin_multiple", "pod_resize")
 _CASES = "DP-1,RS-G03,RS-G19,RS-M2,RS-B18,RS-U1"
 _OWN_SCENARIOS = Path(__file__).with_name("scenarios.py")
+_ROOT_SCENARIOS = Path(__file__).with_name("hugepages.py")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +78,7 @@ async def _run_as(caller: str, guest: machine.Guest, flags: Sequence[str]) -> li
     print(f"\n=== As {caller}, in a guest run by {guest.accelerator}", flush=True)
     junit = f"{SCRATCH}/{caller}.xml"
     uid = 0 if caller == "root" else os.getuid() or 1000
+    flags = [str(_ROOT_SCENARIOS.absolute()), *flags] if caller == "root" else flags
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

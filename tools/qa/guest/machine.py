@@ -20,6 +20,7 @@ from tools.qa.guest.image import READY, SHARE, Image
 _QEMU = "qemu-system-x86_64"
 _CPUS = 2
 _MEMORY = "4G"
+_KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 cgroup_no_v1=all mitigations=off hugepages=16"
 _SHARING = "security_model=none,multidevs=remap"
 _LONGEST_LINE = 16 << 20
 
@@ -120,7 +121,7 @@ def arguments(image: Image, accelerator: str) -> list[str]:
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
         *("-accel", accelerator, "-cpu", cpu, "-smp", str(_CPUS), "-m", _MEMORY),
         *("-kernel", str(image.kernel), "-initrd", str(image.initramfs)),
-        *("-append", "console=ttyS0 quiet panic=-1 cgroup_no_v1=all mitigations=off"),
+        *("-append", _KERNEL_OPTIONS),
         *("-virtfs", f"local,path=/,mount_tag={SHARE},readonly=on,{_SHARING}"),
         *("-chardev", "file,id=console,path=/dev/stderr,append=on", "-serial", "chardev:console"),
         *("-chardev", "stdio,id=shell,signal=off", "-device", "virtio-serial-pci"),

@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(parity: Run, seed: int) -> None:
-    for row in sorted({row for row, _ in parity.tally}, key=str.lower):
-        cells = (f"{count} {what}" for (key, what), count in parity.tally.items() if key == row)
-        print(f"  {row}: {', '.join(cells)}")
+    for tag in sorted({tag for tag, _ in parity.tally}, key=str.lower):
+        cells = (f"{count} {what}" for (key, what), count in parity.tally.items() if key == tag)
+        print(f"  {tag}: {', '.join(cells)}")
     print("Intended differences:")
     for row in INTENDED:
         print(f"  {row.since or 'upstream bug'}: {row.what}")

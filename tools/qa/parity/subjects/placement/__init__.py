@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from kubeletkit.e2e.harness import container, eventually, pod, pods, sidecar, together
 from kubeletkit.internal.model import Json, is_finished, name
@@ -162,13 +161,14 @@ class Placement(Subject):
             mounts = [] if runs else [{"name": "absent", "mountPath": "/absent"}]
             return kind(key, script, stay=False, resources=demands[key], volumeMounts=mounts)
 
-        spec: dict[str, Any] = {"nodeName": self.case.node.name, "hostNetwork": True}
         return pod(
             member,
             *(build(key) for key in demands if key.startswith("app")),
             init=[build(key) for key in demands if not key.startswith("app")],
             restart="Never",
-            **spec | ({} if runs else {"volumes": [_NEVER_READY]}),
+            nodeName=self.case.node.name,
+            hostNetwork=True,
+            volumes=[] if runs else [_NEVER_READY],
         )
 
     def _to_run(self) -> list[str]:
