@@ -18,18 +18,15 @@ from pathlib import Path
 
 from kubeletkit.e2e.harness import container, eventually, pod, restarts, scenario
 
+from .clusters import kubectl_command
+
 ONCE = ("--rm", "--restart=Never", "--image=kubeletkit.invalid/host", "--command", "--")
 
 
 @contextlib.asynccontextmanager
 async def running(case, *words, **streams):
-    cluster = case.node.target.cluster
     process = await asyncio.create_subprocess_exec(
-        cluster.kubectl,
-        f"--kubeconfig={cluster.kubeconfig}",
-        f"--cache-dir={cluster.directory / 'kubectl-cache'}",
-        f"--namespace={case.namespace}",
-        *words,
+        *kubectl_command(case.node.target.cluster, f"--namespace={case.namespace}", *words),
         **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams,
     )
     try:
