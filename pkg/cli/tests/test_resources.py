@@ -143,9 +143,9 @@ async def test_a_missing_socket_is_one_sentence(resources, short_tmp, command):
     assert f"{short_tmp}/pod-resources/kubelet.sock does not exist" in sentence
 
 
-def test_a_machine_without_a_kubelet_is_told_how_to_read_a_cluster(tmp_path, capsys):
+def test_a_machine_without_a_kubelet_is_told_how_to_read_a_cluster(short_tmp, capsys):
     with pytest.raises(SystemExit):
-        main(["resources", "list", "--kubelet-root", str(tmp_path / "none")])
+        main(["resources", "list", "--kubelet-root", str(short_tmp / "none")])
     assert "for a cluster, give --context" in capsys.readouterr().err
 
 
