@@ -225,9 +225,9 @@ class Placement(Subject):
         }
 
     async def _scrape(self) -> Observation:
-        """Resizes have their own subject. A kubelet may time one that nobody asked for."""
+        """Resizes have their own subject. A kubelet may count one that nobody asked for."""
         seen = await metrics.scrape(self.case.node)
-        return {key: value for key, value in seen.items() if "_resize_duration_" not in key}
+        return {key: value for key, value in seen.items() if "_resize" not in key}
 
     async def _counts(self) -> Observation:
         """The metrics of this setup, without what the node counted while it was starting."""
