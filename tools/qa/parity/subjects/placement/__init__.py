@@ -204,6 +204,9 @@ class Placement(Subject):
                 seen[f"{key}/cpus"] = sorted(each.cpus)
                 seen[f"{key}/memory"] = sorted(each.memory)
                 seen[f"{key}/devices"] = sorted(each.devices)
+        for member in self._live:
+            if is_finished(found := self.case.pods.objects[member]):
+                seen[f"pod/{member}/ended"] = found["status"]
         if self._left == _OPERATIONS_IN_A_SETUP - 1:
             seen |= await self._observe_node()
         if self._left == 0:
