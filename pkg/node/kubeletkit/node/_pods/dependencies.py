@@ -1,7 +1,7 @@
 """What the pods' workers share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -57,3 +57,5 @@ class Dependencies:
     shares_network: bool
     """Whether `hostNetwork` means the machine's network, which lacks the node's address."""
     longest_back_off: timedelta
+    syncing: set[str] = field(default_factory=set)
+    """The UIDs of the pods that are in the middle of a sync."""

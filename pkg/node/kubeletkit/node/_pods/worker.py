@@ -28,7 +28,8 @@ from kubeletkit.node._unsupported import unsupported
 log = logging.getLogger(__name__)
 
 # A sync that takes longer than this publishes its progress; most need only one write, at the end.
-_REPORT_AFTER = 0.5
+# In a burst every sync is slow, and those writes would slow it more, so each other pod adds time.
+_REPORT_AFTER, _FOR_EACH_OTHER, _REPORT_BY = 0.5, 0.15, 5.0
 _PAST_DEADLINE = Rejection(
     "DeadlineExceeded", "Pod was active on the node longer than the specified deadline"
 )
@@ -148,10 +149,14 @@ class PodWorker:
                 self._failure = eviction
                 self._deps.events.emit(self.pod, "Warning", eviction.reason, eviction.message)
                 return
-            slow = asyncio.get_running_loop().call_later(_REPORT_AFTER, self._status_manager.soon)
+            syncing = self._deps.syncing
+            patience = min(_REPORT_AFTER + _FOR_EACH_OTHER * len(syncing), _REPORT_BY)
+            slow = asyncio.get_running_loop().call_later(patience, self._status_manager.soon)
+            syncing.add(self._uid)
             try:
                 delay = await self._runtime_manager.sync(self.pod, self._is_deleted)
             finally:
+                syncing.remove(self._uid)
                 slow.cancel()
             self._status_manager.soon()
             longest = min(math.inf if delay is None else delay, self._time_left())
