@@ -78,7 +78,9 @@ async def _run_as(caller: str, guest: machine.Guest, flags: Sequence[str]) -> li
     print(f"\n=== As {caller}, in a guest run by {guest.accelerator}", flush=True)
     junit = f"{SCRATCH}/{caller}.xml"
     uid = 0 if caller == "root" else os.getuid() or 1000
-    flags = [str(_ROOT_SCENARIOS.absolute()), *flags] if caller == "root" else flags
+    # containerd, as it is configured by default, sets no container's limit on huge pages.
+    if caller == "root" and "--node=builtin" in flags:
+        flags = [str(_ROOT_SCENARIOS.absolute()), *flags]
     environment = {
         "PATH": os.environ.get("PATH", os.defpath),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
