@@ -1,3 +1,4 @@
+import importlib
 import json
 from pathlib import Path
 
@@ -46,6 +47,21 @@ def test_the_control_plane_alone_runs_nothing_in_namespaces():
     components = plan(make_setup(FOLDER, node=None))
     assert set(components) == {"etcd", *KUBERNETES}
     assert not any(each.on_node for each in components.values())
+
+
+def test_the_modules_that_a_cluster_runs_come_with_it(tmp_path):
+    """They are only named, so nothing else shows that the Bazel target lacks one."""
+    machine = tmp_path / "machine.yaml"
+    machine.write_text("{version: 1, coresPerSocket: 2, devices: [{name: a, resource: a.io/a}]}")
+    commands = [
+        component.command
+        for options in ({"feature_gates": GROUPS}, {"node": "kubelet"})
+        for component in plan(make_setup(FOLDER, machine=str(machine), **options)).values()
+    ]
+    modules = {command[command.index("-m") + 1] for command in commands if "-m" in command}
+    assert {"kubeletkit.node", "kubeletkit.podgroups", "kubeletkit.simdevices"} < modules
+    for module in modules:
+        importlib.import_module(f"{module}.__main__")
 
 
 def test_the_builtin_node_accepts_its_configuration_and_stays_on_loopback():
