@@ -123,6 +123,13 @@ async def test_options_that_a_component_refuses_are_undone(supervise):
         assert supervisor.setup.folder.read()["options"]["config"] == {"a": "fine"}
 
 
+async def test_if_the_old_options_fail_too_both_causes_are_given(supervise):
+    async with supervise(old="broken") as supervisor:
+        both = r"(?s)^new exited.*\nBack on the old settings, old exited"
+        with pytest.raises(ClusterError, match=both):
+            await configure(supervisor, new="broken")
+
+
 async def test_a_follower_is_restarted_with_its_leader_and_with_no_other(supervise):
     async with supervise(**dict.fromkeys(("a", "b", "c-follows-a"), "fine")) as supervisor:
         await supervisor.start()

@@ -100,7 +100,10 @@ class Supervisor:
             if self.setup == before:
                 raise
             self.setup = before
-            await self.start()
+            try:
+                await self.start()
+            except ClusterError as second:
+                raise ClusterError(f"{error}\nBack on the old settings, {second}") from None
             raise ClusterError(f"the cluster keeps its old settings, since {error}") from None
         self.setup.folder.write(self.setup.to_json())
 
