@@ -23,7 +23,7 @@ from tools.qa.benchmarks.figure import Figure
 
 _COUNT = 1000
 _PARALLEL = 10
-_RUNS = 3
+_RUNS = 7
 _PODS = url("pods", "default")
 
 

@@ -75,6 +75,8 @@ def _has_ended(pod: Json, container: Json, status: Json) -> bool:
 
 
 def _container_matches(pod: Json, container: Json, status: Json) -> bool:
+    if container.get("resources") == status["resources"]:
+        return True
     asked, got = (amounts(c.get("resources"), "requests") for c in (container, status))
     goal, actual = container_limits(pod, container), container_limits(pod, status)
     rounded = replace(goal, cpu_quota=goal.cpu_quota and _as_systemd_rounds(goal.cpu_quota))
