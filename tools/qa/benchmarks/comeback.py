@@ -25,7 +25,9 @@ async def comeback(samples: int) -> AsyncIterator[Figure]:
                 await asyncio.wait_for(registrations.get(), 60)
                 for _ in range(samples):
                     await cluster.restart_node()
-                    back = (await asyncio.wait_for(registrations.get(), 60)).created
-                    delays.append((back - cluster.paths.kubelet_socket.stat().st_mtime) * 1000)
+                    returned, back = cluster.paths.kubelet_socket.stat().st_mtime, 0.0
+                    while back < returned:  # The kubelet before may have registered it twice.
+                        back = (await asyncio.wait_for(registrations.get(), 60)).created
+                    delays.append((back - returned) * 1000)
             name = f"plugin back after a kubelet restart, {way}"
             yield Figure(name, "ms", delays, "kubelet.sock returning", [0], "difference")
