@@ -1,6 +1,6 @@
 """From "500m/1" to the pod that is wanted, and from that pod to a patch."""
 
-import pickle
+import copy
 import re
 from typing import TypeAlias
 
@@ -41,7 +41,7 @@ def resized(
     `pod_cpu` and `pod_memory` change the pod-level `spec.resources` in the same way. A Guaranteed
     pod that has none yet starts from its containers' totals.
     """
-    desired = pickle.loads(pickle.dumps(as_pod(pod)))  # Several times as fast as `deepcopy`.
+    desired = copy.deepcopy(as_pod(pod))
     guaranteed = qos_class(desired) == "Guaranteed"
     pod_level = (pod_cpu, pod_memory) != (None, None)
     if not pod_level or (container, cpu, memory) != (None, None, None):
